@@ -1,0 +1,1 @@
+-- Like every migration, this one also replaces all functions.
