@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self, TypeVar
 
 import psycopg
@@ -17,6 +17,7 @@ from psycopg.abc import PQGen
 from psycopg.rows import TupleRow
 
 from pgflowq import errors
+from pgflowq.db.failures import translated_errors
 from pgflowq.db.statements import statements
 from pgflowq.db.url import DatabaseUrl, parse_url
 
@@ -33,21 +34,6 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "25000",
 }
-
-ERRORS_BY_SQLSTATE: dict[str | None, type[errors.PgflowqError]] = {
-    "PQ001": errors.DefinitionError,
-    "PQ002": errors.PayloadError,
-    "PQ003": errors.RunNotFound,
-    "PQ004": errors.RunStateError,
-    "PQ005": errors.QueueError,
-    "PQ006": errors.SchemaError,
-    "42501": errors.ConfigurationError,  # insufficient_privilege
-}
-
-_ACCESS_HINT = "(use the database's owner, or a role that pgflowq.grant_access lets do this)."
-
-# Classes 08 and 57P are lost connections and shutdowns; 25006 is a demoted primary.
-_LOST_SQLSTATES = ("08", "57P", "53300", "25006")
 
 _open_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
@@ -149,27 +135,6 @@ def _connection_options(url: DatabaseUrl) -> dict[str, Any]:
         options.setdefault("target_session_attrs", "read-write")
     name = f"{options.get('application_name', 'pgflowq')[:48]} {secrets.token_hex(6)}"
     return options | {"application_name": name, "client_encoding": "utf8"}
-
-
-@contextmanager
-def translated_errors() -> Iterator[None]:
-    """Raise lost connections and the engine's refusals as pgflowq's own errors."""
-    try:
-        yield
-    except psycopg.Error as error:
-        if kind := ERRORS_BY_SQLSTATE.get(error.sqlstate):
-            hint = _ACCESS_HINT if error.sqlstate == "42501" else error.diag.message_hint
-            said = filter(None, [error.diag.message_primary, hint])
-            raise kind(" ".join(said)) from None
-        is_lost = (
-            error.sqlstate.startswith(_LOST_SQLSTATES)
-            if error.sqlstate
-            else isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
-        )
-        if is_lost:
-            cause = " ".join(str(error).split())
-            raise errors.DatabaseUnavailable(f"PostgreSQL is unavailable: {cause}") from error
-        raise
 
 
 def reconnect_delays() -> Iterator[float]:

@@ -14,11 +14,8 @@ from typing import Any, TypeVar
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from pgflowq.db import migrator
-from pgflowq.db.connection import (
-    Connection,
-    reconnect_delays,
-    translated_errors,
-)
+from pgflowq.db.connection import Connection, reconnect_delays
+from pgflowq.db.failures import translated_errors
 from pgflowq.db.listener import Listener
 from pgflowq.db.settings import Settings, read_settings
 from pgflowq.db.url import DatabaseUrl, resolve_url

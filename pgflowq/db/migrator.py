@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psycopg
 
-from pgflowq.db.connection import ERRORS_BY_SQLSTATE, Connection, reconnect_delays
+from pgflowq.db.connection import Connection, reconnect_delays
+from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from pgflowq.db.statements import statements
 from pgflowq.errors import SchemaError
 

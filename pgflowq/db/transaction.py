@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from pgflowq.db.carriers import Carrier, source_of
-from pgflowq.db.connection import ERRORS_BY_SQLSTATE
 from pgflowq.db.database import Database, Rows
+from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from pgflowq.db.statements import statements
 from pgflowq.errors import PgflowqError, TransactionError
 

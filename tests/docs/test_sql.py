@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from pgflowq import App
-from pgflowq.db.connection import ERRORS_BY_SQLSTATE
+from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from tests.docs.pages import ROOT, blocks
 
 PAGE = ROOT / "docs" / "sql.md"
