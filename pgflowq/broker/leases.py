@@ -7,18 +7,22 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import psycopg
 
-from pgflowq.db.database import Database, Session
+from pgflowq.db.database import Database, Params, Rows, Session
 from pgflowq.db.statements import statements
-from pgflowq.errors import PgflowqError
+from pgflowq.errors import DatabaseUnavailable, PgflowqError
 
 SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.leases")
 
 DEFAULT_LEASE_SECONDS = 30.0
+
+_LONGEST_GRACE_SECONDS = 10.0
+"""Time for a holder to reconnect after an outage. `next_lease_expiry` allows as much."""
 
 
 class Lease(NamedTuple):
@@ -33,13 +37,22 @@ class LeaseKeeper:
     """Renews leases on a thread and a connection of its own, so that nothing can hold it up.
 
     `on_gone` is called, on that thread, with the leases that turn out to be someone else's.
+
+    A consumer calls `connect` before it takes work, and asks `may_recover` before it takes over
+    the expired leases of others.
     """
 
     def __init__(
         self, database: Database, seconds: float, on_gone: Callable[[list[Lease]], object]
     ) -> None:
         self.seconds = seconds
+        self.is_connected = False
         self._session = Session(database)
+        self._session_lock = threading.Lock()
+        # A lease is renewed with over half of its time left, so a shorter break ends none.
+        self._shortest_outage = min(seconds / 2, 5.0)
+        self._answered_at: float | None = None
+        self._grace_until = 0.0
         self._on_gone = on_gone
         self._confirmed_at: dict[Lease, float] = {}
         self._lock = threading.Lock()
@@ -47,6 +60,24 @@ class LeaseKeeper:
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="pgflowq-leases", daemon=True)
         self._thread.start()
+
+    def connect(self) -> None:
+        """Open the connection for renewals unless it is open, and from then on keep it open.
+
+        Raises DatabaseUnavailable if that fails, as at `max_connections`. Work that was taken
+        regardless would lose its lease and start again, without end.
+        """
+        if not self.is_connected:
+            self._fetch(SQL["ping"])
+
+    @property
+    def may_recover(self) -> bool:
+        """Whether an expired lease means that its holder is lost.
+
+        During an outage nobody can renew, so afterwards the holders get time to come back.
+        """
+        now = time.monotonic()
+        return self._silence(now) < self._shortest_outage and now >= self._grace_until
 
     def hold(self, leases: Iterable[Lease], asked_at: float) -> None:
         """Keep leases alive. `asked_at` is the monotonic time just before they were taken."""
@@ -71,6 +102,26 @@ class LeaseKeeper:
         self._check_all.set()
         self._thread.join(timeout=1)
 
+    def _silence(self, now: float) -> float:
+        """For how many seconds the database has not answered, if it was ever asked."""
+        return 0.0 if self._answered_at is None else now - self._answered_at
+
+    def _fetch(self, statement: str, params: Params = None) -> Rows:
+        with self._session_lock:
+            if self._answered_at is None:
+                self._answered_at = time.monotonic()
+            try:
+                rows = self._session.fetch_once(statement, params)
+            except DatabaseUnavailable:
+                self.is_connected = False
+                raise
+            now = time.monotonic()
+            if (silence := self._silence(now)) >= self._shortest_outage:
+                grace = min(2 * silence, _LONGEST_GRACE_SECONDS)
+                self._grace_until = max(self._grace_until, now + grace)
+            self._answered_at, self.is_connected = now, True
+            return rows
+
     def _confirmed_before(self, moment: float) -> list[Lease]:
         with self._lock:
             return [lease for lease, at in self._confirmed_at.items() if at <= moment]
@@ -83,7 +134,8 @@ class LeaseKeeper:
             has_failed = False
             self._check_all.clear()
             if self._closed:
-                self._session.close()
+                with self._session_lock:
+                    self._session.close()
                 return
             age = 0 if check_all else self.seconds / 4
             if due := self._confirmed_before(time.monotonic() - age):
@@ -92,13 +144,20 @@ class LeaseKeeper:
                 except (PgflowqError, psycopg.Error) as error:
                     has_failed = True
                     logger.warning("could not renew %d leases: %s", len(due), error)
+            if not due or has_failed:
+                self._keep_in_touch()
+
+    def _keep_in_touch(self) -> None:
+        """Use an idle connection now and then, to notice an outage and to reconnect after it."""
+        patience = self._shortest_outage / 3 if self.is_connected else 0.0
+        if self._silence(time.monotonic()) > patience:
+            with suppress(PgflowqError, psycopg.Error):
+                self._fetch(SQL["ping"])
 
     def _renew(self, leases: list[Lease]) -> None:
         asked_at = time.monotonic()
         params = {"held": json.dumps(leases), "seconds": self.seconds}
-        refused = {
-            Lease(*row[:3]): row[3] for row in self._session.fetch_once(SQL["renew"], params)
-        }
+        refused = {Lease(*row[:3]): row[3] for row in self._fetch(SQL["renew"], params)}
         gone = []
         with self._lock:
             for lease in leases:

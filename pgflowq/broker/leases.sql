@@ -10,3 +10,6 @@ from (
 pgflowq.renew_leases(
     q.queue_name, q.message_ids, q.lease_tokens, make_interval(secs => %(seconds)s)
 ) r;
+
+-- name: ping
+select 1;
