@@ -487,6 +487,12 @@ create table pgflowq.telemetry_reports (
     constraint telemetry_reports_pkey primary key (report_id)
 );
 
+create table pgflowq.ended_dashboard_sessions (
+    session_id text not null,
+    expires_at timestamptz not null,
+    constraint ended_dashboard_sessions_pkey primary key (session_id)
+);
+
 create view pgflowq.events as
  select past_events.run_id, past_events.event_id, past_events.step_name, past_events.status,
     past_events.happened_at, past_events.skip_reason, past_events.error
@@ -513,6 +519,29 @@ union all
     step_states.error
    from pgflowq.step_states
   where step_states.ended_event is not null;
+
+create view pgflowq.worker_states as
+ select w.worker_id, w.hostname, w.pid, w.status, w.drain_requested, w.queues, w.version_ids,
+    w.step_ids, w.concurrency, w.running_tasks, w.hears_notifications, w.environment, w.git_commit,
+    w.pinned_only, w.pgflowq_version, w.started_at, w.heartbeat_at, w.expires_at, l.is_live,
+        case
+            when w.status = 'stopped'::text then 'stopped'::text
+            when not l.is_live then 'lost'::text
+            when w.drain_requested then 'draining'::text
+            else w.status
+        end as state
+   from pgflowq.workers w,
+    lateral ( select w.status <> 'stopped'::text and w.expires_at > now() as "?column?") l(is_live);
+
+create view pgflowq.serving_workers as
+ select worker_states.worker_id, worker_states.hostname, worker_states.pid, worker_states.status,
+    worker_states.drain_requested, worker_states.queues, worker_states.version_ids,
+    worker_states.step_ids, worker_states.concurrency, worker_states.running_tasks,
+    worker_states.hears_notifications, worker_states.environment, worker_states.git_commit,
+    worker_states.pinned_only, worker_states.pgflowq_version, worker_states.started_at,
+    worker_states.heartbeat_at, worker_states.expires_at, worker_states.is_live, worker_states.state
+   from pgflowq.worker_states
+  where worker_states.state = 'running'::text;
 
 create type pgflowq.leased_message as (
     message_id bigint,

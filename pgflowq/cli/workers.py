@@ -43,7 +43,7 @@ def list_(database: Database, everyone: bool, as_json: bool) -> None:
 @workers.command()
 @click.argument("ids", metavar="[WORKER]...", nargs=-1)
 @click.option("--hostname", metavar="NAME", help="Only the workers of this host.")
-@click.option("-Q", "--queue", metavar="NAME", help="Only the workers that serve this queue.")
+@click.option("-Q", "--queue", metavar="NAME", help="Only the workers started for this queue.")
 @click.option("-w", "--wait", is_flag=True, help="Return once they have exited.")
 @click.option(
     "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Wait, but no longer."
@@ -103,7 +103,7 @@ def _print(found: list[WorkerRecord], as_json: bool, empty: str) -> None:
         (
             *(w.worker_id[:8], _names([w]), text(w.status, _STYLES[w.status])),
             *(w.running_tasks, w.concurrency, w.started_at, timedelta(seconds=w.silent_for)),
-            *(w.git_commit and w.git_commit[:12], ", ".join(w.queues)),
+            *(w.git_commit and w.git_commit[:12], w.queues_in_words),
         )
         for w in found
     ]

@@ -7,10 +7,7 @@ select r.release_id, r.git_commit, r.git_branch, r.environment, r.step_count, r.
         select jsonb_object_agg(flow_name, version_id) from pgflowq.release_flows
         where release_id = r.release_id
     ),
-    (
-        select count(*) from pgflowq.workers
-        where git_commit = r.git_commit and status = 'running' and expires_at > now()
-    )
+    (select count(*) from pgflowq.serving_workers where git_commit = r.git_commit)
 from pgflowq.releases r
 where (%(id)s::bigint is null or r.release_id = %(id)s::bigint)
     and (%(commit)s::text is null or r.git_commit = %(commit)s)

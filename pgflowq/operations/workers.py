@@ -38,10 +38,21 @@ class WorkerRecord(NamedTuple):
     def is_live(self) -> bool:
         return self.status in ("running", "draining")
 
+    @property
+    def queues_in_words(self) -> str:
+        """Its queues, told so that nobody takes a draining or ended worker to serve them."""
+        names = ", ".join(self.queues)
+        return names if self.status == "running" else f"none (was {names})"
+
 
 def list_workers(database: Database, *, include_ended: bool = False) -> list[WorkerRecord]:
     """The live workers, oldest first. With `include_ended`, the stopped and lost ones follow."""
     return list(map(WorkerRecord._make, database.fetch(SQL["list"], [include_ended])))
+
+
+def served_queues(database: Database) -> set[str]:
+    """The queues that a worker takes new tasks from, which a draining worker does not."""
+    return {name for (name,) in database.fetch(SQL["served_queues"])}
 
 
 def drain_workers(

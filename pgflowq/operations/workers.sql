@@ -1,17 +1,14 @@
 -- name: list
-select worker_id::text, hostname, pid,
-    case
-        when status = 'stopped' then status
-        when not is_live then 'lost'
-        when drain_requested then 'draining'
-        else status
-    end,
+select worker_id::text, hostname, pid, state,
     queues, concurrency, case when is_live then running_tasks else 0 end, hears_notifications,
     environment, git_commit, pgflowq_version, started_at, heartbeat_at,
     greatest(extract(epoch from now() - heartbeat_at), 0)::float8
-from pgflowq.workers, lateral (select status <> 'stopped' and expires_at > now()) l (is_live)
+from pgflowq.worker_states
 where is_live or %s
 order by not is_live, case when is_live then started_at end, heartbeat_at desc;
+
+-- name: served_queues
+select distinct unnest(queues) from pgflowq.serving_workers;
 
 -- name: drain
 select pgflowq.drain_workers(%s::uuid[])::text;

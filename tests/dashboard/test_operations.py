@@ -39,7 +39,7 @@ def test_the_overview_counts_runs_failures_and_waits(client, start_worker, sql):
     assert "echo 2 0 0" in page
     assert re.search("complain: .*out of paper", page)
     assert "No worker takes from queue unserved, which has 1 task waiting." in page
-    assert re.search(r":\d+ stopped 0/1 default", words(client.get("/workers")))
+    assert re.search(r":\d+ stopped 0/1 none \(was default\)", words(client.get("/workers")))
 
 
 def test_a_celery_queue_is_paused_resumed_and_replayed(client, database, sql):

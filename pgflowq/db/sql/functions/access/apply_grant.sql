@@ -6,7 +6,7 @@ language plpgsql as $$
 declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
-        events, workers, workflows, firings, releases, release_flows
+        events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows
     }';
     reading constant name[] := '{current_version, workflow_states, awaited_commit}';
     monitoring constant name[] := '{queue_figures, stalled_tasks, unserved_tasks}';
@@ -18,7 +18,8 @@ declare
     }';
     operating constant name[] := '{
         drain_workers, pause_queue, purge_flow_queue, take_set_aside, prune_runs, prune_leftovers,
-        cut_release, create_workflow, delete_workflow, pause_workflow, resume_workflow
+        cut_release, create_workflow, delete_workflow, pause_workflow, resume_workflow,
+        end_dashboard_session
     }';
 begin
     execute format(

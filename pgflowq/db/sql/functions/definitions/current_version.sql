@@ -1,4 +1,4 @@
--- The version for a caller that has no code: the newest that a live worker has, else the newest.
+-- The version for a caller that has no code: a serving worker's newest, else the newest of all.
 create or replace function pgflowq.current_version(flow text)
 returns integer
 language plpgsql stable security definer as $$
@@ -10,8 +10,7 @@ begin
     where v.flow_name = flow and v.environment is null
     order by
         v.version_id = any (array(
-            select unnest(version_ids) from pgflowq.workers
-            where status = 'running' and expires_at > now() and not pinned_only
+            select unnest(version_ids) from pgflowq.serving_workers where not pinned_only
         )) desc,
         v.version_id desc
     limit 1;

@@ -1,4 +1,4 @@
--- The waiting tasks that no live worker would take, by step and pinned commit. It asks of the
+-- The waiting tasks that no serving worker would take, by step and pinned commit. It asks of the
 -- registry what servable_lanes asks for one worker. A paused queue shows none.
 create or replace function pgflowq.unserved_tasks()
 returns table (
@@ -7,7 +7,7 @@ returns table (
 )
 language plpgsql security definer as $$
 declare
-    serving pgflowq.workers[];
+    serving pgflowq.serving_workers[];
     stuck record;
 begin
     for queue in
@@ -15,11 +15,7 @@ begin
         where q.face = 'flows' and to_regclass(pgflowq.queue_table(q.queue_name)) is not null
         order by q.queue_name
     loop
-        serving := array(
-            select w from pgflowq.workers w
-            where w.status = 'running' and not w.drain_requested and w.expires_at > now()
-                and queue = any (w.queues)
-        );
+        serving := array(select w from pgflowq.serving_workers w where queue = any (w.queues));
         has_worker := cardinality(serving) > 0;
         for stuck in
             select l.step_id, l.commit, array_agg(l.lane) as lanes, min(l.due_at) <= now() as is_due

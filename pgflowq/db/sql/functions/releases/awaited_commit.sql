@@ -1,4 +1,4 @@
--- The commit that an unfinished run is pinned to, if no live worker runs it.
+-- The commit that an unfinished run is pinned to, if no serving worker runs it.
 create or replace function pgflowq.awaited_commit(run uuid)
 returns text
 language plpgsql stable security definer as $$
@@ -6,8 +6,7 @@ begin
     return (
         select r.pinned_commit from pgflowq.runs r
         where r.run_id = run and r.finished_at is null and not exists (
-            select from pgflowq.workers w
-            where w.git_commit = r.pinned_commit and w.status = 'running' and w.expires_at > now()
+            select from pgflowq.serving_workers w where w.git_commit = r.pinned_commit
         )
     );
 end

@@ -2,7 +2,7 @@
 -- caller may replace depends on its `standing`:
 --
 --   starting   A worker that starts has the newest code, and replaces any definition.
---   running    A worker takes back a definition once no live worker holds another.
+--   running    A worker takes back a definition once no serving worker holds another.
 --   client     Likewise, but it holds nothing, and brings back nothing that was retired.
 --   release    A worker of frozen code only adds what is missing.
 create or replace function pgflowq.declare_workflows(
@@ -23,7 +23,7 @@ begin
             or saved.retired_at is not null and standing = 'client'
             or saved.digest = given.digest and saved.retired_at is null
                 and (standing = 'client' or worker = any (saved.held_by));
-        holders := pgflowq.live_workers(saved.held_by);
+        holders := pgflowq.serving_among(saved.held_by);
         if saved.digest <> given.digest then
             continue when standing <> 'starting' and (holders <> '{}' or saved.version_id is null);
             if holders <> '{}' and not saved.app_flows && app_flows then

@@ -7,7 +7,7 @@ declare
 begin
     perform pgflowq.lock_workflows();
     delete from pgflowq.workflows where workflow_name = workflow
-    returning pgflowq.live_workers(held_by) into holders;
+    returning pgflowq.serving_among(held_by) into holders;
     if holders <> '{}' then
         raise exception 'Workflow "%" is in the code of a running worker, which would bring it back.',
             workflow using errcode = 'PQ001', hint = 'Pause it, or remove it from the code.';

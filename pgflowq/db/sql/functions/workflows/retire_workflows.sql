@@ -10,7 +10,7 @@ declare
         select workflow_name from pgflowq.workflows
         where retired_at is null and app_flows && flows and workflow_name <> all (kept)
             and coalesce(environment = judge.environment, true)
-            and defined_at < judge.started_at and pgflowq.live_workers(held_by) = '{}'
+            and defined_at < judge.started_at and pgflowq.serving_among(held_by) = '{}'
     );
 begin
     if gone = '{}' then
@@ -22,7 +22,7 @@ begin
     return query
     update pgflowq.workflows set retired_at = now(), held_by = '{}'
     where workflow_name = any (gone) and retired_at is null and version_id is not null
-        and pgflowq.live_workers(held_by) = '{}'
+        and pgflowq.serving_among(held_by) = '{}'
     returning workflow_name;
 end
 $$;

@@ -9,14 +9,15 @@ language plpgsql stable security definer as $$
 begin
     return query
     select pgflowq.workflow_json(w),
-        coalesce(firer.status = 'running' and firer.expires_at > now(), false), firer.environment,
+        coalesce(firer.is_serving, false), firer.environment,
         run.run_id, run.status::text, run.started_at, pgflowq.awaited_commit(run.run_id),
         firing.outcome, firing.reason
     from pgflowq.workflows w
     left join lateral (
-        select k.status, k.expires_at, k.environment from pgflowq.workers k
+        select s.worker_id is not null as is_serving, k.environment
+        from pgflowq.workers k left join pgflowq.serving_workers s using (worker_id)
         where pgflowq.can_fire(k, w)
-        order by k.status = 'running' and k.expires_at > now() desc, k.started_at desc
+        order by is_serving desc, k.started_at desc
         limit 1
     ) firer on true
     left join lateral (
