@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from pgflowq.operations.wording import counted
 
@@ -39,9 +39,10 @@ def timestamp(moment: datetime) -> str:
 
 
 def relative(moment: datetime) -> Markup:
-    """Such as "3 min ago", with the exact time as its tooltip."""
+    """Such as "3 min ago" or "in 1 d 19 h", with the exact time as its tooltip."""
     seconds = (datetime.now(UTC) - moment).total_seconds()
-    length = " ".join(duration(max(int(abs(seconds)), 1)).split()[:2])
+    whole = max(int(abs(seconds)), 1)
+    length = duration(whole if whole < 60 else whole - whole % 60)
     words = f"{length} ago" if seconds > -1 else f"in {length}"
     return Markup('<time title="{}">{}</time>').format(timestamp(moment), words)
 
@@ -55,6 +56,11 @@ def field_time(moment: datetime | None) -> str:
 
 def shorten(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
+
+
+def with_code(text: str) -> Markup:
+    """Show what stands between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def nonzero(row: object, fields: list[str]) -> list[str]:
@@ -90,6 +96,7 @@ FILTERS: dict[str, Callable[..., object]] = {
         relative,
         field_time,
         shorten,
+        with_code,
         nonzero,
         highlighted,
     )

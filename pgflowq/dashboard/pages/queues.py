@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from pgflowq.dashboard.visit import Visit
 from pgflowq.operations import queues, set_aside, workers
+from pgflowq.operations.doctor.work import findings_by_queue
 
 _PAGE_SIZE = 25
 _BODY_CHARACTERS = 2000
@@ -33,10 +34,14 @@ def show(visit: Visit) -> Response:
 
 
 def figures(visit: Visit) -> dict[str, object]:
-    """Every queue, the live workers, and the names of the queues that those take from."""
-    live = workers.list_workers(visit.database)
-    served = {name for worker in live if worker.status == "running" for name in worker.queues}
-    return {"queues": queues.list_queues(visit.database), "workers": live, "served": served}
+    """Every queue, what `doctor` finds in each, and the live workers."""
+    found = queues.list_queues(visit.database)
+    return {
+        "queues": found,
+        "findings": findings_by_queue(visit.database, found),
+        "workers": workers.list_workers(visit.database),
+        "served": workers.served_queues(visit.database),
+    }
 
 
 def show_set_aside(visit: Visit) -> Response:
