@@ -23,6 +23,7 @@ from pgflowq.errors import (
 )
 from pgflowq.flows.options import Duration
 from pgflowq.flows.payload import encode
+from pgflowq.flows.signals import check_signal
 from pgflowq.flows.states import Event, Progress, RunStatus, StepProgress, StepState, TaskState
 
 if TYPE_CHECKING:
@@ -115,8 +116,14 @@ class Run(Generic[R]):
         self._client.database.fetch_once(SQL["retry"], [self.id, force])
 
     def signal(self, name: object, payload: Any = None) -> bool:
-        """Complete a `wait_for` step with a payload. Returns False if it needed none any more."""
-        encoded = encode(payload, "payload", self._client.database.settings).decode()
+        """Complete a `wait_for` step with a payload. Returns False if it needed none any more.
+
+        Raises PayloadError, and sends nothing, if the payload does not fit the annotation of a
+        step that will take it.
+        """
+        database = self._client.database
+        encoded = encode(payload, "payload", database.settings).decode()
+        check_signal(database, self.id, name_of(name), encoded)
         return bool(self._fetch("signal", [self.id, name_of(name), encoded])[0][0])
 
     def __eq__(self, other: object) -> bool:
