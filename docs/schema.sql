@@ -168,6 +168,7 @@ create table pgflowq.runs (
     parent_run_id uuid,
     parent_step_id integer,
     parent_task_index integer,
+    retried_at timestamptz,
     constraint runs_pkey primary key (run_id),
     constraint finished_runs_say_when check ((status::text = 'started'::text) = (finished_at is null))
 ) with (fillfactor=80);
@@ -177,6 +178,7 @@ create index runs_by_status on pgflowq.runs (status, run_id) where status::text 
 create index runs_by_workflow on pgflowq.runs (workflow_name, run_id) where workflow_name is not null;
 create index runs_by_root on pgflowq.runs (root_run_id) where root_run_id is not null;
 create index runs_going_by_workflow on pgflowq.runs (workflow_name, started_at) where workflow_name is not null and status::text = 'started'::text;
+create index failed_runs_by_end on pgflowq.runs (finished_at) where status::text = 'failed'::text;
 
 create table pgflowq.step_states (
     run_id uuid not null,
@@ -499,8 +501,8 @@ create view pgflowq.events as
    from pgflowq.past_events
 union all
  select runs.run_id, runs.started_event as event_id, null::text as step_name,
-    'started'::text as status, runs.started_at as happened_at, null::text as skip_reason,
-    null::text as error
+    'started'::text as status, coalesce(runs.retried_at, runs.started_at) as happened_at,
+    null::text as skip_reason, null::text as error
    from pgflowq.runs
 union all
  select runs.run_id, runs.ended_event as event_id, null::text as step_name, runs.status,

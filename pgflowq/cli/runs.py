@@ -150,16 +150,25 @@ def cancel(app: App, ids: tuple[str, ...], as_json: bool) -> None:
 @click.command()
 @_run_argument
 @click.option("--force", is_flag=True, help="Even if its failure handler has run.")
+@click.option(
+    "--ask-again", is_flag=True, help="Wait for a new signal if the failed step was given one."
+)
 @wait_option
 @timeout_option
 @json_option
 @with_database_app
 def retry(
-    app: App, run_id: str, force: bool, wait: bool, timeout: float | None, as_json: bool
+    app: App,
+    run_id: str,
+    force: bool,
+    ask_again: bool,
+    wait: bool,
+    timeout: float | None,
+    as_json: bool,
 ) -> None:
     """Take up a failed or cancelled run where it stopped."""
     run = app.get_run(run_id)
-    run.retry(force=force)
+    run.retry(force=force, ask_again=ask_again)
     if wait or timeout is not None:
         wait_and_print(run, timeout, as_json)
     elif as_json:

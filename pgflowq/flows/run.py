@@ -110,10 +110,17 @@ class Run(Generic[R]):
         """Cancel the run and stop its handlers. Returns False if it had already ended."""
         return bool(self._fetch("cancel")[0][0])
 
-    def retry(self, *, force: bool = False) -> None:
-        """Take up a failed or cancelled run where it stopped, keeping what has completed."""
+    def retry(self, *, force: bool = False, ask_again: bool = False) -> None:
+        """Take up a failed or cancelled run where it stopped, keeping what has completed.
+
+        If a step failed because a signal did not fit its annotation, the run waits for a new
+        signal. With `ask_again` it does so for every signal that a failed step was given.
+        `force` goes on although a failure handler has started. Raises RunStateError if the run
+        cannot be retried.
+        """
         self.status()  # Replaces a stale connection, since the retry itself must not be repeated.
-        self._client.database.fetch_once(SQL["retry"], [self.id, force])
+        statement = SQL["retry_and_ask_again" if ask_again else "retry"]
+        self._client.database.fetch_once(statement, [self.id, force])
 
     def signal(self, name: object, payload: Any = None) -> bool:
         """Complete a `wait_for` step with a payload. Returns False if it needed none any more.

@@ -49,5 +49,8 @@ select pgflowq.cancel_run(%s);
 -- name: retry
 select pgflowq.retry_run(%s, %s);
 
+-- name: retry_and_ask_again
+select pgflowq.retry_and_ask_again(%s, %s);
+
 -- name: signal
 select pgflowq.signal(%s, %s, %s::jsonb);

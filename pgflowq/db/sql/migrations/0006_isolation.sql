@@ -24,3 +24,34 @@ create table pgflowq.ended_dashboard_sessions (
     session_id text primary key,
     expires_at timestamptz not null
 );
+
+-- A retry leaves `started_at` alone, so that it agrees with the run's id and with the steps that
+-- the retry keeps.
+alter table pgflowq.runs add column retried_at timestamptz;
+
+update pgflowq.runs r
+set retried_at = r.started_at, started_at = first.started_at
+from (
+    select run_id, min(happened_at) as started_at from pgflowq.past_events
+    where step_name is null group by run_id
+) first
+where r.run_id = first.run_id;
+
+create or replace view pgflowq.events as
+select run_id, event_id, step_name, status, happened_at, skip_reason, error
+from pgflowq.past_events
+union all
+select run_id, started_event, null, 'started', coalesce(retried_at, started_at), null, null
+from pgflowq.runs
+union all
+select run_id, ended_event, null, status, finished_at, null, error
+from pgflowq.runs where ended_event is not null
+union all
+select run_id, started_event, step_name, 'started', started_at, null, null
+from pgflowq.step_states where started_event is not null
+union all
+select run_id, ended_event, step_name, status, finished_at, skip_reason, error
+from pgflowq.step_states where ended_event is not null;
+
+-- A run that does not fail never gets an entry here.
+create index failed_runs_by_end on pgflowq.runs (finished_at) where status = 'failed';

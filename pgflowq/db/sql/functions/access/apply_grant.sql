@@ -9,7 +9,9 @@ declare
         events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows
     }';
     reading constant name[] := '{current_version, workflow_states, awaited_commit}';
-    monitoring constant name[] := '{queue_figures, stalled_tasks, unserved_tasks}';
+    monitoring constant name[] := '{
+        queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry
+    }';
     starting constant name[] := '{
         start_flow, start_runs, register_flows, ensure_queue, declare_workflows, start_slots,
         celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,

@@ -1,9 +1,11 @@
 -- Resets what failed or was cancelled in stopped runs, and in their subflows, and starts it again.
--- Completed and skipped steps stay, as do a map's completed items.
+-- Completed and skipped steps stay, as do a map's completed items, except where they rest on a
+-- signal that has been taken back.
 create or replace function pgflowq.reopen_runs(run_ids uuid[])
 returns void
 language plpgsql as $$
 declare
+    asked_again pgflowq.step_ref[] := pgflowq.steps_to_ask_again(run_ids);
     failure_steps pgflowq.step_ref[];
     reset_steps pgflowq.step_ref[];
     children uuid[];
@@ -12,15 +14,18 @@ declare
     endings pgflowq.step_ending[];
 begin
     select array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where d.kind = 'failure'),
-        array_agg((s.run_id, s.step_id)::pgflowq.step_ref)
-            filter (where d.kind = 'failure' or s.status in ('failed', 'cancelled')),
+        array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where is_reset),
         array_agg(
             (s.run_id, s.step_id, s.status, s.cascades, d.sole_dependents, d.shared_dependents)
             ::pgflowq.ended_step
-        ) filter (where d.kind <> 'failure' and s.status in ('completed', 'skipped'))
+        ) filter (where not is_reset and s.status in ('completed', 'skipped'))
     into failure_steps, reset_steps, resolved
     from pgflowq.step_states s,
-        lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d
+        lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d,
+        lateral (
+            select d.kind = 'failure' or s.status in ('failed', 'cancelled')
+                or (s.run_id, s.step_id)::pgflowq.step_ref = any (asked_again) as is_reset
+        ) choice
     where s.run_id = any (run_ids);
 
     insert into pgflowq.past_events
@@ -36,6 +41,18 @@ begin
     perform pgflowq.withdraw_tasks(failure_steps, 'skipped');
     delete from pgflowq.step_states s using unnest(failure_steps) f
     where s.run_id = any (array[f.run_id]) and s.step_id = f.step_id;
+
+    -- A map's items that came from the old payload are of no use with the new one. An unfinished
+    -- subflow that followed it must not be resumed, since the new one may not lead there.
+    if cardinality(asked_again) > 0 then
+        delete from pgflowq.step_tasks t
+        using unnest(reset_steps) r,
+            lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d,
+            unnest(d.depends_on) dependency
+        where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
+            and (r.run_id, dependency)::pgflowq.step_ref = any (asked_again)
+            and (dependency = d.source_step_id or t.status <> 'completed');
+    end if;
 
     -- A subflow's task keeps its run, and with it the run's progress.
     with resumed as (
@@ -56,6 +73,7 @@ begin
 
     update pgflowq.step_states s
     set status = 'created', output = null, error = null, traceback = null,
+        skip_reason = null, cascades = false,
         started_at = null, started_event = null, finished_at = null, ended_event = null,
         remaining_deps = (select cardinality(depends_on) from pgflowq.steps where step_id = s.step_id)
     from unnest(reset_steps) r
@@ -64,7 +82,7 @@ begin
     update pgflowq.runs r
     set status = 'started', failed_step = null, error = null, traceback = null, not_before = null,
         finished_at = null, ended_event = null,
-        started_at = clock_timestamp(), started_event = nextval('pgflowq.event_ids'),
+        retried_at = clock_timestamp(), started_event = nextval('pgflowq.event_ids'),
         remaining_steps = (
             select count(*) from pgflowq.step_states where run_id = r.run_id and status = 'created'
         )

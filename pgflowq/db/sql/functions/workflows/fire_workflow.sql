@@ -26,9 +26,10 @@ begin
         return;
     end if;
 
-    select r.run_id, r.started_at into going from pgflowq.runs r
+    select r.run_id, coalesce(r.retried_at, r.started_at) as started_at into going
+    from pgflowq.runs r
     where r.workflow_name = workflow and r.status = 'started' and saved.overlap = 'skip'
-    order by r.started_at
+    order by 2
     limit 1;
     if saved.catch_up = 'all' and going.started_at > slot then
         -- That run did not keep the slot from firing on time, so the slot waits for its turn.
