@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 
 class PgflowqError(Exception):
@@ -71,22 +71,30 @@ class WaitTimeout(PgflowqError, TimeoutError):
 
 
 class Retry(Exception):
-    """Raised by a handler to spend an attempt and try again `after` seconds, or by its backoff."""
+    """Raised by a handler to spend an attempt and try again.
 
-    def __init__(self, after: float | timedelta | None = None) -> None:
+    `after` replaces the backoff. It is seconds, a timedelta, or a datetime with a time zone.
+    A negative wait, or a time that has passed, means now.
+    """
+
+    def __init__(self, after: float | timedelta | datetime | None = None) -> None:
         super().__init__(after)
-        self.after = None if after is None else seconds(after, "Retry(after=)")
+        self.after = None if after is None else seconds_to_wait(after, "Retry(after=)")
 
     def __str__(self) -> str:
         return "the handler asked for another attempt"
 
 
 class Snooze(Exception):
-    """Raised by a handler to run again later without spending an attempt."""
+    """Raised by a handler to run again later without spending an attempt.
 
-    def __init__(self, seconds: float | timedelta) -> None:
+    It takes seconds, a timedelta, or a datetime with a time zone. A negative wait, or a time that
+    has passed, means now.
+    """
+
+    def __init__(self, seconds: float | timedelta | datetime) -> None:
         super().__init__(seconds)
-        self.seconds = _seconds(seconds, "Snooze()")
+        self.seconds = seconds_to_wait(seconds, "Snooze()")
 
 
 class Fail(Exception):
@@ -107,7 +115,17 @@ def seconds(duration: float | timedelta, what: str) -> float:
     return float(value)
 
 
-_seconds = seconds  # Snooze's parameter has the same name.
+def seconds_to_wait(wait: float | timedelta | datetime, what: str) -> float:
+    """Like `seconds`, for a wait that a program may compute: one that is already over is zero."""
+    if isinstance(wait, datetime):
+        if wait.utcoffset() is None:
+            raise DefinitionError(
+                f"{what} takes a datetime only with a time zone, not {wait!r}. "
+                "Make it from datetime.now(UTC), or call its astimezone()."
+            )
+        wait = wait - datetime.now(UTC)
+    value = wait.total_seconds() if isinstance(wait, timedelta) else wait
+    return 0.0 if isinstance(value, int | float) and value < 0 else seconds(wait, what)
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:
