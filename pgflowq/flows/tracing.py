@@ -32,8 +32,14 @@ def start_carrier(name: str, run_count: int) -> dict[str, str]:
     from opentelemetry import propagate, trace
 
     carrier: dict[str, str] = {}
+    attributes: dict[str, str | int] = {
+        "pgflowq.run_count": run_count,
+        "messaging.system": "pgflowq",
+        "messaging.operation.name": "start",
+        "messaging.operation.type": "send",
+    }
     with trace.get_tracer("pgflowq").start_as_current_span(
-        f"start {name}", kind=trace.SpanKind.PRODUCER, attributes={"pgflowq.run_count": run_count}
+        f"start {name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
     ):
         propagate.inject(carrier)
     return carrier
@@ -51,6 +57,8 @@ def attempt_span(task: Context) -> Iterator[None]:
         "pgflowq.task_index": task.task_index,
         "pgflowq.attempt": task.attempt,
         "messaging.system": "pgflowq",
+        "messaging.operation.name": "process",
+        "messaging.operation.type": "process",
         "messaging.destination.name": task.queue_name,
         "messaging.message.id": str(task.message_id),
     }

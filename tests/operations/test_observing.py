@@ -74,6 +74,8 @@ def test_one_trace_runs_from_the_caller_through_retries_and_subflows(
         ("part.inner", "UNSET"),
     ]
     assert linked[0]["attributes"]["pgflowq.run_id"] == run.id
+    assert linked[0]["attributes"]["messaging.operation.name"] == "process"
+    assert start.attributes["messaging.operation.name"] == "start"
     (snoozed,) = (span for span in spans if span not in linked)
     assert (snoozed["name"], snoozed["status"]["status_code"]) == ("sleepy.sleepy", "UNSET")
 
