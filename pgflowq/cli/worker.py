@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from typing import Any
 
@@ -21,6 +22,8 @@ from pgflowq.flows.app import App
 from pgflowq.flows.checkout import current_commit, declared_commit
 from pgflowq.flows.context import WorkerSettings
 from pgflowq.worker import logs
+from pgflowq.worker.child import SHUTDOWN_SIGNALS
+from pgflowq.worker.init import fork_below_init
 from pgflowq.worker.supervisor import run_worker
 from pgflowq.worker.worktree import check_is_from_worktree, restart_in_worktree
 
@@ -92,6 +95,9 @@ def worker(
     **settings: Any,
 ) -> None:
     """Run steps and tasks in prefork children."""
+    _die_on_shutdown_signals()
+    if os.getpid() == 1:
+        fork_below_init()
     if release is not None:
         environment = _enter_release(
             open_database_app(reference, database_url), release, environment
@@ -103,7 +109,17 @@ def worker(
     settings |= {"git_commit": current_commit(), "pinned_only": release is not None}
     logs.configure(log_level, log_format)
     names = tuple(name.strip() for group in queues for name in group.split(",") if name.strip())
+    _die_on_shutdown_signals()  # Importing the app may have set handlers.
     run_worker(app, WorkerSettings(names, environment=app._environment, **settings), reference)
+
+
+def _die_on_shutdown_signals() -> None:
+    """Until the supervisor listens for them, there is no work to finish.
+
+    A KeyboardInterrupt could be lost: Python ignores one that is raised in a fork's callbacks.
+    """
+    for number in SHUTDOWN_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _enter_release(app: App, which: str, environment: str | None) -> str | None:

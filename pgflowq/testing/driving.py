@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, TypeVar, Unpack, overload
 
 from pgflowq.db.statements import statements
@@ -80,7 +81,7 @@ class _Driver:
         self._catalog = Catalog(app, ())
         self._id = str(uuid.uuid4())
         worker = WorkerSettings(environment=app._environment)
-        self._bench = Workbench(app, worker, self._database.settings, self._payload)
+        self._bench = Workbench(app, worker, self._database.settings, self._payload, _awaited)
         self._snoozes: Counter[object] = Counter()
         # By traceback, which is what a run keeps of an exception, even a subflow's.
         self._errors: dict[str | None, BaseException] = {}
@@ -135,7 +136,8 @@ class _Driver:
         else:
             _call_start_hooks(self._app, job.queue_name)
         try:
-            value = _awaited(attempt.acall() if attempt.handler.is_async else attempt.call())
+            is_async = attempt.handler.is_async
+            value = _awaited(attempt.acall()) if is_async else copy_context().run(attempt.call)
         except Exception as error:  # Ctrl-C and `pytest.fail` end the test at once.
             result = attempt.failed(error)
             if result.outcome == "snoozed":

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import json
 import time
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -37,6 +41,10 @@ class PayloadUnavailable(BaseException):
     """A payload could not be fetched, which is no fault of the task."""
 
 
+class _FetchWouldBlock(BaseException):
+    """A payload has to be fetched, and the event loop must not wait for that."""
+
+
 @dataclass
 class Workbench:
     """What the attempts of one process share."""
@@ -45,6 +53,10 @@ class Workbench:
     worker: WorkerSettings
     settings: Settings
     fetch: FetchPayload
+    wait_for: Callable[[Coroutine[Any, Any, Any]], Any]
+    """Runs a coroutine on the process's event loop, from another thread."""
+    fetcher: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    """Fetches for async handlers. With one thread, a map's tasks find what the first has loaded."""
     _map_payloads: OrderedDict[object, tuple[bool, Any]] = field(default_factory=OrderedDict)
 
     def shared(self, key: object, load: Callable[[], str], decoder: Decoder) -> Any:
@@ -72,15 +84,19 @@ class Attempt:
         self._bench = bench
         self._facts = facts
         self._is_bound = False
+        self._may_block = True
+        self._fetched_input: str | None = None
         self._began_at = time.perf_counter()
 
     def call(self) -> Any:
         args, kwargs = self._arguments()
         with self._hooks():
-            return self.handler.function(*args, **kwargs)
+            value = self.handler.function(*args, **kwargs)
+            # An async handler under a sync decorator has not run yet.
+            return self._wait_for(value) if inspect.iscoroutine(value) else value
 
     async def acall(self) -> Any:
-        args, kwargs = self._arguments()
+        args, kwargs = self._arguments_at_hand() or await self._arguments_from_thread()
         with self._hooks():
             return await self.handler.function(*args, **kwargs)
 
@@ -127,8 +143,8 @@ class Attempt:
         return decoder(self.job.item or self._fetch("item", []))
 
     def run_input(self, decoder: Decoder) -> Any:
-        if self.job.input:
-            return decoder(self.job.input)
+        if encoded := self.job.input or self._fetched_input:
+            return decoder(encoded)
         return self._fetched("input", [], decoder)
 
     def outputs(self, decoder: Decoder, names: list[str] | None) -> Any:
@@ -144,16 +160,37 @@ class Attempt:
         return self._bench.shared(key, lambda: self._fetch(part, names), decoder)
 
     def _fetch(self, part: str, names: list[str]) -> str:
+        if not self._may_block:
+            raise _FetchWouldBlock
         job = self.job
         encoded = self._bench.fetch(job.run_id, job.step_id, job.task_index, part, names)
         if encoded is None:
             raise PayloadUnavailable
+        if part == "input":  # For `ctx.flow_input`, which cannot be awaited.
+            self._fetched_input = encoded
         return encoded
 
     def _arguments(self) -> Arguments:
         arguments = self.step.binding.arguments(self)
         self._is_bound = True
         return arguments
+
+    def _arguments_at_hand(self) -> Arguments | None:
+        """The arguments, unless one of them has to be fetched."""
+        self._may_block = False
+        try:
+            return self._arguments()
+        except _FetchWouldBlock:
+            return None
+        finally:
+            self._may_block = True
+
+    async def _arguments_from_thread(self) -> Arguments:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._bench.fetcher, copy_context().run, self._arguments)
+
+    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._bench.wait_for(coroutine)
 
     def _hooks(self) -> AbstractContextManager[object]:
         if not self._bench.app._task_hooks:

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
+import functools
 import inspect
 import logging
+import math
 import os
 import resource
 import signal
@@ -18,9 +20,10 @@ import socket
 import sys
 import threading
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -28,9 +31,12 @@ from pgflowq.db.settings import Settings
 from pgflowq.flows import tracing
 from pgflowq.flows.app import App
 from pgflowq.flows.context import WorkerSettings
-from pgflowq.worker.attempt import Attempt, Workbench
+from pgflowq.worker.attempt import Workbench
 from pgflowq.worker.django_connections import attempt_class
+from pgflowq.worker.inherited_pools import reopen_pools
 from pgflowq.worker.messages import TICKET_BYTES, BlockingChannel, Channel, Job, Result, StepFacts
+from pgflowq.worker.process_table import ProcessTable
+from pgflowq.worker.subprocesses import Subprocesses, track_subprocesses
 
 logger = logging.getLogger("pgflowq.worker")
 
@@ -59,6 +65,8 @@ def run_child(app: App, worker: WorkerSettings, descriptors: Descriptors) -> NoR
             os.set_inheritable(descriptor, False)
         _die_with_supervisor(descriptors.lifeline)
         _leave_shutdown_to_supervisor()
+        track_subprocesses()
+        reopen_pools()
         _Child(app, worker, descriptors).serve()
         tracing.flush()
         status = 0
@@ -79,11 +87,18 @@ class _Child:
         self._questions = BlockingChannel(socket.socket(fileno=descriptors.questions))
         self._question_lock = threading.Lock()
         ((settings, self._queues),) = self._questions.receive()
-        self._bench = Workbench(app, worker, Settings(*settings), self._fetch)
+        self._bench = Workbench(app, worker, Settings(*settings), self._fetch, self._await)
         self._attempt = attempt_class()
         self._running: int | None = None
         self._stop_order: tuple[int, str] | None = None
         self._overlapping: dict[int, asyncio.Task[Any]] = {}
+        self._context = copy_context()
+        """The context variables that the import and the start hooks set. Each task gets a copy."""
+        self._subprocesses: dict[int, Subprocesses] = {}
+        """Those of each attempt that is under way, by its token."""
+        self._stopped_since = math.inf
+        """When the earliest attempt began that was stopped and has not been cleared up after."""
+        self._has_killed = False
         self._loop = asyncio.new_event_loop()
         self._control_socket = socket.socket(fileno=descriptors.control)
         self._control: Channel
@@ -108,43 +123,71 @@ class _Child:
                 row, facts = inbox.popleft()
                 if (job := Job._make(row)).token == token:
                     break
-            result = self._run(self._attempt(self._bench, job, StepFacts._make(facts)))
+            result = self._context.copy().run(self._run, job, StepFacts._make(facts))
             if os.getpid() != self._pid:  # The handler forked, and both halves returned.
                 os._exit(0)
-            _flush_output()
-            if self._is_bloated():
-                self._work.send(("retire",))
-            self._work.send(tuple(result))
+            self._report(result, self._work)
 
     def _run_start_hooks(self) -> None:
         for hook in self._bench.app._process_hooks:
             if hook.queues is None or not hook.queues.isdisjoint(self._queues):
-                outcome = hook.function()
+                outcome = self._context.run(hook.function)
                 if inspect.iscoroutine(outcome):
-                    self._await(outcome)
+                    self._context = self._context.run(self._await, _context_after(outcome))
 
-    def _run(self, attempt: Attempt) -> Result:
+    def _run(self, job: Job, facts: StepFacts) -> Result:
+        attempt = self._attempt(self._bench, job, facts)
+        self._subprocesses[job.token] = Subprocesses()
         try:
             try:
-                self._running = attempt.job.token
+                self._running = job.token
                 self._interrupt_if_ordered()
                 value = self._await(attempt.acall()) if attempt.handler.is_async else attempt.call()
-                if inspect.iscoroutine(value):  # An async handler under a sync decorator.
-                    value = self._await(value)
             finally:
                 self._running = None
         except BaseException as error:
             return attempt.failed(error)
         return attempt.succeeded(value)
 
+    def _report(self, result: Result, channel: BlockingChannel | Channel) -> None:
+        _flush_output()
+        subprocesses = self._subprocesses.pop(result.token)
+        if subprocesses.is_stopped:
+            self._has_killed |= subprocesses.kill()
+            self._stopped_since = min(self._stopped_since, subprocesses.began_at)
+        if self._clear_up_after_stops() or self._is_bloated():
+            channel.send(("retire",))
+        channel.send(tuple(result))
+
+    def _clear_up_after_stops(self) -> bool:
+        """Once no handler runs, kill the rest of what stopped ones may have started.
+
+        Return whether anything was killed. The child must then be replaced, since later tasks
+        may count on that process, as on one of a ProcessPoolExecutor's.
+        """
+        if self._stopped_since == math.inf or self._subprocesses:
+            return False
+        started = ProcessTable().started_by(self._pid)
+        if self._subprocesses:  # The other thread has begun a task, which may own some of them.
+            return False
+        since, self._stopped_since = self._stopped_since, math.inf
+        killed = [process.kill() for process in started if process.started_after(since)]
+        return self._has_killed or any(killed)
+
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """Run a coroutine on the loop, from the main thread."""
-        future: Future[tuple[Any, BaseException | None]]
-        future = asyncio.run_coroutine_threadsafe(_caught(coroutine), self._loop)
+        """Run a coroutine on the loop, from the main thread, in a copy of the current context."""
+        ending: Future[tuple[Any, BaseException | None]] = Future()
+
+        async def run() -> None:
+            ending.set_result(await _caught(coroutine))
+
+        task = asyncio.run_coroutine_threadsafe(run(), self._loop)
         try:
-            value, error = future.result()
-        finally:
-            future.cancel()
+            value, error = ending.result()
+        except BaseException:
+            task.cancel()
+            ending.result()  # Its `finally` blocks are part of the attempt.
+            raise
         if error is not None:
             raise error
         return value
@@ -188,32 +231,37 @@ class _Child:
         self._control.send(("ready",))
 
     def _obey(self, orders: list[Any]) -> None:
+        read_table = functools.cache(ProcessTable)  # Once for all, since it is slow.
         for order in orders:
             match order:
                 case ("run", batch):
                     for row, facts in batch:
                         job = Job._make(row)
                         self._overlapping[job.token] = self._loop.create_task(
-                            self._overlap(job, StepFacts._make(facts))
+                            self._overlap(job, StepFacts._make(facts)), context=self._context.copy()
                         )
-                case ("stop", token, why) if token in self._overlapping:
-                    # Later than the task's first step, which is what catches the cancellation.
-                    self._loop.call_soon(self._overlapping[token].cancel, why)
                 case ("stop", token, why):
-                    self._stop_order = token, why
-                    signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
+                    # After the first step of a task of this batch, which catches the cancellation.
+                    self._loop.call_soon(self._stop, token, why, read_table)
+
+    def _stop(self, token: int, why: str, read_table: Callable[[], ProcessTable]) -> None:
+        if subprocesses := self._subprocesses.get(token):
+            subprocesses.prepare_to_kill(read_table)
+        if token in self._overlapping:
+            self._overlapping[token].cancel(why)
+        else:
+            self._stop_order = token, why
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
 
     async def _overlap(self, job: Job, facts: StepFacts) -> None:
         if facts.has_timeout:
             self._control.send(("began", job.token))
         attempt = self._attempt(self._bench, job, facts)
+        self._subprocesses[job.token] = Subprocesses()
         value, error = await _caught(attempt.acall())
         del self._overlapping[job.token]
         result = attempt.succeeded(value) if error is None else attempt.failed(error)
-        _flush_output()
-        if self._is_bloated():
-            self._control.send(("retire",))
-        self._control.send(tuple(result))
+        self._report(result, self._control)
 
 
 async def _caught(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
@@ -221,6 +269,11 @@ async def _caught(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseExcepti
         return await coroutine, None
     except BaseException as error:
         return None, error
+
+
+async def _context_after(coroutine: Coroutine[Any, Any, Any]) -> Context:
+    await coroutine
+    return copy_context()
 
 
 def _flush_output() -> None:

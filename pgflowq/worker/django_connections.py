@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, ClassVar
 
 from pgflowq.worker.attempt import Attempt
+
+_cache_clients: dict[str, Any] = {}
 
 
 def attempt_class() -> type[Attempt]:
@@ -28,7 +32,8 @@ class _DjangoAttempt(Attempt):
     def call(self) -> Any:
         _close_stale()
         try:
-            return super().call()
+            with _lasting_caches():
+                return super().call()
         except BaseException as error:
             if not isinstance(error, Exception):  # Interrupted, perhaps halfway through a query.
                 _connections().close_all()
@@ -37,12 +42,24 @@ class _DjangoAttempt(Attempt):
             _close_stale()
 
     async def acall(self) -> Any:
+        async with self._fresh_async_connections():
+            return await super().acall()
+
+    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        async def with_fresh_connections() -> Any:
+            async with self._fresh_async_connections():
+                return await coroutine
+
+        return super()._wait_for(with_fresh_connections())
+
+    @asynccontextmanager
+    async def _fresh_async_connections(self) -> AsyncIterator[None]:
         # Django runs the queries of all async code on one thread, which has the connections.
         close_stale = sys.modules["asgiref.sync"].sync_to_async(self._close_shared)
         self._overlapping.add(self)
         try:
             await close_stale()
-            return await super().acall()
+            yield
         finally:
             self._overlapping.remove(self)
             await close_stale()
@@ -55,6 +72,19 @@ class _DjangoAttempt(Attempt):
         for connection in _connections().all(initialized_only=True):
             if connection.errors_occurred and connection.connection and not connection.is_usable():
                 connection.close()
+
+
+@contextmanager
+def _lasting_caches() -> Iterator[None]:
+    """Django keeps cache clients in a context variable, so each task would connect anew."""
+    for alias, client in _cache_clients.items():
+        sys.modules["django.core.cache"].caches[alias] = client
+    try:
+        yield
+    finally:
+        if module := sys.modules.get("django.core.cache"):
+            caches = module.caches
+            _cache_clients.update((a, caches[a]) for a in caches if hasattr(caches._connections, a))
 
 
 def _close_stale() -> None:

@@ -1,10 +1,12 @@
 """The process that children are forked from.
 
 It is forked off before the supervisor has a thread or a connection, so no child inherits either.
+On Linux it also adopts the processes that handlers leave behind, reaps them, and kills them last.
 """
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import gc
 import json
@@ -13,6 +15,7 @@ import select
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
 
@@ -20,10 +23,13 @@ from pgflowq.flows.app import App
 from pgflowq.flows.context import WorkerSettings
 from pgflowq.worker import logs
 from pgflowq.worker.child import SHUTDOWN_SIGNALS, Descriptors, run_child
+from pgflowq.worker.inherited_pools import empty_pools
 from pgflowq.worker.messages import frame
+from pgflowq.worker.process_table import ProcessTable
 
 # Not an argument, which anyone could read: the orders may hold the database's password.
 ORDERS_VARIABLE = "_PGFLOWQ_CHILD_ORDERS"
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Forker:
@@ -35,6 +41,7 @@ class Forker:
         self._app_reference = app_reference
         self._requests, requests = socket.socketpair()
         self.news, news = socket.socketpair()
+        empty_pools()
         sys.stdout.flush()
         gc.freeze()  # A collection would copy the pages of all that is imported into each child.
         self._pid = os.fork()
@@ -52,7 +59,7 @@ class Forker:
         socket.send_fds(self._requests, [b"."], descriptors)
 
     def close(self) -> None:
-        """End the process, which first kills and reaps any child that is left."""
+        """End the process, which first kills and reaps every process that is left."""
         self._requests.close()
         os.waitpid(self._pid, 0)
 
@@ -62,15 +69,17 @@ class Forker:
         signal.set_wakeup_fd(exits_push.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *SHUTDOWN_SIGNALS):
             signal.signal(number, lambda *_: None)
+        _adopt_orphans()
         children: set[int] = set()
         with suppress(ConnectionError):
             while True:
                 if exits in select.select([requests, exits], [], [])[0]:
                     exits.recv(4096)
-                    while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                        children.discard(ended[0])
-                        kill_group(ended[0])
-                        news.sendall(frame((ended[0], os.waitstatus_to_exitcode(ended[1]))))
+                    for pid, exit_code in reap():
+                        if pid in children:
+                            children.remove(pid)
+                            kill_group(pid)
+                            news.sendall(frame((pid, exit_code)))
                     continue
                 _, descriptors, _, _ = socket.recv_fds(requests, 1, len(Descriptors._fields))
                 if not descriptors:
@@ -88,6 +97,7 @@ class Forker:
             os.kill(pid, signal.SIGKILL)
             kill_group(pid)
             os.waitpid(pid, 0)
+        _kill_orphans()
 
     def _become_child(self, descriptors: Descriptors) -> NoReturn:
         os.setsid()
@@ -110,6 +120,26 @@ class Forker:
 
 
 def kill_group(pid: int) -> None:
-    """Kill a child and whatever its handlers have started."""
+    """Kill a child, and whatever its handlers have started in its process group."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and the exit code of each child of this process that has ended."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def _adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent ends, in place of PID 1."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _kill_orphans() -> None:
+    """Kill a generation at a time: each one's death hands its children to this process."""
+    while killed := [p.pid for p in ProcessTable().children(os.getpid()) if p.kill()]:
+        for pid in killed:
+            os.waitpid(pid, 0)

@@ -12,6 +12,7 @@ from pgflowq.worker.assignment import Assignment
 from pgflowq.worker.child import Descriptors
 from pgflowq.worker.forker import Forker, kill_group
 from pgflowq.worker.messages import TICKET_BYTES, Channel
+from pgflowq.worker.process_table import ProcessTable
 
 Listener = Callable[["ChildProcess", list[Any]], None]
 
@@ -87,7 +88,10 @@ class ChildProcess:
     def kill(self) -> None:
         self.was_killed = self.is_retiring = True
         if self.pid:
+            started = ProcessTable().started_by(self.pid)  # Some may have left its group.
             kill_group(self.pid)
+            for process in started:
+                process.kill()
 
     def read_last_words(self) -> None:
         while self._work.read() or self._control.read():

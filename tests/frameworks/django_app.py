@@ -7,6 +7,7 @@ import celery
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.contenttypes.models import ContentType
+from django.core.cache import caches
 from django.db import connection, connections, transaction
 
 import pgflowq
@@ -42,6 +43,13 @@ async def stream(rows: int) -> int:
 def overrun() -> None:
     with connections["lasting"].cursor() as cursor:
         cursor.execute("select pg_sleep(30)")
+
+
+@app.task
+def count_uses_of_cache_client() -> int:
+    client = caches["default"]
+    client.uses = getattr(client, "uses", 0) + 1
+    return client.uses
 
 
 @app.task

@@ -87,6 +87,10 @@ def test_a_lasting_connection_is_kept_until_it_is_lost(task, call, sql):
     assert call(task, alias="lasting") != backend
 
 
+def test_sync_tasks_share_their_childs_cache_client(call):
+    assert [call("count_uses_of_cache_client") for _ in range(2)] == [1, 2]
+
+
 def test_async_handlers_do_not_close_each_others_cursors(start):
     runs = {rows: start("stream", rows=rows) for rows in (30, 1, 5)}
     assert all(run.get(60) == {"stream": rows} for rows, run in runs.items())
