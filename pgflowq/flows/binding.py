@@ -8,18 +8,21 @@ from functools import cached_property
 from types import GenericAlias
 from typing import Any, NotRequired, Protocol
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from pgflowq.errors import DefinitionError, PayloadError, choices
+from pgflowq.flows.annotations import or_none
 from pgflowq.flows.context import Context
-from pgflowq.flows.graph import StepSpec, plain_skip_option
+from pgflowq.flows.graph import Signature, StepSpec, plain_skip_option
 from pgflowq.flows.handler import Handler, is_context, is_optional, is_run_input
-from pgflowq.flows.payload import decode
+from pgflowq.flows.reading import members_as_text
 
 Parameter = inspect.Parameter
 Arguments = tuple[list[Any], dict[str, Any]]
 Decoder = Callable[[str | bytes], Any]
+Check = Callable[[object, bytes], None]
+"""Takes a value and its JSON, and raises PayloadError unless a handler would get that value."""
 
 
 class Payloads(Protocol):
@@ -40,6 +43,7 @@ class StepBinding:
         self._step = step
         self._contexts: list[str] = []
         self._inputs: dict[str, Decoder] = {}
+        self._input_checks: list[Check] = []
         self._item: Parameter | None = None
         self._dependencies: list[Parameter] = []
         self._rest: Parameter | None = None
@@ -49,7 +53,7 @@ class StepBinding:
         self._needs_none = [p.name for p in self._dependencies if p.default is p.empty]
         self._wanted = None if self._rest else [p.name for p in self._dependencies]
         if self._item:
-            self._decode_item: Decoder = _decoder(handler, self._item.annotation, "item")
+            self._decode_item: Decoder = handler.reader(self._item.annotation, "item")
 
     @property
     def needed_outputs(self) -> list[str]:
@@ -57,12 +61,12 @@ class StepBinding:
         return [p.name for p in self._dependencies if not is_optional(p)]
 
     @cached_property
-    def input_checks(self) -> list[Decoder]:
+    def input_checks(self) -> list[Check]:
         """What the run's input must pass for this step to accept it."""
-        checks = list(self._inputs.values())
+        checks = list(self._input_checks)
         if self._item and self._step["source"] is None:
-            annotation = self._item.annotation
-            checks.append(_decoder(self._handler, list[annotation], "input"))  # type: ignore[valid-type]
+            items = GenericAlias(list, (self._item.annotation,))
+            checks.append(self._handler.reader(items, "input").check)
         return checks
 
     def fits(self, step: StepSpec, steps: Mapping[str, StepSpec]) -> bool:
@@ -76,6 +80,9 @@ class StepBinding:
                 if p.name in step["depends_on"]
             )
         )
+
+    def may_decline(self, step: StepSpec) -> bool:
+        return False
 
     def arguments(self, payloads: Payloads) -> Arguments:
         values: dict[str, Any] = {}
@@ -125,19 +132,20 @@ class StepBinding:
             raise DefinitionError(f'{owner} takes "{name}", which nothing provides. {way_out}')
 
     def _give_input(self, parameter: Parameter) -> None:
-        decoder = _decoder(self._handler, parameter.annotation, "input")
+        reader = self._handler.reader(parameter.annotation, "input")
 
         def or_default(encoded: str | bytes) -> Any:
             """A run that is started with no input has null."""
             try:
-                return decoder(encoded)
+                return reader(encoded)
             except PayloadError:
                 if from_json(encoded) is not None:
                     raise
                 return parameter.default
 
         has_default = parameter.default is not parameter.empty
-        self._inputs[parameter.name] = or_default if has_default else decoder
+        decoder = self._inputs[parameter.name] = or_default if has_default else reader
+        self._input_checks.append(lambda sent, text: reader.refuse_changes(sent, decoder(text)))
 
     def _check_can_be_absent(self, parameter: Parameter, dependency: StepSpec) -> None:
         if _accepts_none(parameter):
@@ -174,10 +182,25 @@ class TaskBinding:
             for p in handler.parameters
             if p.kind is p.POSITIONAL_ONLY or (self._star and p.kind is p.POSITIONAL_OR_KEYWORD)
         ]
-        self.input_checks: list[Decoder] = [self._decode]
+        self.input_checks: list[Check] = [self._decode.check]
+        required = {p.name for p in named if p.default is p.empty and p is not self._star}
+        self.signature = Signature(
+            required=sorted(required),
+            optional=sorted({p.name for p in named} - required),
+            takes_others=bool(self._rest),
+        )
 
     def fits(self, step: StepSpec, steps: Mapping[str, StepSpec]) -> bool:
         return step["kind"] == "single" and not step["depends_on"]
+
+    def may_decline(self, step: StepSpec) -> bool:
+        """Whether another version of the task allows a call that this function cannot take."""
+        theirs = step.get("arguments", self.signature)
+        return not (
+            set(self.signature["required"]) <= set(theirs["required"])
+            and all(map(self.takes, theirs["required"] + theirs["optional"]))
+            and (self.signature["takes_others"] or not theirs["takes_others"])
+        )
 
     def takes(self, keyword: str) -> bool:
         return bool(self._rest) or keyword in self._signature.parameters
@@ -188,6 +211,8 @@ class TaskBinding:
             arguments = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise PayloadError(f"{self._handler.owner} cannot be called so: {error}.") from None
+        if self._star and self._star.name in arguments:
+            arguments[self._star.name] = list(arguments[self._star.name])
         if self._rest:
             arguments.update(arguments.pop(self._rest.name, {}))
         return arguments
@@ -223,29 +248,30 @@ class _Fields:
                 fields[p.name] = NotRequired[list[annotation]]
             else:
                 is_required = strict and p.default is p.empty
-                annotation = annotation | None if p.default is None else annotation
+                annotation = or_none(annotation) if p.default is None else annotation
                 fields[p.name] = annotation if is_required else NotRequired[annotation]
-        self._adapter = handler.adapter(TypedDict("Fields", fields))  # type: ignore[operator]
-        self._rest = handler.adapter(GenericAlias(dict, (str, rest.annotation))) if rest else None
+        self._named = handler.reader(TypedDict("Fields", fields), what)  # type: ignore[operator]
+        self._rest = rest and handler.reader(GenericAlias(dict, (str, rest.annotation)), what)
         self._taken = {p.name for p in (named if strict else handler.parameters) if p is not rest}
-        self._what = what
         self._strict = strict
 
     def __call__(self, encoded: str | bytes) -> dict[str, Any]:
-        values: dict[str, Any] = decode(self._adapter, encoded, self._what)
-        if not self._rest and not self._strict:
-            return values
-        others = {key: value for key, value in from_json(encoded).items() if key not in self._taken}
+        values: dict[str, Any] = self._named(encoded)
         if self._rest:
-            return {**values, **decode(self._rest, to_json(others), self._what)}
-        for key in others:
-            raise PayloadError(f'There is no argument "{key}". {choices(key, self._taken)}')
+            others = (text for key, text in members_as_text(encoded) if key not in self._taken)
+            values |= self._rest(f"{{{','.join(others)}}}")
+        elif self._strict:
+            for key in from_json(encoded):
+                if key not in self._taken:
+                    raise PayloadError(f'There is no argument "{key}". {choices(key, self._taken)}')
         return values
 
-
-def _decoder(handler: Handler, annotation: Any, what: str) -> Decoder:
-    adapter = handler.adapter(annotation)
-    return lambda encoded: decode(adapter, encoded, what)
+    def check(self, sent: object, encoded: bytes) -> None:
+        arrived = self(encoded)
+        self._named.refuse_changes(sent, arrived)
+        if self._rest and isinstance(sent, dict):
+            others = {key: value for key, value in sent.items() if key not in self._taken}
+            self._rest.refuse_changes(others, arrived)
 
 
 def _accepts_none(parameter: Parameter) -> bool:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, overload
 from pydantic_core import to_json
 
 from pgflowq.errors import DefinitionError, PayloadError, choices
-from pgflowq.flows import environments, starting
+from pgflowq.flows import environments, signals, starting
+from pgflowq.flows.binding import TaskBinding
 from pgflowq.flows.graph import Graph, Kind, StepSpec, has_condition
 from pgflowq.flows.handler import Handler, UnresolvedAnnotation, may_be_array
 from pgflowq.flows.options import (
@@ -25,7 +26,6 @@ from pgflowq.flows.options import (
     check_name,
     checked_options,
 )
-from pgflowq.flows.payload import decode
 from pgflowq.flows.run import Run
 from pgflowq.flows.starting import StartOptions
 from pgflowq.flows.step import Step
@@ -149,7 +149,7 @@ class Flow:
         for name, output in outputs.items():
             if step := self._steps.get(name):
                 with suppress(PayloadError):
-                    outputs[name] = decode(step.output_adapter, to_json(output), name)
+                    outputs[name] = step.output_reader(to_json(output))
         return outputs
 
     def _all_steps(self) -> list[Step]:
@@ -169,6 +169,10 @@ class Flow:
             if step.handler:
                 # Binding also raises what a forward reference has put off.
                 step.spec["needs"] = sorted(step.binding.needed_outputs)
+                if isinstance(step.binding, TaskBinding):
+                    step.spec["arguments"] = step.binding.signature
+            elif step.spec["kind"] == "wait" and (schemas := signals.payload_schemas(step)):
+                step.spec["payload_schemas"] = schemas
         graph: Graph = {"name": self.name, "steps": [step.spec for step in self._all_steps()]}
         if self._app._environments:
             graph["environments"] = environments.overrides_of(self)

@@ -7,6 +7,12 @@ from typing import Any, Literal, NotRequired, TypedDict
 Kind = Literal["single", "map", "wait", "failure"]
 
 
+class Signature(TypedDict):
+    required: list[str]
+    optional: list[str]
+    takes_others: bool
+
+
 class StepSpec(TypedDict):
     name: str
     kind: Kind
@@ -31,6 +37,10 @@ class StepSpec(TypedDict):
     tags: list[str]
     needs: NotRequired[list[str]]
     """The dependencies whose outputs its handler cannot do without."""
+    arguments: NotRequired[Signature]
+    """Of an `@app.task`: what a call may pass."""
+    payload_schemas: NotRequired[dict[str, list[dict[str, Any]]]]
+    """Of a wait: what its signal's payload must fit, by the step that takes it."""
 
 
 class Overrides(TypedDict):

@@ -16,6 +16,7 @@ from pydantic.fields import FieldInfo
 
 from pgflowq.errors import DefinitionError
 from pgflowq.flows.context import RUN_INPUT, Context
+from pgflowq.flows.reading import Reader
 from pgflowq.flows.typed_dicts import with_portable_dicts
 
 
@@ -51,6 +52,9 @@ class Handler:
         except DefinitionError:
             return Any
         return annotation
+
+    def reader(self, annotation: Any, what: str) -> Reader:
+        return Reader(annotation, self.adapter(annotation), what)
 
     def adapter(self, annotation: Any) -> TypeAdapter[Any]:
         try:

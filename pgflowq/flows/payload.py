@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
-from pydantic_core import to_json
+from pydantic_core import ErrorDetails, to_json
 
 from pgflowq.db.settings import Settings
 from pgflowq.errors import PayloadError
@@ -43,7 +43,7 @@ def encode(value: object, what: str, settings: Settings) -> bytes:
     value = _bounded(value, what, settings)
     try:
         encoded = to_json(value, round_trip=True)
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         _refuse_flaws(value, what, settings.max_nesting)
         raise PayloadError(f"{what} cannot be written as JSON: {error}") from None
     _check_limits(encoded, what, settings)
@@ -59,7 +59,7 @@ def decode(adapter: TypeAdapter[Any], encoded: str | bytes, what: str) -> Any:
         return adapter.validate_json(encoded, by_name=True)
     except ValidationError as error:
         problems = [
-            f"{_path(what, problem['loc'])}: {problem['msg']}"
+            _misfit(what, problem)
             for problem in error.errors(include_url=False, include_input=False)[:_SHOWN_PROBLEMS]
         ]
         if (unshown := error.error_count() - len(problems)) > 0:
@@ -74,6 +74,22 @@ def storable_text(text: str, longest: int) -> str:
         half = (longest - len(note)) // 2
         text = text[:half] + note + text[-half:]
     return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def _misfit(what: str, problem: ErrorDetails) -> str:
+    """pydantic describes the JSON that it got, which misleads where JSON itself is the cause."""
+    keys, message = problem["loc"], problem["msg"]
+    if keys[-1:] == ("[key]",):
+        return (
+            f"{path_to(what, keys[:-2])} has the key {keys[-2]!r:.80}: JSON's keys are text, and "
+            f"this text does not fit their annotation ({message})"
+        )
+    if problem["type"] == "set_item_not_hashable":
+        message = (
+            "JSON holds this item as a list or a dict, which no set can hold. Annotate the "
+            "set's items, as in set[tuple[int, int]]"
+        )
+    return f"{path_to(what, keys)}: {message}"
 
 
 def _encode_text(text: str, what: str, settings: Settings) -> bytes:
@@ -142,7 +158,7 @@ def _bounded(value: object, what: str, settings: Settings) -> object:
         raise _too_deep(what, settings.max_nesting) from None
     except Unweighable as error:
         keys = [len(items) - 1, *error.keys] if items else error.keys
-        raise PayloadError(f"{_path(what, keys)} {error.flaw}.") from None
+        raise PayloadError(f"{path_to(what, keys)} {error.flaw}.") from None
 
 
 def _is_deeper_than(encoded: bytes, limit: int) -> bool:
@@ -165,16 +181,16 @@ def _refuse_flaws(
     members = _written_members(value)
     if members is None:
         if flaw := _flaw(value):
-            raise PayloadError(f"{_path(what, keys)} {flaw}.")
+            raise PayloadError(f"{path_to(what, keys)} {flaw}.")
         return
     if id(value) in holders:
-        raise PayloadError(f"{_path(what, keys)} holds itself, which JSON cannot express.")
+        raise PayloadError(f"{path_to(what, keys)} holds itself, which JSON cannot express.")
     if len(keys) >= max_nesting:
         raise _too_deep(what, max_nesting)
     holders += (id(value),)
     for key, member in members:
         if isinstance(key, str) and (flaw := _flaw(key)):
-            raise PayloadError(f"{_path(what, keys)} has a key that {flaw}.")
+            raise PayloadError(f"{path_to(what, keys)} has a key that {flaw}.")
         if type(member) not in _ALWAYS_FINE:
             _refuse_flaws(member, what, max_nesting, (*keys, key), holders)
 
@@ -184,7 +200,7 @@ def _written_members(value: object) -> Members | None:
         return members_of(value)
     try:
         dumped = value.model_dump(round_trip=True)
-    except ValueError:  # It holds itself.
+    except (ValueError, TypeError):  # It holds itself, or a set whose items would be dicts.
         return members_of(value)
     return dumped.items() if isinstance(dumped, dict) else [("root", dumped)]
 
@@ -222,7 +238,7 @@ def _too_deep(what: str, limit: int) -> PayloadError:
     return PayloadError(f"{what} is nested deeper than the limit (max_nesting) of {limit} levels.")
 
 
-def _path(what: str, keys: Iterable[object]) -> str:
+def path_to(what: str, keys: Iterable[object]) -> str:
     return what + "".join(
         f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r:.80}]"
         for key in keys

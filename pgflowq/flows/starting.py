@@ -108,10 +108,12 @@ def encoded_inputs(
             payload = encode(input, what, settings)
             if variant:
                 payload = variant.overridden(payload)
+            # What an environment overrides is not meant to arrive.
+            sent = None if variant and variant.input else input
             if is_mapped:
                 _check_mappable(payload, settings.max_map_width)
             for check in checks:
-                check(payload)
+                check(sent, payload)
         except PayloadError as error:
             which = f" with input number {len(encoded) + 1}" if encoded else ""
             raise PayloadError(f'"{flow.name}" cannot start{which}: {error}') from None

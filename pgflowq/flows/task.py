@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
-from pgflowq.errors import DefinitionError, PayloadError, seconds
+from pgflowq.errors import DefinitionError, PayloadError, RunNotFound, seconds
 from pgflowq.flows import starting
 from pgflowq.flows.binding import TaskBinding
 from pgflowq.flows.options import Duration
@@ -73,6 +74,18 @@ class Task(Generic[P, R, F]):
         """Start a run for each tuple of arguments, in one transaction."""
         inputs = (self._input(args, {}) for args in calls)
         return self._runs(starting.start(self.flow, inputs, options))
+
+    def get_run(self, id: str | uuid.UUID) -> Run[R]:
+        """The run of this task with this id, as `delay` returned it. Raises RunNotFound.
+
+        Its `get` returns the function's result, where that of `app.get_run(id)` returns a dict
+        that holds the result under the task's name.
+        """
+        run = self.flow._app.get_run(id)
+        ((_, flow_name),) = run._fetch("status")
+        if flow_name != self.name:
+            raise RunNotFound(f'Run {run.id} is of "{flow_name}", not of task "{self.name}".')
+        return self._runs([run.id])[0]
 
     def __reduce__(self) -> str:
         """Pickled by name, as its function would be, so that a process pool can call it."""

@@ -93,5 +93,6 @@ def members_of(value: object) -> Members | None:
         stored = [(name, vars(value).get(name)) for name in written]
         return [*stored, *(value.model_extra or {}).items()]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+        names = [field.name for field in dataclasses.fields(value)]
+        return [(name, getattr(value, name, None)) for name in names]
     return None

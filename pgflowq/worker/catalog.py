@@ -28,6 +28,8 @@ class ServedStep:
     is_async: bool
     next_queues: list[str]
     """The queues of its dependents."""
+    may_decline: bool
+    """Whether this version of a task allows calls that the worker's function cannot take."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def __post_init__(self) -> None:
@@ -46,6 +48,8 @@ class ServedStep:
 class Catalog:
     def __init__(self, app: App, chosen_queues: tuple[str, ...]) -> None:
         self.steps: dict[int, ServedStep] = {}
+        """By id. One that `may_decline` is also under its negative id, which tells the database
+        to offer this worker none of its calls that have been declined."""
         self.channels: dict[str, str] = {}
         """Each queue that is served, with its notification channel."""
         self.own_versions: list[int] = []
@@ -100,7 +104,11 @@ class Catalog:
         rows = self._database.fetch_once(SQL["new_versions"], [list(self._app._flows), seen])
         for version_id, graph, step_ids in rows:
             seen.append(version_id)
-            served |= {step_ids[step.spec["name"]]: step for step in self._bindable(graph)}
+            for step in self._bindable(graph):
+                step_id = step_ids[step.spec["name"]]
+                served[step_id] = step
+                if step.may_decline:
+                    served[-step_id] = step
         return served
 
     def _bindable(self, graph: Graph) -> list[ServedStep]:
@@ -112,7 +120,13 @@ class Catalog:
                 for dependency in spec["depends_on"]:
                     next_queues[dependency].add(spec["queue"])
         return [
-            ServedStep(graph["name"], spec, own.handler.is_async, list(next_queues[name]))
+            ServedStep(
+                graph["name"],
+                spec,
+                own.handler.is_async,
+                list(next_queues[name]),
+                own.binding.may_decline(spec),
+            )
             for name, spec in specs.items()
             if (own := own_steps.get(name))
             and own.handler

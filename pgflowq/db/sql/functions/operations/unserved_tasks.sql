@@ -28,7 +28,7 @@ begin
                 select from unnest(serving) w
                 where l.step_id = any (w.step_ids) and case
                     when l.commit is null then not w.pinned_only else l.commit = w.git_commit
-                end
+                end and not (l.lane like '%:declined:%' and -l.step_id = any (w.step_ids))
             )
             group by 1, 2
             order by 1, 2

@@ -55,8 +55,11 @@ begin
                 else coalesce(j.error, t.error)
             end,
             traceback = case when j.error is null then t.traceback else j.traceback end,
-            -- It may be what killed its worker, so it is never again prefetched with others.
-            lane = t.lane || case when j.lost_leases > 0 and t.lost_leases = 0 then ':solo' else '' end,
+            -- A declined call gets a lane that the workers which may decline it pass over. A task
+            -- that lost its lease may have killed its worker, so it is never again prefetched.
+            lane = case j.outcome
+                when 'declined' then regexp_replace(t.lane, '(?<=[0-9])::', ':declined:') else t.lane
+            end || case when j.lost_leases > 0 and t.lost_leases = 0 then ':solo' else '' end,
             queued_at = case j.status when 'queued' then coalesce(j.due_at, t.queued_at) else t.queued_at end,
             started_at = case when j.status <> 'queued' then t.started_at end,
             finished_at = case when j.status <> 'queued' then clock_timestamp() end

@@ -1,5 +1,6 @@
 -- The waiting lanes that a worker can take from. One without a priority is none of the engine's
--- making, and any worker clears it.
+-- making, and any worker clears it. `steps` also has the negative id of a task whose calls the
+-- worker may decline, and so passes over those that have been declined.
 create or replace function pgflowq.servable_lanes(
     queue text, steps jsonb, own_commit text, pinned_only boolean
 )
@@ -16,6 +17,6 @@ begin
     ) l
     where l.priority is null or steps ? split_part(l.lane, ':', 2) and case split_part(l.lane, ':', 4)
         when '' then not pinned_only else split_part(l.lane, ':', 4) = own_commit
-    end;
+    end and not (l.lane like '%:declined:%' and steps ? ('-' || split_part(l.lane, ':', 2)));
 end
 $$;

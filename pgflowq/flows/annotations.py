@@ -1,0 +1,99 @@
+"""What an annotation says of a value and of the value's members."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from types import UnionType
+from typing import Annotated, Any, NotRequired, Required
+
+from pydantic import BaseModel, GetPydanticSchema
+from pydantic_core.core_schema import nullable_schema
+from typing_extensions import is_typeddict
+
+
+def or_none(annotation: Any) -> Any:
+    try:
+        return annotation | None
+    except TypeError:  # A union hashes its members, and metadata such as a dict has no hash.
+        nullable = GetPydanticSchema(lambda source, handler: nullable_schema(handler(source)))
+        return Annotated[annotation, nullable]
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, or else the annotation alone, bare of metadata and aliases.
+
+    Any stands for all that promises no one type: `object`, a type variable, and an annotation
+    with a validator, which may return what it likes.
+    """
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated and any(hasattr(each, "func") for each in arguments[1:]):
+        return [Any]
+    if origin in (Annotated, Required, NotRequired):
+        return alternatives(arguments[0])
+    if origin in (typing.Union, UnionType):
+        return [each for argument in arguments for each in alternatives(argument)]
+    if type(annotation).__name__ == "TypeAliasType":
+        return alternatives(annotation.__value__)
+    if isinstance(annotation, typing.NewType):
+        return alternatives(annotation.__supertype__)
+    return [Any if annotation is object or isinstance(annotation, typing.TypeVar) else annotation]
+
+
+def class_of(alternative: Any) -> type:
+    """`list` for `list[int]`, and `object` for what is no class, such as a Literal."""
+    named = typing.get_origin(alternative) or alternative
+    if named is Any or not isinstance(named, type):
+        return object
+    return dict if is_typeddict(named) else named
+
+
+def member_annotation(alternative: Any, key: Any) -> Any:
+    """The annotation of a field by its name, of a dict's value, or of an item by its index."""
+    arguments, kind = typing.get_args(alternative), class_of(alternative)
+    if fields := _fields(alternative):
+        by_index = issubclass(kind, tuple)
+        return (dict(enumerate(fields.values())) if by_index else fields).get(key, Any)
+    if not arguments:
+        return Any
+    if kind is tuple and ... not in arguments:
+        return dict(enumerate(arguments)).get(key, Any)
+    return arguments[-1] if issubclass(kind, Mapping) else arguments[0]
+
+
+def key_annotation(alternative: Any) -> Any:
+    """The annotation of a dict's keys, or of a set's items."""
+    arguments = typing.get_args(alternative)
+    return arguments[0] if arguments and not _fields(alternative) else Any
+
+
+def parts(annotation: Any) -> Iterator[list[Any]]:
+    """The alternatives of an annotation, and those of every member at any depth."""
+    seen: list[Any] = []
+    pending = [annotation]
+    while pending:
+        yield (found := alternatives(pending.pop()))
+        for alternative in found:
+            if class_of(alternative) is not object and alternative not in seen:
+                seen.append(alternative)
+                pending += [*_fields(alternative).values(), *typing.get_args(alternative)]
+
+
+@lru_cache(1024)
+def fields_of(kind: type) -> Mapping[Any, Any]:
+    """The annotations of a model, a dataclass, a TypedDict or a NamedTuple, by field."""
+    if issubclass(kind, BaseModel):
+        return {name: field.annotation for name, field in kind.model_fields.items()}
+    if not dataclasses.is_dataclass(kind) and not issubclass(kind, dict | tuple):
+        return {}
+    try:
+        return typing.get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+    except NameError:  # They are text that names the locals of a function.
+        return dict.fromkeys(kind.__annotations__, Any)
+
+
+def _fields(alternative: Any) -> Mapping[Any, Any]:
+    named = typing.get_origin(alternative) or alternative
+    return fields_of(named) if isinstance(named, type) else {}
