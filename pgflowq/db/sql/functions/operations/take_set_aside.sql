@@ -22,7 +22,13 @@ begin
         returning *
     )
     select array_agg(case when replay then body end order by set_aside_id),
-        array_agg(coalesce(headers ->> 'lane', '') order by set_aside_id)
+        array_agg(
+            -- The lane of suspects is served first, and a replay has no claim to that.
+            case when headers ->> 'lane' = 'suspect' then pgflowq.celery_priority_lane(body)
+                else coalesce(headers ->> 'lane', '')
+            end
+            order by set_aside_id
+        )
     into bodies, lanes
     from taken;
 
