@@ -284,6 +284,8 @@ create table pgflowq.workers (
     started_at timestamptz not null default clock_timestamp(),
     heartbeat_at timestamptz not null,
     expires_at timestamptz not null,
+    stuck_since timestamptz,
+    unable_to text,
     constraint workers_pkey primary key (worker_id),
     constraint workers_status_check check (status = any (array['running'::text, 'draining'::text, 'stopped'::text]))
 ) with (fillfactor=30);
@@ -493,6 +495,11 @@ create table pgflowq.ended_dashboard_sessions (
     session_id text not null,
     expires_at timestamptz not null,
     constraint ended_dashboard_sessions_pkey primary key (session_id)
+);
+
+create table pgflowq.stopped_runs_with_tasks (
+    run_id uuid not null,
+    constraint stopped_runs_with_tasks_pkey primary key (run_id)
 );
 
 create view pgflowq.events as

@@ -55,3 +55,14 @@ from pgflowq.step_states where ended_event is not null;
 
 -- A run that does not fail never gets an entry here.
 create index failed_runs_by_end on pgflowq.runs (finished_at) where status = 'failed';
+
+-- A worker that lives but cannot record a result, or open its connections, says so here.
+alter table pgflowq.workers add column stuck_since timestamptz, add column unable_to text;
+
+-- Failed and cancelled runs whose failure handler, or uninterruptible step, may not have ended.
+-- The check for missing messages finds them here, without reading every run that ever failed.
+create table pgflowq.stopped_runs_with_tasks (run_id uuid primary key);
+insert into pgflowq.stopped_runs_with_tasks
+select run_id from pgflowq.runs r
+where status in ('failed', 'cancelled')
+    and exists (select from pgflowq.step_tasks where run_id = r.run_id and finished_at is null);

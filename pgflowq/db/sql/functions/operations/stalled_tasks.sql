@@ -44,8 +44,10 @@ begin
     suspects := array(
         select (r.run_id, t.step_id, t.task_index)::pgflowq.task_ref
         from (
-            select run_id from pgflowq.runs where status = 'started'
-            order by status, run_id limit 5000
+            (select run_id from pgflowq.stopped_runs_with_tasks order by run_id limit 5000)
+            union
+            (select run_id from pgflowq.runs where status = 'started' order by status, run_id limit 5000)
+            order by run_id
         ) r, lateral (
             select step_id, task_index from pgflowq.step_tasks
             where run_id = r.run_id and finished_at is null and queue_name = any (intact) offset 0

@@ -27,6 +27,10 @@ begin
     where r.run_id = any (array[s.run_id]) and r.finished_at is null;
 
     perform pgflowq.start_failure_steps(run_ids);
+    insert into pgflowq.stopped_runs_with_tasks
+    select distinct run_id from pgflowq.step_tasks
+    where run_id = any (run_ids) and finished_at is null
+    on conflict do nothing;
     perform pgflowq.report_to_parents(run_ids);
     perform pg_notify('pgflowq_runs', '');
 end

@@ -1,6 +1,6 @@
 -- Sends new messages for unfinished tasks whose own are gone, as after a purge through PGMQ or a
 -- restore without the queue. Each call checks the next slice of tasks, whichever worker makes it.
--- Returns how many it sent.
+-- The tasks of a run that stays locked are left for the next pass. Returns how many it dealt with.
 create or replace function pgflowq.resend_missing_messages(slice integer default 2000)
 returns integer
 language plpgsql security definer as $$
@@ -8,6 +8,7 @@ declare
     place pgflowq.message_audit;
     tasks pgflowq.task_ref[];
     missing pgflowq.task_ref[];
+    locked uuid[];
     batch record;
     message_ids bigint[];
 begin
@@ -16,11 +17,22 @@ begin
         return 0;
     end if;
 
+    perform pgflowq.forget_idle_stopped_runs(slice);
+
     tasks := array(
         select (r.run_id, coalesce(t.step_id, 0), coalesce(t.task_index, 0))::pgflowq.task_ref
         from (
-            select run_id from pgflowq.runs
-            where status = 'started' and run_id >= place.run_id order by status, run_id offset 0
+            (
+                select run_id from pgflowq.runs
+                where status = 'started' and run_id >= place.run_id
+                order by status, run_id limit slice + 1
+            )
+            union
+            (
+                select run_id from pgflowq.stopped_runs_with_tasks
+                where run_id >= place.run_id order by run_id limit slice + 1
+            )
+            order by run_id offset 0
         ) r left join lateral (
             select step_id, task_index from pgflowq.step_tasks
             where run_id = r.run_id and (step_id, task_index) > (
@@ -43,15 +55,19 @@ begin
     if cardinality(missing) = 0 then
         return 0;
     end if;
-    perform pgflowq.lock_runs(array(select run_id from unnest(missing)));
-    missing := pgflowq.tasks_without_messages(missing);
+    locked := pgflowq.try_lock_runs(array(select distinct run_id from unnest(missing)));
+    missing := pgflowq.tasks_without_messages(
+        array(select m from unnest(missing) m where m.run_id = any (locked))
+    );
 
     for batch in
         select t.queue_name, array_agg(m) as tasks, array_agg(t.lane) as lanes,
             array_agg(t.queued_at) as due_at, array_agg(to_jsonb(m)) as bodies
         from unnest(missing) m, lateral (
             select queue_name, lane, queued_at from pgflowq.step_tasks
-            where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index offset 0
+            where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
+                and not spared
+            offset 0
         ) t
         group by t.queue_name
     loop
@@ -64,6 +80,18 @@ begin
         where t.run_id = any (array[(sent.task).run_id]) and t.step_id = (sent.task).step_id
             and t.task_index = (sent.task).task_index;
     end loop;
+
+    -- A handler that was left running when its run stopped must not start again.
+    perform pgflowq.apply_reports(array_agg(
+        (m.run_id, m.step_id, m.task_index, t.token, 'released', null, null, null, null, false)
+        ::pgflowq.report
+    ))
+    from unnest(missing) m, lateral (
+        select token from pgflowq.step_tasks
+        where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index and spared
+        offset 0
+    ) t
+    having count(*) > 0;
     return cardinality(missing);
 end
 $$;
