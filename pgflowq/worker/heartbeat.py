@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import time
 from collections.abc import Collection
 from importlib.metadata import version
 
@@ -13,7 +14,7 @@ from pgflowq.db.statements import statements
 from pgflowq.flows.context import WorkerSettings
 from pgflowq.worker.assignment import Assignment
 from pgflowq.worker.catalog import Catalog
-from pgflowq.worker.service import Line
+from pgflowq.worker.service import Line, Trouble
 
 SQL = statements(__file__)
 
@@ -44,7 +45,9 @@ class Heartbeat:
             "pgflowq_version": version("pgflowq"),
         }
 
-    async def beat(self, status: str, held: Collection[Assignment]) -> bool:
+    async def beat(
+        self, status: str, held: Collection[Assignment], trouble: Trouble | None = None
+    ) -> bool:
         """Say that the worker lives, and return whether an operator has asked it to drain."""
         state = self._identity | {
             "status": status,
@@ -53,6 +56,9 @@ class Heartbeat:
             "running_tasks": len(held),
             "hears_notifications": self._listener.hearing,
         }
+        if trouble:
+            state["stuck_seconds"] = time.monotonic() - trouble.since
+            state["unable_to"] = trouble.unable_to
         slots = [assignment.job.token for assignment in held if assignment.step.spec["limit"]]
         rows = await self._line.fetch(SQL["beat"], [json.dumps(state), self._lease, slots])
         return bool(rows[0][0])

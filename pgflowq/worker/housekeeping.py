@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from pgflowq.broker.leases import LeaseKeeper
 from pgflowq.db.loops import on_loop
 from pgflowq.db.statements import statements
 from pgflowq.flows.app import App
@@ -31,12 +32,14 @@ class Housekeeper:
         app: App,
         worker: WorkerSettings,
         catalog: Catalog,
+        leases: LeaseKeeper,
         look_at: Callable[[str], None],
     ) -> None:
         self._line = line
         self._listener = app._client.database.listener
         self._worker = worker
         self._catalog = catalog
+        self._leases = leases
         self._look_at = look_at
         self._rotation: deque[str] = deque()
         self._stirred: set[str] = set()
@@ -50,19 +53,9 @@ class Housekeeper:
         polled = self._next_in_rotation()
         for queue in polled:
             self._look_at(queue)
-        # A lease may follow its news by a moment, so a queue is looked at in two rounds.
-        queues = sorted({*polled, *self._stirred, *self._were_stirred})
-        stirred, self._stirred = self._stirred, set()
-        self._were_stirred |= stirred
         began_at = time.monotonic()
-        ((reports, leased),) = await self._line.fetch(
-            SQL["find_lost_tasks"], [queues, self._worker.lease]
-        )
-        self._were_stirred = stirred
-        self._stirred.update(leased)
-        if reports != "[]":
-            ((count,),) = await self._line.fetch(SQL["settle"], [reports])
-            logger.warning("recovered %d tasks whose worker was lost", count)
+        if self._leases.may_recover:
+            await self._recover_lost_tasks(polled)
         while await self.expire_waits():
             pass
         interval = min(1.0, self._worker.lease / 4)
@@ -90,6 +83,22 @@ class Housekeeper:
     async def follow_versions(self) -> None:
         await wait_for(self._new_versions, _SLOW_ROUND_SECONDS)
         await self.learn_versions()
+
+    async def _recover_lost_tasks(self, polled: list[str]) -> None:
+        # A lease may follow its news by a moment, so a queue is looked at in two rounds.
+        queues = sorted({*polled, *self._stirred, *self._were_stirred})
+        stirred, self._stirred = self._stirred, set()
+        self._were_stirred |= stirred
+        ((reports, leased),) = await self._line.fetch(
+            SQL["find_lost_tasks"], [queues, self._worker.lease]
+        )
+        self._were_stirred = stirred
+        self._stirred.update(leased)
+        # The search may itself have been held up by an outage.
+        if reports != "[]" and self._leases.may_recover:
+            ((count,),) = await self._line.fetch(SQL["settle_lost_tasks"], [reports])
+            if count:
+                logger.warning("recovered %d tasks whose worker was lost", count)
 
     def _subscribe(self) -> None:
         served = set(self._rotation)

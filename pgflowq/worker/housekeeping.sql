@@ -1,8 +1,8 @@
 -- name: find_lost_tasks
 select reports::text, leased_queues from pgflowq.find_lost_tasks(%s, make_interval(secs => %s));
 
--- name: settle
-select count(*) from pgflowq.settle_tasks(%s::jsonb);
+-- name: settle_lost_tasks
+select pgflowq.settle_lost_tasks(%s::jsonb);
 
 -- name: expire_waits
 select pgflowq.expire_waits();

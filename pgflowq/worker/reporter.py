@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
-from collections import deque
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import psycopg
 
 from pgflowq.db.statements import statements
-from pgflowq.errors import PayloadError, PgflowqError
+from pgflowq.errors import DatabaseUnavailable, PayloadError, PgflowqError
 from pgflowq.worker.assignment import Assignment
+from pgflowq.worker.backlog import Backlog, Batch
 from pgflowq.worker.claimer import Claimer
 from pgflowq.worker.messages import Result
 from pgflowq.worker.service import Line
@@ -21,108 +23,185 @@ from pgflowq.worker.service import Line
 SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.worker")
 
-_TASKS_PER_BATCH = 1000
-_BYTES_PER_BATCH = 4_000_000
 _QUIET_BATCH = 2
 _WORTHWHILE_BATCH = 100
 _GATHER_SECONDS = 0.01
+_SLOW_WRITE_SECONDS = 0.75
+_POLL_SECONDS = 0.2
+_TRIES_BEFORE_FAILING = 3
+_LONGEST_RETRY_SECONDS = 30.0
 _LOGGED_ONE_BY_ONE = 10
-# Bad data, past one of PostgreSQL's limits, out of memory, an allocation that is too large.
-_DATA_SQLSTATES = ("22", "54", "53200", "XX000")
+# Bad data, past one of PostgreSQL's limits, an allocation that is too large.
+_DATA_SQLSTATES = ("22", "54", "XX000")
+# A lock, a deadlock, a full or failing disk, a dropped table: no fault of the result's.
+_PASSING_SQLSTATES = ("55P03", "40", "53100", "58", "42")
 
 
 class Reporter:
-    """Keeps a result, through any outage, until the database has it."""
+    """Keeps a result, through any outage, until the database has it.
+
+    One that cannot be stored now holds back no other, and one that never can fails its task.
+    """
 
     def __init__(
-        self, line: Line, claimer: Claimer, on_recorded: Callable[[list[Assignment]], None]
+        self,
+        line: Line,
+        spare_line: Line,
+        claimer: Claimer,
+        on_recorded: Callable[[list[Assignment]], None],
     ) -> None:
-        self.pending: deque[Assignment] = deque()
-        self._pending_bytes = 0
+        self.backlog = Backlog()
         self._is_crowded = False
+        self._writing_since = math.inf
         self._line = line
+        self._spare_line = spare_line
         self._claimer = claimer
         self._on_recorded = on_recorded
-        self._wake = asyncio.Event()
-
-    @property
-    def is_behind(self) -> bool:
-        """Whether claiming more would only pile up results."""
-        return len(self.pending) > _TASKS_PER_BATCH or self._pending_bytes > 8 * _BYTES_PER_BATCH
 
     def add(self, finished: list[Assignment], still_held: int = 0) -> None:
-        self.pending += finished
-        self._pending_bytes += sum(map(_size, finished))
+        self.backlog.add(finished)
         self._is_crowded = still_held > _WORTHWHILE_BATCH
-        self._wake.set()
 
     async def report(self) -> None:
-        while not self.pending:
-            self._wake.clear()
-            await self._wake.wait()
-        if self._is_crowded and len(self.pending) < _WORTHWHILE_BATCH:
+        await self.backlog.wait_for_batch()
+        if self._is_crowded and len(self.backlog) < _WORTHWHILE_BATCH:
             # More results are close behind, and back-to-back small writes would take a whole core.
             await asyncio.sleep(_GATHER_SECONDS)
-        batch, size = [], 0
-        for assignment in self.pending:
-            batch.append(assignment)
-            size += _size(assignment)
-            if len(batch) == _TASKS_PER_BATCH or size > _BYTES_PER_BATCH:
-                break
-        if len(batch) > _QUIET_BATCH or not await self._settle_with_claim(batch):
-            await self._settle(batch)
+        if not (batch := self.backlog.take()):
+            return
+        self._writing_since = time.monotonic()
+        try:
+            if len(batch) > _QUIET_BATCH or not await self._settle_with_claim(batch):
+                await self._settle(self._line, batch)
+        finally:
+            self._writing_since = math.inf
 
-    async def _settle_with_claim(self, batch: list[Assignment]) -> bool:
+    async def report_past_slow_write(self) -> None:
+        """While one write takes long, as when it starts a wide map, record on a spare line."""
+        is_slow = time.monotonic() - self._writing_since > _SLOW_WRITE_SECONDS
+        if is_slow and self.backlog.has_batch:
+            await self._settle(self._spare_line, self.backlog.take())
+            return
+        if not is_slow:
+            self._spare_line.hang_up()
+        await asyncio.sleep(_POLL_SECONDS)
+
+    async def watch_locks(self) -> None:
+        """Take up the results of runs that are no longer locked."""
+        await asyncio.sleep(_POLL_SECONDS)
+        if run_ids := self.backlog.locked_runs:
+            still_locked = await _locked_runs(self._line, run_ids)
+            for run_id in set(run_ids) - still_locked:
+                self.backlog.unlock(run_id)
+
+    async def _settle_with_claim(self, batch: Batch) -> bool:
         """Take the claimer's short cut if it applies. The long way deals with any error."""
-        if all(a.result.outcome == "completed" and a.step.spec["kind"] != "map" for a in batch):
-            with suppress(psycopg.Error, PgflowqError):
+        if all(self._suits_short_cut(assignment) for assignment in batch):
+            with suppress(PgflowqError):
                 if await self._claimer.settle_and_claim(batch, _reports(batch)):
                     self._forget(batch)
                     _log(batch, {})
                     return True
         return False
 
-    async def _settle(self, batch: list[Assignment]) -> None:
-        """Record the first of the pending results, splitting the batch if its data is refused."""
+    def _suits_short_cut(self, assignment: Assignment) -> bool:
+        """Nothing else is claimed during the short cut, so it is only for what will be quick."""
+        return (
+            assignment.result.outcome == "completed"
+            and assignment.step.spec["kind"] != "map"
+            and self.backlog.is_light(assignment)
+        )
+
+    async def _settle(self, line: Line, batch: Batch) -> None:
         try:
-            rows = await self._line.fetch(SQL["settle"], [_reports(batch)])
-        except (psycopg.Error, PayloadError) as error:
-            if isinstance(error, psycopg.Error) and not _is_about_data(error):
-                raise
+            await self._write(line, batch)
+        except DatabaseUnavailable as error:
+            self.backlog.retry(batch, _cause(error))
+            raise
+        except PgflowqError as error:
+            if not (rest := await self._leave_out_locked(line, batch)):
+                return
             if len(batch) > 1:
-                await self._settle(batch[: len(batch) // 2])
-                await self._settle(batch[len(batch) // 2 :])
+                self.backlog.retry(rest, _cause(error))
             else:
-                await self._settle_without_payload(batch[0], error)
-            return
+                await self._retry_or_fail(line, batch[0], error)
+
+    async def _write(self, line: Line, batch: Batch) -> None:
+        rows = await line.fetch(SQL["settle"], [_reports(batch)])
         self._forget(batch)
         _log(batch, {token: (status, retry_in) for token, status, retry_in in rows})
 
-    async def _settle_without_payload(self, culprit: Assignment, error: Exception) -> None:
-        cause = ascii(str(error).partition("\n")[0][:300])
-        refusal = Result(
-            culprit.job.token, "fatal", error=f"PostgreSQL refused to record its result: {cause}"
+    async def _leave_out_locked(self, line: Line, batch: Batch) -> Batch:
+        """Have the results of locked runs wait for their locks, and return the others."""
+        locked: set[str] = set()
+        with suppress(PgflowqError):
+            locked = await _locked_runs(line, [assignment.job.run_id for assignment in batch])
+        for run_id in locked:
+            logger.info("results wait for a transaction to unlock a run", extra={"run_id": run_id})
+        for assignment in batch:
+            if assignment.job.run_id in locked:
+                self.backlog.wait_for_lock(assignment)
+        return [assignment for assignment in batch if assignment.job.run_id not in locked]
+
+    async def _retry_or_fail(self, line: Line, culprit: Assignment, error: PgflowqError) -> None:
+        cause = _cause(error)
+        tries = self.backlog.count_failure(culprit, cause)
+        is_hopeless = _is_about_data(error) or (
+            tries >= _TRIES_BEFORE_FAILING and not _may_pass(error)
         )
-        if culprit.result == refusal:
+        if is_hopeless and await self._fail(line, culprit, cause):
+            return
+        delay = min(2 ** min(tries, 10) / 4, _LONGEST_RETRY_SECONDS)
+        message = "could not record %s, trying again in %.1f s: %s"
+        fields = {"run_id": culprit.job.run_id}
+        logger.warning(message, culprit.step.label, delay, cause, extra=fields)
+        self.backlog.retry([culprit], cause, delay)
+
+    async def _fail(self, line: Line, culprit: Assignment, cause: str) -> bool:
+        """Record a failure in place of a result, and return whether the task is dealt with.
+
+        If the failure cannot be stored either, the result was not to blame, and is kept.
+        """
+        result = culprit.result
+        refusal = f"PostgreSQL refused to record its result: {cause}"
+        culprit.result = Result(culprit.job.token, "fatal", error=refusal)
+        try:
+            await self._write(line, [culprit])
+        except PgflowqError as error:
+            if not _is_about_data(error):
+                culprit.result = result
+                return False
             logger.error("giving up on recording %s: %s", culprit.step.label, cause)
             self._forget([culprit])
-            return
-        self._pending_bytes -= _size(culprit)
-        culprit.result = refusal
-        await self._settle([culprit])
+        return True
 
-    def _forget(self, batch: list[Assignment]) -> None:
-        for _ in batch:
-            self._pending_bytes -= _size(self.pending.popleft())
+    def _forget(self, batch: Batch) -> None:
+        self.backlog.remove(batch)
         self._on_recorded(batch)
 
 
-def _is_about_data(error: psycopg.Error) -> bool:
-    return isinstance(error, psycopg.DataError) or str(error.sqlstate).startswith(_DATA_SQLSTATES)
+async def _locked_runs(line: Line, run_ids: list[str]) -> set[str]:
+    return {run_id for (run_id,) in await line.fetch(SQL["locked_runs"], [run_ids])}
 
 
-def _size(assignment: Assignment) -> int:
-    return len(assignment.result.output or assignment.result.traceback or "")
+def _sqlstate(error: PgflowqError) -> str:
+    return getattr(error, "sqlstate", None) or ""
+
+
+def _is_about_data(error: PgflowqError) -> bool:
+    is_bad_value = isinstance(error, PayloadError | psycopg.DataError)
+    return is_bad_value or _sqlstate(error).startswith(_DATA_SQLSTATES)
+
+
+def _may_pass(error: PgflowqError) -> bool:
+    """Whether the cause lies outside the result, so that it can be stored once that is gone."""
+    return not _sqlstate(error) or _sqlstate(error).startswith(_PASSING_SQLSTATES)
+
+
+def _cause(error: PgflowqError) -> str:
+    """PostgreSQL's own words where there are any, in a form that can always be stored."""
+    words = error.diag.message_primary if isinstance(error, psycopg.Error) else None
+    return ascii((words or str(error)).partition("\n")[0][:300])
 
 
 def _reports(batch: list[Assignment]) -> str:

@@ -7,31 +7,56 @@ import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NoReturn
-
-import psycopg
+from typing import NamedTuple, NoReturn
 
 from pgflowq.db.connection import reconnect_delays
 from pgflowq.db.database import Database, Params, Rows, Session
-from pgflowq.errors import PgflowqError
+from pgflowq.errors import DatabaseUnavailable, PgflowqError
 
 logger = logging.getLogger("pgflowq.worker")
+
+
+class Trouble(NamedTuple):
+    """What a worker has been unable to do, and why, since a moment of the monotonic clock."""
+
+    since: float
+    unable_to: str
 
 
 class Line:
     """One connection on a thread of its own, so that a service waits for nothing but itself."""
 
     def __init__(self, database: Database, name: str) -> None:
+        self.is_connected = False
         self._session = Session(database)
         self._thread = ThreadPoolExecutor(1, f"pgflowq-{name}")
 
     async def fetch(self, statement: str, params: Params = None) -> Rows:
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._session.fetch_once, statement, params)
+        return await loop.run_in_executor(self._thread, self._fetch, statement, params)
+
+    async def connect(self) -> None:
+        if not self.is_connected:
+            await self.fetch("select 1")
+
+    def hang_up(self) -> None:
+        """Close the connection. The next use opens it again."""
+        if self.is_connected:
+            self.is_connected = False
+            self._thread.submit(self._session.close)
 
     def close(self) -> None:
         self._thread.submit(self._session.close)
         self._thread.shutdown(wait=False)
+
+    def _fetch(self, statement: str, params: Params) -> Rows:
+        try:
+            rows = self._session.fetch_once(statement, params)
+        except PgflowqError as error:
+            self.is_connected = not isinstance(error, DatabaseUnavailable)
+            raise
+        self.is_connected = True
+        return rows
 
 
 async def keep_doing(what: str, once: Callable[[], Awaitable[None]]) -> NoReturn:
@@ -40,7 +65,7 @@ async def keep_doing(what: str, once: Callable[[], Awaitable[None]]) -> NoReturn
     while True:
         try:
             await once()
-        except (PgflowqError, psycopg.Error) as error:
+        except PgflowqError as error:
             delays = delays or reconnect_delays()
             delay = next(delays)
             logger.warning("could not %s, trying again in %.1f s: %s", what, delay, error)

@@ -10,8 +10,6 @@ import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, suppress
 
-import psycopg
-
 from pgflowq.broker.leases import Lease, LeaseKeeper
 from pgflowq.db.loops import on_loop
 from pgflowq.db.url import describe_url
@@ -30,12 +28,13 @@ from pgflowq.worker.heartbeat import Heartbeat
 from pgflowq.worker.housekeeping import Housekeeper
 from pgflowq.worker.pool import KILL_AFTER_SECONDS, Pool
 from pgflowq.worker.reporter import Reporter
-from pgflowq.worker.service import Line, keep_doing, wait_for
+from pgflowq.worker.service import Line, Trouble, keep_doing, wait_for
 
 logger = logging.getLogger("pgflowq.worker")
 
 _LAST_WORDS_SECONDS = 5.0
 _DESCRIPTORS_PER_CHILD = 8
+_CONNECTION_CHECK_SECONDS = 0.2
 
 
 def run_worker(app: App, worker: WorkerSettings, app_reference: str | None = None) -> None:
@@ -71,18 +70,22 @@ class _Supervisor:
         self._hurrying = False
         self._progress = asyncio.Event()
         self._failure: BaseException | None = None
+        self._lack_of_connections: Trouble | None = None
         self._services: list[asyncio.Task[None]] = []
 
         self._leases = LeaseKeeper(database, worker.lease, on_loop(self._lose))
+        self._report_line, self._claim_line = self._line("report"), self._line("claim")
         self._claimer = Claimer(
-            self._line("claim"),
+            self._claim_line,
             self._id,
             worker,
             catalog,
             budgets=self._budgets,
             on_claimed=self._claimed,
         )
-        self._reporter = Reporter(self._line("report"), self._claimer, self._recorded)
+        self._reporter = Reporter(
+            self._report_line, self._line("spare"), self._claimer, self._recorded
+        )
         self._pool = Pool(
             forker,
             worker,
@@ -93,7 +96,7 @@ class _Supervisor:
             on_failure=self._fail,
         )
         self._housekeeper = Housekeeper(
-            self._line("chores"), app, worker, catalog, self._claimer.look_at
+            self._line("chores"), app, worker, catalog, self._leases, self._claimer.look_at
         )
         self._heartbeat = Heartbeat(
             self._line("heartbeat"), self._id, worker, catalog, database.listener
@@ -112,8 +115,11 @@ class _Supervisor:
         try:
             await self._heartbeat.beat("running", [])
             await self._scheduler.register()
+            self._start("open the connections for taking work", self._connect)
             self._start("claim tasks", self._claimer.claim)
             self._start("record results", self._reporter.report)
+            self._start("record results meanwhile", self._reporter.report_past_slow_write)
+            self._start("watch locked runs", self._reporter.watch_locks)
             self._start("send a heartbeat", self._beat)
             self._start("guard leases", self._guard_leases)
             self._start("recover lost tasks", self._housekeeper.sweep)
@@ -158,8 +164,30 @@ class _Supervisor:
         }
         logger.info("worker ready", extra=fields)
 
+    @property
+    def _is_connected(self) -> bool:
+        """Whether work that is taken now can also be renewed and reported."""
+        return all(
+            each.is_connected for each in (self._leases, self._report_line, self._claim_line)
+        )
+
+    async def _connect(self) -> None:
+        if not self._is_connected:
+            try:
+                await asyncio.to_thread(self._leases.connect)
+                await self._report_line.connect()
+                await self._claim_line.connect()
+            except PgflowqError as error:
+                earlier = self._lack_of_connections
+                since = earlier.since if earlier else time.monotonic()
+                self._lack_of_connections = Trouble(since, f"open its connections: {error}")
+                raise
+        self._lack_of_connections = None
+        self._claimer.notice_room()
+        await asyncio.sleep(_CONNECTION_CHECK_SECONDS)
+
     def _budgets(self, with_async: bool) -> list[int]:
-        if self._draining.is_set() or self._reporter.is_behind:
+        if self._draining.is_set() or self._reporter.backlog.is_full or not self._is_connected:
             return []
         return self._pool.budgets(with_async)
 
@@ -192,7 +220,8 @@ class _Supervisor:
     async def _beat(self) -> None:
         await asyncio.sleep(self._heartbeat.interval)
         status = "draining" if self._draining.is_set() else "running"
-        if await self._heartbeat.beat(status, list(self._pool.held.values())):
+        trouble = self._lack_of_connections or self._reporter.backlog.trouble
+        if await self._heartbeat.beat(status, list(self._pool.held.values()), trouble):
             self._begin_draining("an operator asked for it")
 
     async def _fire(self) -> None:
@@ -210,7 +239,7 @@ class _Supervisor:
                 self._begin_draining("nothing is left to do")
 
     def _is_idle(self) -> bool:
-        return not (self._pool.held or self._reporter.pending or self._claimer.is_claiming)
+        return not (self._pool.held or self._reporter.backlog or self._claimer.is_claiming)
 
     def _hear_signal(self) -> None:
         if self._draining.is_set():
@@ -234,7 +263,7 @@ class _Supervisor:
         await self._wait_until_idle(self._worker.grace, lambda: self._hurrying)
         self._pool.stop(list(self._pool.held), "shutdown")
         await self._wait_until_idle(KILL_AFTER_SECONDS + _LAST_WORDS_SECONDS, lambda: False)
-        if left := len(self._reporter.pending):
+        if left := len(self._reporter.backlog):
             logger.warning("%d results were not recorded, and their tasks will run again", left)
 
     async def _wait_until_idle(self, seconds: float, give_up: Callable[[], bool]) -> None:
@@ -246,7 +275,7 @@ class _Supervisor:
         for service in self._services:
             service.cancel()
         await self._pool.close()
-        with suppress(PgflowqError, psycopg.Error, TimeoutError):
+        with suppress(PgflowqError, TimeoutError):
             await asyncio.wait_for(self._heartbeat.beat("stopped", []), _LAST_WORDS_SECONDS)
         self._leases.close()
         for line in self._lines:

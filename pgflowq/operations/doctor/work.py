@@ -142,6 +142,13 @@ def _stalled_tasks(database: Database) -> Iterator[QueueFinding]:
 
 def _stalls(database: Database) -> Iterator[Finding]:
     yield from (each.finding for each in _stalled_tasks(database))
+    for hostname, pid, seconds, unable_to in database.fetch(SQL["stuck_workers"], [_PATIENCE]):
+        yield problem(
+            f"For {timedelta(seconds=seconds)}, worker {hostname}:{pid} has been unable to "
+            f"{unable_to.rstrip('.')}.",
+            "Remove that cause: end the open transaction, or raise the limit that it names. "
+            "The worker keeps its results and goes on trying, so do not restart it.",
+        )
     for count, run_id in database.fetch(SQL["overdue_waits"], [_PATIENCE]):
         yield problem(
             f"The timeout has passed unnoticed for {counted(count, 'waiting step')}, "

@@ -9,3 +9,10 @@ select * from pgflowq.stalled_tasks(%s, %s);
 select count(*), min(run_id::text) from pgflowq.step_states
 where expires_at < now() - %s
 having count(*) > 0;
+
+-- name: stuck_workers
+select hostname, pid, extract(epoch from heartbeat_at - stuck_since)::integer, unable_to
+from pgflowq.workers
+where stuck_since <= heartbeat_at - %s
+    and worker_id in (select worker_id from pgflowq.worker_states where is_live)
+order by stuck_since;

@@ -1,11 +1,12 @@
 -- settle_tasks and then claim_tasks, in one transaction, for reports of completions. The claim
--- waits for no lock, so it cannot deadlock while the runs' locks are held.
+-- waits for no lock, so it cannot deadlock while the runs' locks are held. It soon gives up on
+-- a run that is locked, since its worker claims nothing else meanwhile.
 create or replace function pgflowq.settle_and_claim(
     batch jsonb, worker uuid, queues text[], budget_of_step jsonb, budgets integer[],
     lease interval, own_commit text default null, pinned_only boolean default false
 )
 returns setof pgflowq.claim_row
-language plpgsql security definer as $$
+language plpgsql security definer set lock_timeout = '100ms' as $$
 begin
     if jsonb_array_length(batch) = 1 and cardinality(queues) = 1 then
         return query select * from pgflowq.hand_on(

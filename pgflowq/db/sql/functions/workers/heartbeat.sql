@@ -1,5 +1,6 @@
 -- Registers a worker or says that it lives, and renews its limit slots. `state` has the columns
--- of pgflowq.workers that the worker knows. Returns whether it has been asked to drain.
+-- of pgflowq.workers that the worker knows, with `stuck_seconds` in place of `stuck_since`.
+-- Returns whether it has been asked to drain.
 create or replace function pgflowq.heartbeat(state jsonb, lease interval, slot_tokens bigint[])
 returns boolean
 language plpgsql security definer as $$
@@ -14,6 +15,7 @@ begin
     worker.drain_requested := false;
     worker.started_at := now();
     worker.heartbeat_at := now();
+    worker.stuck_since := now() - (state -> 'stuck_seconds')::float8 * interval '1s';
     worker.expires_at := case worker.status
         when 'stopped' then now() else now() + greatest(lease, '10s')
     end;
@@ -21,7 +23,8 @@ begin
     on conflict (worker_id) do update
     set status = excluded.status, queues = excluded.queues, step_ids = excluded.step_ids,
         running_tasks = excluded.running_tasks, hears_notifications = excluded.hears_notifications,
-        heartbeat_at = excluded.heartbeat_at, expires_at = excluded.expires_at
+        heartbeat_at = excluded.heartbeat_at, expires_at = excluded.expires_at,
+        stuck_since = excluded.stuck_since, unable_to = excluded.unable_to
     returning w.drain_requested into worker.drain_requested;
     return worker.drain_requested;
 end
