@@ -25,7 +25,7 @@ from pgflowq.errors import Fail, PayloadError, Retry, Snooze
 from pgflowq.flows.app import App
 from pgflowq.flows.binding import Arguments, Decoder
 from pgflowq.flows.context import Context, RunError, WorkerSettings
-from pgflowq.flows.payload import encode, storable_text
+from pgflowq.flows.payload import storable_text
 from pgflowq.flows.step import Step
 from pgflowq.worker.messages import Job, Result, StepFacts
 
@@ -102,7 +102,7 @@ class Attempt:
 
     def succeeded(self, value: object) -> Result:
         try:
-            output = encode(value, "the output", self._bench.settings)
+            output = self.step.encode_result(value, self._bench.settings)
         except BaseException as error:  # Encoding runs the user's serializers and generators.
             return self._result("fatal" if isinstance(error, PayloadError) else "failed", error)
         seconds = time.perf_counter() - self._began_at
@@ -115,6 +115,8 @@ class Attempt:
             return Result(self.job.token, "snoozed", delay=error.seconds)
         if isinstance(error, Retry):
             return self._result("failed", error)._replace(delay=error.after)
+        if isinstance(error, PayloadError) and not self._is_bound and self._facts.may_decline:
+            return Result(self.job.token, "declined")  # A worker of another release can run it.
         return self._result("failed" if self._is_worth_retrying(error) else "fatal", error)
 
     @cached_property

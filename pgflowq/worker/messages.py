@@ -43,6 +43,8 @@ class StepFacts(NamedTuple):
     max_attempts: int
     has_timeout: bool
     depends_on: list[str]
+    may_decline: bool = False
+    """Whether its version of a task allows calls that this worker's function cannot take."""
 
 
 class Result(NamedTuple):
