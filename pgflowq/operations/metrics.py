@@ -94,6 +94,10 @@ class WorkerMetrics:
         held = prometheus.Gauge("pgflowq_worker_tasks", "Tasks that it holds.", registry=registry)
         held.set_function(held_tasks)
 
+    def expect(self, flow: str, step: str) -> None:
+        """Show a step's failures as zero, so that Prometheus sees the first one as a rise."""
+        self._attempts.labels(flow, step, "failed")
+
     def count(self, flow: str, step: str, outcome: str, seconds: float) -> None:
         """Count an attempt. Zero seconds means that it could not be timed."""
         self._attempts.labels(flow, step, outcome).inc()

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from pgflowq.flows.context import WorkerSettings
 from pgflowq.operations.metrics import WorkerMetrics, serving
 from pgflowq.worker.assignment import Assignment
+from pgflowq.worker.catalog import ServedStep
 
 logger = logging.getLogger("pgflowq.worker")
 
 
 @contextmanager
 def metering(
-    worker: WorkerSettings, held_tasks: Callable[[], int]
+    worker: WorkerSettings, steps: Iterable[ServedStep], held_tasks: Callable[[], int]
 ) -> Iterator[Callable[[list[Assignment]], None]]:
     """Serve the worker's metrics, and yield the function that counts what it has recorded."""
     metrics = WorkerMetrics(worker.concurrency, held_tasks)
+    for step in steps:
+        metrics.expect(step.flow_name, step.spec["name"])
 
     def count(assignments: list[Assignment]) -> None:
         for assignment in assignments:
             step, result = assignment.step, assignment.result
-            if result.outcome != "released":
+            if result.outcome not in ("released", "declined"):
                 outcome = _outcome(assignment)
                 metrics.count(step.flow_name, step.spec["name"], outcome, result.seconds)
 

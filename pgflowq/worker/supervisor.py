@@ -54,7 +54,8 @@ async def _supervise(app: App, worker: WorkerSettings, catalog: Catalog, forker:
         if worker.metrics_port is not None:
             from pgflowq.worker.metering import metering
 
-            supervisor.count = extras.enter_context(metering(worker, supervisor.held_tasks))
+            steps = catalog.steps.values()
+            supervisor.count = extras.enter_context(metering(worker, steps, supervisor.held_tasks))
         await supervisor.run()
 
 

@@ -112,6 +112,7 @@ def test_a_plain_worker_loads_no_extra_does_its_upkeep_and_drains(
 def test_a_worker_counts_its_attempts(observed, start_worker):
     worker = start_worker(APP, "-c", 1, "--metrics-port", 0).ready()
     port = int(re.search(r"port=(\d+)", worker.log)[1])
+    assert scrape(port)["pgflowq_attempts_total", "doomed", "failed", "doomed"] == 0
     observed.whole.start()
     observed.doomed.delay()
     observed.sleepy.delay()
