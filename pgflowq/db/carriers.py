@@ -10,10 +10,12 @@ import asyncio
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
+import psycopg.generators
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
@@ -61,7 +63,8 @@ class _Psycopg(Carrier):
         return _address(self.connection)
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
-        with psycopg.Cursor(self.connection, row_factory=tuple_row) as cursor:
+        cursor = psycopg.Cursor(self.connection, row_factory=tuple_row)
+        with _cancelled_if_interrupted(self.connection), cursor:
             return cursor.execute(statement, params, prepare=False).fetchall()
 
 
@@ -78,7 +81,8 @@ class _AsyncPsycopg(_Psycopg):
 
 
 class _Psycopg2(_Psycopg):
-    way_to_begin = "`with connection:`"
+    # In autocommit, `with connection:` does not show until its first statement has run.
+    way_to_begin = "a connection whose `autocommit` is False"
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
         tuples = sys.modules["psycopg2.extensions"].cursor
@@ -100,7 +104,7 @@ class _Django(Carrier):
         return _address(self.connection.connection)
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
-        with self.connection.cursor() as cursor:
+        with self.connection.cursor() as cursor, _cancelled_if_interrupted(cursor.connection):
             cursor.execute(statement, params)
             return list(cursor.fetchall())
 
@@ -124,7 +128,9 @@ class _SqlAlchemy(Carrier):
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
         if self.connection.dialect.paramstyle == "numeric_dollar":  # asyncpg
             statement %= tuple(f"${number}" for number in range(1, len(params) + 1))
-        return [tuple(row) for row in self.connection.exec_driver_sql(statement, tuple(params))]
+        with _cancelled_if_interrupted(self.connection.connection.dbapi_connection):
+            rows = self.connection.exec_driver_sql(statement, tuple(params))
+            return [tuple(row) for row in rows]
 
 
 class _AsyncSqlAlchemy(_SqlAlchemy):
@@ -147,7 +153,7 @@ class _Session:
         self.session = session
 
     def carrier(self) -> Carrier:
-        return _SqlAlchemy(self.session.connection())
+        return _SqlAlchemy(self.session.connection(_bind_arguments(self.session)))
 
     async def acarrier(self) -> Carrier:
         return await asyncio.to_thread(self.carrier)
@@ -158,7 +164,8 @@ class _AsyncSession(_Session):
         raise _must_be_awaited(self.session)
 
     async def acarrier(self) -> Carrier:
-        return _AsyncSqlAlchemy(await self.session.connection())
+        bind_arguments = _bind_arguments(self.session.sync_session)
+        return _AsyncSqlAlchemy(await self.session.connection(bind_arguments))
 
 
 Source = Carrier | _Session
@@ -192,6 +199,41 @@ def source_of(connection: object) -> Source:
         f"This {type(connection).__name__} cannot carry work. Pass the connection that has the "
         "transaction: psycopg's, django.db.connection, or a SQLAlchemy Connection or Session."
     )
+
+
+@contextmanager
+def _cancelled_if_interrupted(connection: object) -> Iterator[None]:
+    """End a statement in the middle of which a signal handler has raised, as for a time limit.
+
+    psycopg would leave it running, and the failure of the caller's rollback would hide the cause.
+    """
+    try:
+        yield
+    except Exception:
+        if isinstance(connection, psycopg.Connection):
+            with suppress(psycopg.Error):
+                if connection.info.transaction_status == TransactionStatus.ACTIVE:
+                    connection.cancel_safe(timeout=5)
+                    connection.wait(psycopg.generators.execute(connection.pgconn))
+        raise
+
+
+def _bind_arguments(session: Any) -> dict[str, Any]:
+    """Which of its engines a session is to use. One with only `binds=` cannot say by itself."""
+    try:
+        session.get_bind()
+    except sys.modules["sqlalchemy.exc"].UnboundExecutionError:
+        # The attribute is public from SQLAlchemy 2.1.
+        by_model = session.binds if hasattr(session, "binds") else session._Session__binds
+        binds = {bind for bind in by_model.values() if bind.dialect.name == "postgresql"}
+        if len(binds) != 1:
+            raise TransactionError(
+                f"The session is bound to {len(binds)} PostgreSQL engines, so it is not clear "
+                "which is to carry the work. Pass the connection of a model in pgflowq's "
+                'database: session.connection(bind_arguments={"mapper": Model}).'
+            ) from None
+        return {"bind": binds.pop()}
+    return {}
 
 
 def _address(connection: Any) -> Hashable:

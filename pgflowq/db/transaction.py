@@ -19,6 +19,8 @@ SQL = statements(__file__)
 
 _innermost: ContextVar[transaction | None] = ContextVar("pgflowq_transaction", default=None)
 
+_DRIVER_PACKAGES = {"psycopg", "psycopg2", "asyncpg", "pg8000", "sqlalchemy", "django"}
+
 # The destinations that have proved to be each database.
 _proven: weakref.WeakKeyDictionary[Database, set[Hashable]] = weakref.WeakKeyDictionary()
 
@@ -126,6 +128,8 @@ def _caller_errors() -> Iterator[None]:
     except PgflowqError:
         raise
     except Exception as error:
+        if not _comes_from_connection(error):
+            raise
         # The driver's own error, under those of the ORM, which would quote the whole payload.
         cause: Any = error
         while cause.__cause__:
@@ -138,3 +142,9 @@ def _caller_errors() -> Iterator[None]:
         if refusal := ERRORS_BY_SQLSTATE.get(sqlstate):
             raise refusal(said) from None
         raise TransactionError(f"The caller's transaction failed: {said}") from error
+
+
+def _comes_from_connection(error: Exception) -> bool:
+    """A signal handler may raise in the middle of a statement too, as for a soft time limit."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+    return isinstance(error, OSError | UnicodeError) or not packages.isdisjoint(_DRIVER_PACKAGES)

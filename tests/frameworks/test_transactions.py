@@ -1,8 +1,11 @@
 """Work commits and rolls back with the caller's connection, of whatever kind."""
 
 import asyncio
+import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 
 import celery
@@ -11,6 +14,8 @@ import psycopg2
 import psycopg2.extras
 import pytest
 import sqlalchemy
+from billiard.pool import soft_timeout_sighandler
+from celery.exceptions import SoftTimeLimitExceeded
 from psycopg.rows import dict_row
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, create_async_engine
 from sqlalchemy.orm import Session, scoped_session
@@ -18,6 +23,7 @@ from sqlalchemy.orm import Session, scoped_session
 import pgflowq
 from pgflowq import App, DefinitionError, TransactionError
 from tests.support.celery_site import pgflowq_url
+from tests.support.waiting import wait_until_blocked
 
 AWKWARD = "100% of 'it' \\ :name $1 %s %(x)s größe"
 
@@ -257,6 +263,69 @@ def test_the_engines_refusals_keep_their_type_under_asyncpg(url):
 
     with pytest.raises(DefinitionError, match="Run the transaction again"):
         asyncio.run(scenario())
+
+
+def test_the_advice_for_psycopg2_in_autocommit_works(url, noted):
+    with closing(open_sync("psycopg2", url, autocommit=True)) as connection:
+        with pytest.raises(TransactionError, match="`autocommit` is False"):
+            note.apply_async(["never"], connection=connection)
+        connection.autocommit = False
+        with connection:
+            note.apply_async(["advised"], connection=connection)
+    assert noted() == ["advised"]
+
+
+def binds_to(*engines):
+    return {sqlalchemy.Table("t", sqlalchemy.MetaData()): engine for engine in engines}
+
+
+def test_a_session_with_binds_uses_its_postgresql_engine(url, noted):
+    async def start_async():
+        engine = engine_for(url, "asyncpg", create_async_engine)
+        async with AsyncSession(binds=binds_to(engine)) as session, session.begin():
+            await note.flow.astart({"text": "async"}, connection=session)
+
+    ours = engine_for(url, "psycopg")
+    with Session(binds=binds_to(ours, ours, sqlalchemy.create_engine("sqlite://"))) as session:
+        note.apply_async(["rolled back"], connection=session)
+        session.rollback()
+        note.apply_async(["sync"], connection=session)
+        session.commit()
+    asyncio.run(start_async())
+    assert noted() == ["async", "sync"]
+
+
+def test_a_session_with_several_postgresql_engines_is_asked_to_choose(url, noted):
+    binds = binds_to(engine_for(url, "psycopg"), engine_for(url, "psycopg"))
+    with Session(binds=binds) as session, session.begin():
+        with pytest.raises(TransactionError, match=r"2 PostgreSQL engines.*bind_arguments"):
+            note.apply_async(["never"], connection=session)
+        chosen = session.connection(bind_arguments={"clause": next(iter(binds))})
+        note.apply_async(["chosen"], connection=chosen)
+    assert noted() == ["chosen"]
+
+
+@pytest.mark.parametrize("kind", ["psycopg", "psycopg session"])
+def test_a_soft_time_limit_during_a_publish_reaches_the_task(kind, url, sql):
+    def strike_once_blocked():
+        wait_until_blocked(sql)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    queue = f"limited_{kind.replace(' ', '_')}"
+    before = signal.signal(signal.SIGUSR1, soft_timeout_sighandler)
+    with celery.Celery(broker=pgflowq_url(url), set_as_current=False) as site:
+        site.send_task("first", queue=queue)
+        with psycopg.connect(url) as rival, ThreadPoolExecutor() as threads:
+            rival.execute(f"lock pgmq.q_{queue}")
+            threads.submit(strike_once_blocked)
+            with (
+                pytest.raises(SoftTimeLimitExceeded),
+                open_sync(kind, url) as connection,
+                pgflowq.transaction(connection),
+            ):
+                site.send_task("second", queue=queue)
+    signal.signal(signal.SIGUSR1, before)
+    assert sql(f"select count(*) from pgmq.q_{queue}") == [(1,)]
 
 
 def test_what_is_no_postgresql_connection_is_refused(url):
