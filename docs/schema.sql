@@ -244,6 +244,7 @@ create table pgflowq.failed_attempts (
     error text,
     traceback text
 );
+alter table pgflowq.failed_attempts replica identity full;
 create index failed_attempts_run_id_step_id_task_index_idx on pgflowq.failed_attempts (run_id, step_id, task_index);
 
 create table pgflowq.signals (

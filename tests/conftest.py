@@ -13,10 +13,19 @@ from pgflowq.db import migrator
 from pgflowq.db.cluster import temporary_cluster
 from pgflowq.db.database import Database
 from pgflowq.db.url import URL_VARIABLE
+from tests.support import unusual
 from tests.support.workers import Worker
 
 _database_numbers = itertools.count()
 _SLOWEST_FIRST = ["faults", "workflows", "examples", "celery_face", "worker", "upgrades", "limits"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--unusual-database",
+        action="store_true",
+        help="change the settings of each test's database, and publish all its tables",
+    )
 
 
 def pytest_collection_modifyitems(items):
@@ -45,13 +54,18 @@ def cluster():
 
 
 @pytest.fixture(scope="session")
-def create_database(cluster):
+def create_database(cluster, pytestconfig):
     with psycopg.connect(cluster.url(), autocommit=True) as admin:
         strategy = "strategy file_copy" if admin.info.server_version >= 150000 else ""
 
         def create(template="template0"):
             name = f"test_{next(_database_numbers)}"
             admin.execute(f"create database {name} template {template} {strategy}")
+            if pytestconfig.getoption("--unusual-database"):
+                if template == "template0":
+                    with psycopg.connect(cluster.url(name)) as connection:
+                        connection.execute(unusual.PUBLISH_EVERYTHING)
+                unusual.make_unusual(admin, name)
             return name
 
         yield create
@@ -95,9 +109,11 @@ def app(url):
 
 
 @pytest.fixture
-def sql(url):
+def sql(url, pytestconfig):
     """Runs a statement on the test's database, and returns its rows."""
     with psycopg.connect(url, autocommit=True) as connection:
+        if pytestconfig.getoption("--unusual-database"):
+            unusual.use_default_settings(connection)
 
         def run(statement, *params):
             cursor = connection.execute(statement, params or None)

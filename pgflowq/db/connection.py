@@ -1,23 +1,28 @@
-"""One connection: no session state, no life after a fork, and no endless wait on a dead peer."""
+"""One connection: no setting left behind, no life after a fork, no endless wait on a dead peer."""
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import secrets
 import socket
 import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import psycopg
+from psycopg import sql
 from psycopg.abc import PQGen
+from psycopg.pq import TransactionStatus
 from psycopg.rows import TupleRow
 
 from pgflowq import errors
 from pgflowq.db.failures import translated_errors
+from pgflowq.db.session_settings import read_times_in_our_styles, wanted_settings
 from pgflowq.db.statements import statements
 from pgflowq.db.url import DatabaseUrl, parse_url
 
@@ -39,10 +44,17 @@ _open_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 class Connection(psycopg.Connection[TupleRow]):
-    """A psycopg connection in autocommit mode that works through PgBouncer."""
+    """A psycopg connection in autocommit mode that works through PgBouncer.
+
+    It runs under our own settings and at read committed, since the engine locks a row and then
+    reads what the lock's last holder wrote. A session that is ours alone gets them once. One
+    that a pooler may lend to others gets them in each transaction, and keeps none.
+    """
 
     _url: DatabaseUrl
     _name: str
+    _settings: dict[str, str]
+    _shares_session = False
     _fell_silent = False
 
     @classmethod
@@ -59,8 +71,39 @@ class Connection(psycopg.Connection[TupleRow]):
         connection._url, connection._name = given["url"], options["application_name"]
         # A pooler hands us other clients' notifications, which psycopg would keep for ever.
         connection.add_notify_handler(_ignore)
-        connection.execute(SQL["set_up"], options)
+        connection._set_up(wanted_settings(options))
         return connection
+
+    def _set_up(self, settings: dict[str, str]) -> None:
+        self._settings = settings
+        self.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        read_times_in_our_styles(self.adapters)
+        lasting = json.dumps(settings | {"default_transaction_isolation": "read committed"})
+        applied = self.execute(SQL["set_for_session"], [lasting, self.info.backend_pid])
+        self._shares_session = not applied.rowcount
+
+    def execute(self, query: Any, params: Any = None, **options: Any) -> psycopg.Cursor[TupleRow]:
+        if not self._lacks_settings():
+            return super().execute(query, params, **options)
+        # A pipeline is one transaction and one round trip.
+        with self.pipeline():
+            super().execute(SQL["set_isolation_for_transaction"])
+            super().execute(SQL["set_for_transaction"], [json.dumps(self._settings)])
+            return super().execute(query, params, **options)
+
+    @contextmanager
+    def transaction(self, *args: Any, **kwargs: Any) -> Iterator[psycopg.Transaction]:
+        lacks_settings = self._lacks_settings()
+        with super().transaction(*args, **kwargs) as transaction:
+            if lacks_settings:
+                # SET takes no snapshot, so the caller can still choose another isolation level.
+                set_local = sql.SQL(SQL["set_local"]).format
+                settings = self._settings.items()
+                self.execute(sql.Composed([set_local(sql.Identifier(n), v) for n, v in settings]))
+            yield transaction
+
+    def _lacks_settings(self) -> bool:
+        return self._shares_session and self.pgconn.transaction_status == TransactionStatus.IDLE
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         try:
@@ -71,6 +114,14 @@ class Connection(psycopg.Connection[TupleRow]):
                     f"it stopped answering for over {SILENCE_SECONDS:g} s, with the connection "
                     "still open. Look at the network and at any proxy or pooler in between."
                 ) from None
+            raise
+        except BaseException as error:
+            # A signal handler has raised, as for a time limit, and nobody will read the answer.
+            is_busy = self.pgconn.transaction_status == TransactionStatus.ACTIVE
+            if is_busy and not isinstance(error, psycopg.Error):
+                self.pgconn.finish()
+                with suppress(psycopg.Error):
+                    gen.close()
             raise
 
     def _watched(self, exchange: PQGen[T]) -> PQGen[T]:
@@ -133,7 +184,9 @@ def _connection_options(url: DatabaseUrl) -> dict[str, Any]:
     options = _DEFAULTS | parse_url(text)
     if "," in options.get("host", ""):
         options.setdefault("target_session_attrs", "read-write")
-    name = f"{options.get('application_name', 'pgflowq')[:48]} {secrets.token_hex(6)}"
+    # The server would rewrite other characters, and the silence check would not find the name.
+    prefix = re.sub("[^ -~]", "?", options.get("application_name", "pgflowq"))
+    name = f"{prefix[:48]} {secrets.token_hex(6)}"
     return options | {"application_name": name, "client_encoding": "utf8"}
 
 

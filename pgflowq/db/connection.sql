@@ -1,16 +1,18 @@
--- name: set_up
-select set_config(name, wanted, false)
-from (values
-    -- The engine locks a row and then reads what the lock's last holder wrote.
-    ('default_transaction_isolation', 'read committed'),
-    -- The server gives up on us as soon as we would on it. By default it would keep the locks of
-    -- a client that has vanished for two hours, and of one that has stopped reading for ever.
-    ('tcp_keepalives_idle', %(keepalives_idle)s),
-    ('tcp_keepalives_interval', %(keepalives_interval)s),
-    ('tcp_keepalives_count', %(keepalives_count)s),
-    ('tcp_user_timeout', %(tcp_user_timeout)s)
-) setting (name, wanted)
-where current_setting(name) <> wanted;
+-- name: set_for_session
+-- A pooler makes up the process id that it tells its clients. If ours is the server's own, the
+-- session ends with our connection and nobody else will have it. Otherwise there are no rows.
+select pg_catalog.set_config(key, value, false) from pg_catalog.json_each_text(%s::json)
+where pg_catalog.pg_backend_pid() = %s;
+
+-- name: set_isolation_for_transaction
+-- This spelling, unlike SET TRANSACTION, logs no warning in a transaction that has no BEGIN.
+set transaction_isolation = 'read committed';
+
+-- name: set_for_transaction
+select pg_catalog.set_config(key, value, true) from pg_catalog.json_each_text(%s::json);
+
+-- name: set_local
+set local {} = {};
 
 -- name: is_at_work
 select exists (

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from pgflowq.db import migrator
@@ -159,7 +161,7 @@ class Database:
                 self._pool = _Pool(
                     connection_class=Connection,
                     kwargs={"url": self.url},
-                    min_size=1,
+                    min_size=0,  # With 1, the first borrower would not wait for it, and make two.
                     max_size=_POOL_SIZE,
                     num_workers=1,
                     open=True,
@@ -204,7 +206,14 @@ def patience_of_wait(remaining: float | None) -> float:
 
 
 def fetch_rows(connection: Connection, statement: str, params: Params) -> Rows:
-    cursor = connection.execute(statement, params)
+    try:
+        cursor = connection.execute(statement, params)
+    except psycopg.errors.DeadlockDetected:
+        # Only an outsider, such as a migration, locks out of order. If the statement was its own
+        # transaction, nothing of it is left.
+        if connection.info.transaction_status != TransactionStatus.IDLE:
+            raise
+        cursor = connection.execute(statement, params)
     return cursor.fetchall() if cursor.rownumber is not None else []
 
 

@@ -103,7 +103,8 @@ class Listener:
             selector.register(connection.fileno(), selectors.EVENT_READ)
             selector.register(self._bell, selectors.EVENT_READ)
             while not self._closed.is_set():
-                self._follow_subscriptions(connection)
+                if self.hearing:  # Otherwise the session may be a pooler's, and lent to others.
+                    self._follow_subscriptions(connection)
                 if time.monotonic() >= prove_at:
                     if self._proof_is_out:
                         return
@@ -129,7 +130,7 @@ class Listener:
                 for channel in changed
             ]
         if commands:
-            connection.execute(sql.Composed(commands))
+            connection.cursor().execute(sql.Composed(commands))
             self._wake(changed)
 
     def _read_notifications(self, connection: Connection) -> None:

@@ -6,13 +6,14 @@ from their files; changing one takes a new migration all the same, even an empty
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
 from pathlib import Path
 
 import psycopg
 
-from pgflowq.db.connection import Connection, reconnect_delays
+from pgflowq.db.connection import Connection
 from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from pgflowq.db.statements import statements
 from pgflowq.errors import SchemaError
@@ -23,6 +24,8 @@ logger = logging.getLogger("pgflowq.migrator")
 
 _OLDEST_POSTGRESQL = 140000
 _LOCK_PATIENCE_SECONDS = 60.0
+# Under load most tries give way, so they come often, with room for others in between.
+_PAUSE_SECONDS = 0.4
 
 
 def code_version() -> int:
@@ -63,7 +66,7 @@ def migrate(connection: Connection) -> list[str]:
         found = connection.info.parameter_status("server_version")
         raise SchemaError(f"pgflowq needs PostgreSQL 14 or newer, and this server is {found}.")
     deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-    delays = reconnect_delays()
+    tries = itertools.count()
     while True:
         try:
             return _migrate_once(connection)
@@ -73,8 +76,9 @@ def migrate(connection: Connection) -> list[str]:
                     "The migration could not get its locks and changed nothing. "
                     "End the long transactions on pgflowq's tables and run `pgflowq migrate`."
                 ) from error
-            logger.warning("the migration is waiting for another transaction to end")
-            time.sleep(next(delays))
+            if next(tries) % 10 == 0:
+                logger.warning("the migration is waiting for another transaction to end")
+            time.sleep(_PAUSE_SECONDS)
         except psycopg.errors.InsufficientPrivilege as error:
             raise SchemaError(
                 f'The schema needs migrating, which the role "{connection.info.user}" may not do '
@@ -105,10 +109,15 @@ def _migrate_once(connection: Connection) -> list[str]:
 
 
 def _changes(after: int) -> str:
-    parts = [SQL["install_pgmq"].format(packaged_pgmq=packaged_pgmq())] if after == 0 else []
+    if after == 0:
+        install = SQL["install_pgmq"].format(packaged_pgmq=packaged_pgmq())
+        parts = [install, SQL["check_pgmq_grants"], SQL["check_pgmq_version"]]
+    else:  # A migration may update or delete rows of a table that is published.
+        parts = [SQL["check_pgmq_version"], SQL["give_replica_identities"]]
     for version, path in _migrations().items():
         if version > after:
             parts += [_read(path), SQL["record"].format(version=version, name=path.stem)]
+    parts.append(SQL["give_replica_identities"])
     parts += map(_read, sorted(SCHEMA_DIRECTORY.glob("functions/*/*.sql")))
     parts.append(_read(SCHEMA_DIRECTORY / "policy.sql"))
     return "\n\n".join(parts)

@@ -9,10 +9,13 @@ select max(version), max(oldest_client) from pgflowq.migrations;
 -- name: take_turn
 set local lock_timeout = 0;
 select pg_advisory_xact_lock(hashtextextended('pgflowq.migrate', 0));
--- Everything else queues behind DDL that waits for a lock, so it gives way and tries again.
-set local lock_timeout = '2s';
 set local client_min_messages = warning;
 set local search_path = pg_catalog, pg_temp;
+set local standard_conforming_strings = on;
+-- Everything else queues behind DDL that waits for a lock, so it gives way and tries again. It
+-- must do so before those who wait for it look for a deadlock, or one of them would be the victim.
+select set_config('lock_timeout', greatest(least(setting::integer, 1000) / 4, 1)::text, true)
+from pg_settings where name = 'deadlock_timeout';
 -- Functions run as their owner. What an administrator's upgrade adds must have the same one.
 select set_config('role', pg_get_userbyid(relowner), true)
 from pg_class
@@ -22,34 +25,87 @@ where relname = 'migrations' and relnamespace = to_regnamespace('pgflowq')
 -- name: install_pgmq
 do $install_pgmq$
 begin
-    if to_regclass('pgmq.meta') is null and exists (
+    if exists (select from pg_tables where schemaname = 'pgmq' and tablename = 'meta') then
+        return;
+    end if;
+    if exists (
         select from pg_available_extensions
-        where name = 'pgmq' and default_version !~ '^(0\.|1\.[0-4]\.)'
+        where name = 'pgmq' and default_version ~ '^1[.]([5-9]|[1-9][0-9])'
     ) then
         begin
             create extension pgmq;
-            revoke all on all functions in schema pgmq from public;
         exception when insufficient_privilege then
             null;
         end;
     end if;
     if to_regclass('pgmq.meta') is null then
         execute $packaged_pgmq${packaged_pgmq}$packaged_pgmq$;
-        revoke all on all functions in schema pgmq from public;
+    end if;
+    revoke all on all functions in schema pgmq from public;
+end
+$install_pgmq$;
+
+-- name: check_pgmq_grants
+do $check_pgmq_grants$
+begin
+    if not has_schema_privilege('pgmq', 'usage') or not has_schema_privilege('pgmq', 'create')
+        or not (
+            select has_table_privilege(oid, 'select') and has_table_privilege(oid, 'insert')
+            from pg_class where relnamespace = 'pgmq'::regnamespace and relname = 'meta'
+        )
+    then
+        raise exception 'The role "%" may not create queues in this database''s PGMQ.', current_user
+            using errcode = 'PQ006', hint = format(
+                'Have an administrator run: grant usage, create on schema pgmq to %1$I; '
+                'grant select, insert, delete on pgmq.meta to %1$I;',
+                current_user
+            );
+    end if;
+end
+$check_pgmq_grants$;
+
+-- name: check_pgmq_version
+do $check_pgmq_version$
+declare
+    version text := (select extversion from pg_extension where extname = 'pgmq');
+    works constant text := 'It works with PGMQ 1.5 and every later 1.x.';
+begin
+    if version !~ '^1[.]([5-9]|[1-9][0-9])' then
+        raise exception 'This database has PGMQ %, which pgflowq cannot use.', version
+            using errcode = 'PQ006',
+                hint = works || ' Install one and run ALTER EXTENSION pgmq UPDATE.';
     end if;
     -- Installed as plain SQL, PGMQ has no version to read. Headers came with 1.5.
     if not exists (
         select from pg_attribute
         where attrelid = to_regclass('pgmq.message_record') and attname = 'headers'
-    ) or exists (
-        select from pg_extension where extname = 'pgmq' and extversion ~ '^(0\.|1\.[0-4]\.)'
     ) then
         raise exception 'This database has a PGMQ older than 1.5, which pgflowq cannot use.'
             using errcode = 'PQ006',
-                hint = 'Install a newer one and run ALTER EXTENSION pgmq UPDATE.';
+                hint = works || ' Install one and run ALTER EXTENSION pgmq UPDATE.';
     end if;
 end
-$install_pgmq$;
+$check_pgmq_version$;
+
+-- name: give_replica_identities
+-- Once a table is in a publication, as with FOR ALL TABLES, its rows cannot be updated or deleted
+-- unless it has a primary key or another replica identity. The user's own queues are left alone.
+do $give_replica_identities$
+declare
+    keyless regclass;
+begin
+    for keyless in
+        select c.oid from pg_class c
+        where c.relkind = 'r' and c.relpersistence = 'p' and c.relreplident = 'd'
+            and (c.relnamespace = 'pgflowq'::regnamespace
+                or c.relnamespace = 'pgmq'::regnamespace and c.relname !~ '^[qa]_')
+            and pg_has_role(c.relowner, 'usage')
+            and not exists (select from pg_index where indrelid = c.oid and indisprimary)
+    loop
+        execute format('alter table %s replica identity full', keyless);
+    end loop;
+end
+$give_replica_identities$;
 
 -- name: record
 insert into pgflowq.migrations (version, name) values ({version}, '{name}');

@@ -107,7 +107,7 @@ class ReplicatedPair:
 
 
 @contextmanager
-def pgbouncer(cluster, pool_size):
+def pgbouncer(cluster, pool_size, *more_settings):
     """PgBouncer in transaction mode before a cluster. Yields its port."""
     program = require_program("pgbouncer")
     port, owner = free_port(), unprivileged_user()
@@ -117,6 +117,7 @@ def pgbouncer(cluster, pool_size):
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
             f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {pool_size}\n"
             "max_client_conn = 200\nlog_connections = 0\nlog_disconnections = 0\n"
+            + "\n".join(more_settings)
         )
         as_user = ["--user", owner.pw_name] if owner else []
         with subprocess.Popen([program, *as_user, "pgbouncer.ini"], cwd=directory) as process:

@@ -1,7 +1,7 @@
 -- name: definitions
 -- Everything in the schema but its functions, in an order in which it can be created.
 with relation as (
-    select oid, relkind, relpersistence, reloptions from pg_class
+    select oid, relkind, relpersistence, relreplident, reloptions from pg_class
     where relnamespace = 'pgflowq'::regnamespace
 ),
 line as (
@@ -51,6 +51,9 @@ select definition from (
     select 3, oid, concat(
         'create ', case relpersistence when 'u' then 'unlogged ' end, 'table ', oid::regclass,
         ' ', body.text, ' with (' || array_to_string(reloptions, ', ') || ')', ';',
+        case relreplident
+            when 'f' then format(E'\nalter table %s replica identity full;', oid::regclass)
+        end,
         (
             select string_agg(
                 E'\n' || replace(pg_get_indexdef(indexrelid, 0, true), ' USING btree', '') || ';',

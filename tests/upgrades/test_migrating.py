@@ -1,5 +1,7 @@
 """Upgrades of a database that is in use."""
 
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -8,7 +10,7 @@ import pytest
 from pgflowq import App, SchemaError
 from pgflowq.db import migrator
 from pgflowq.db.database import Database
-from tests.support.waiting import wait_until_blocked
+from tests.support.waiting import eventually, wait_until_blocked
 from tests.upgrades.deployed_app import old
 from tests.upgrades.schema import dumped_schema
 
@@ -35,6 +37,45 @@ def test_a_migration_behind_a_long_transaction_lets_others_pass(url, sql, flow, 
         assert not migration.done()
     assert migration.result()[0].endswith("_next")
     assert sql("select count(*), count(note) from pgflowq.runs") == [(2, 0)]
+
+
+def test_a_migration_gives_way_before_a_callers_transaction_deadlocks(url, sql, flow, next_release):
+    next_release(f"{ADD_COLUMN} alter table pgflowq.signals add column note text;")
+    url += "?options=-cdeadlock_timeout%3D400"
+    with ThreadPoolExecutor(1) as thread:
+        with psycopg.connect(url) as caller:
+            caller.execute("select from pgflowq.signals")
+            migration = thread.submit(Database(url).migrate)
+            wait_until_blocked(sql)
+            time.sleep(0.5)  # Had it gone on waiting, its one look for a deadlock would be over.
+            flow.start(connection=caller)
+        assert migration.result()
+    assert sql("select count(*) from pgflowq.runs") == [(2,)]
+
+
+@pytest.mark.slow
+def test_a_migration_disturbs_no_live_producer_or_worker(url, flow, start_worker, next_release):
+    worker = start_worker("tests.upgrades.deployed_app:old", "-c", 2).ready()
+    tables = "step_tasks", "step_states", "runs", "steps"
+    next_release("".join(f"alter table pgflowq.{name} add column note text;" for name in tables))
+    has_migrated, runs = threading.Event(), []
+
+    def produce():
+        while not has_migrated.wait(0.02):
+            runs.append(run := flow.start())
+            run.signal("gate")
+
+    with ThreadPoolExecutor() as threads:
+        producers = [threads.submit(produce) for _ in range(3)]
+        try:
+            eventually(lambda: len(runs) > 20)
+            assert Database(url).migrate()
+        finally:
+            has_migrated.set()
+        assert [producer.exception() for producer in producers] == [None] * 3
+    for run in runs:
+        assert run.get(timeout=60) == {"store": ["old fetch", "old store"]}
+    assert "deadlock" not in worker.log
 
 
 def test_a_migration_that_never_gets_its_locks_says_so(url, sql, next_release, monkeypatch):

@@ -1,6 +1,7 @@
 -- What holds for every function, set in one place so that no function can leave it out.
 --
 -- A function that clients call is SECURITY DEFINER, and its settings hold for all that it calls.
+-- They include how literals are read, since it may run in a transaction of the user's own.
 -- Queue and run tables swing between empty and huge faster than their statistics follow, so the
 -- planner is left one way to run a statement: loop over the batch and probe an index. For the
 -- same reason a join on a key is written `key = any (array[value])`. With a plain `=` the
@@ -21,7 +22,8 @@ begin
             execute format(
                 'alter function %s set jit = off set plan_cache_mode = force_generic_plan '
                 'set enable_seqscan = off set enable_bitmapscan = off '
-                'set enable_hashjoin = off set enable_mergejoin = off set work_mem = ''32MB''',
+                'set enable_hashjoin = off set enable_mergejoin = off set work_mem = ''32MB'' '
+                'set standard_conforming_strings = on set array_nulls = on set datestyle = iso',
                 routine.signature
             );
         end if;

@@ -9,9 +9,8 @@ declare
     short_name text := pgflowq.pgmq_name(queue);
     queue_table text := pgflowq.queue_table(queue);
     owner_face pgflowq.face;
-    owned record;
 begin
-    -- pgmq.create would wait for every open enqueue, and claims would wait behind it.
+    -- A queue that exists takes no lock, so nobody waits for one that is being created.
     select face into owner_face from pgflowq.queues where queue_name = queue;
     if not found or to_regclass(queue_table) is null then
         perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
@@ -38,24 +37,9 @@ begin
     insert into pgflowq.queues (queue_name, pgmq_name, face)
     values (queue, short_name, wanted_face)
     on conflict do nothing;
-    perform pgmq.create(short_name);
-
-    -- PGMQ 1.5 adds a queue's tables to its extension, and pg_dump leaves those out.
-    for owned in
-        select pg_describe_object(classid, objid, 0) as description
-        from pg_depend
-        where deptype = 'e' and classid = 'pg_class'::regclass and objid in (
-            to_regclass(queue_table),
-            to_regclass(queue_table || '_msg_id_seq'),
-            to_regclass('pgmq.a_' || short_name)
-        )
-    loop
-        execute 'alter extension pgmq drop ' || owned.description;
-    end loop;
-
+    perform pgflowq.create_pgmq_queue(short_name);
     execute format(
         $ddl$
-        drop index if exists %1$s_vt_idx;
         create index waiting_%2$s on %1$s ((coalesce(headers ->> 'lane', '') collate "C"), vt, msg_id)
             where headers -> 'leased' is null;
         create index leased_%2$s on %1$s (vt) where headers -> 'leased' is not null;

@@ -6,8 +6,8 @@ language plpgsql immutable as $$
 begin
     -- Every send and claim comes through here, and a regular expression would cost 0.3 ms.
     if length(queue) <= 47 and ltrim(queue, 'abcdefghijklmnopqrstuvwxyz0123456789_') = ''
-        and not (queue like '%\_' || repeat('_', 20) and ltrim(right(queue, 20), '0123456789abcdef') = '')
-        and queue not like all (array['%\_pkey', '%\_vt\_idx', '%\_msg\_id\_seq'])
+        and not (queue like E'%\\_' || repeat('_', 20) and ltrim(right(queue, 20), '0123456789abcdef') = '')
+        and queue not like all (array[E'%\\_pkey', E'%\\_vt\\_idx', E'%\\_msg\\_id\\_seq'])
     then
         return queue;
     end if;
