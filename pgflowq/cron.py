@@ -1,6 +1,6 @@
 """When a cron expression fires in a time zone.
 
-croniter finds the times on the wall clock. Which instants those are, when the clocks change, is
+Its fields give the times on the wall clock. Which instants those are, when the clocks change, is
 decided here: a fixed time fires once, at its first occurrence or when the gap ends, and an
 expression with a wildcard hour follows real time.
 """
@@ -11,16 +11,16 @@ import datetime as dt
 import difflib
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
+from pgflowq.cron_fields import Fields, fields_of
 from pgflowq.errors import DefinitionError
 
 __all__ = ["next_occurrence"]
 
 _LONGEST_EXPRESSION = 500
-# croniter would draw these anew each time, so no two workers would agree on a slot.
+# Other schedulers draw these at random, but every worker must agree on a slot.
 _RANDOM_FIELD = re.compile(r"\b[rh]\b", re.IGNORECASE)
 
 
@@ -31,20 +31,25 @@ def next_occurrence(expression: str, after: datetime, timezone: str = "UTC") -> 
     """
     zone = _zone(timezone)
     after = in_utc(after, "after=")
-    hours = _hour_field(expression)
+    fields = _parsed(expression)
+    hours = fields_of(expression)[1]
     follows_real_time = "*" in hours or hours == "0-23"
 
     local = after.astimezone(zone)
     # In the first pass through a repeated hour, earlier times on the clock are still to come.
     to_be_repeated = local.replace(fold=1).astimezone(UTC) - after
     later: list[datetime] = []
-    for wall in _wall_times(expression, local.replace(tzinfo=None) - to_be_repeated):
+    for wall in fields.times(local.replace(tzinfo=None) - to_be_repeated):
         instants = _instants(wall, zone)
         if not follows_real_time:
             instants = instants[:1] or [_end_of_gap(wall, zone)]
         later += [instant for instant in instants if instant > after]
         if instants and instants[0] > after:
             break
+    if not later:
+        raise DefinitionError(
+            f"The cron expression {expression!r} can never occur. Check its day and month."
+        )
     found = min(later).astimezone(zone)
     return found.replace(
         tzinfo=dt.timezone(found.utcoffset() or timedelta(), found.tzname() or ""), fold=0
@@ -72,39 +77,29 @@ def _zone(name: str) -> ZoneInfo:
         ) from None
 
 
-def _hour_field(expression: str) -> str:
+def _parsed(expression: str) -> Fields:
     if not isinstance(expression, str) or len(expression) > _LONGEST_EXPRESSION:
         raise DefinitionError(
             f"A cron expression is text of up to {_LONGEST_EXPRESSION} characters."
         )
-    fields = expression.lower().split()
-    if len(fields) == 1 and fields[0].startswith("@"):
-        return "*" if fields[0] == "@hourly" else "0"
-    if len(fields) != 5:
-        for_seconds = " For seconds, use every=." if len(fields) > 5 else ""
+    texts = fields_of(expression)
+    if expression.lstrip().startswith("@") and len(texts) == 1:
+        raise DefinitionError(
+            f"The cron expression {expression!r} is malformed: there is no such alias. "
+            "Use @hourly, @daily, @weekly, @monthly or @yearly."
+        )
+    if len(texts) != 5:
+        for_seconds = " For seconds, use every=." if len(texts) > 5 else ""
         raise DefinitionError(
             f"The cron expression {expression!r} needs five fields (minute, hour, day of month, "
-            f"month, day of week) and has {len(fields)}.{for_seconds}"
+            f"month, day of week) and has {len(texts)}.{for_seconds}"
         )
     if _RANDOM_FIELD.search(expression):
         raise DefinitionError(f"The cron expression {expression!r} is random. Give a fixed value.")
-    return fields[1]
-
-
-def _wall_times(expression: str, after: datetime) -> Iterator[datetime]:
-    from croniter import CroniterBadDateError, croniter  # Only schedules pay for the import.
-
     try:
-        times = croniter(" ".join(expression.split()), after)
+        return Fields(*texts)
     except ValueError as error:
         raise DefinitionError(f"The cron expression {expression!r} is malformed: {error}") from None
-    try:
-        while True:
-            yield times.get_next(datetime)
-    except (CroniterBadDateError, ValueError, OverflowError):
-        raise DefinitionError(
-            f"The cron expression {expression!r} can never occur. Check its day and month."
-        ) from None
 
 
 def _instants(wall: datetime, zone: ZoneInfo) -> list[datetime]:

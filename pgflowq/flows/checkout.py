@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import subprocess
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from pgflowq.errors import ConfigurationError
@@ -18,6 +20,10 @@ _COMMIT = re.compile("[0-9a-f]{4,64}")
 
 class GitError(ConfigurationError):
     """git is missing, or has refused."""
+
+
+class ForeignRepository(ConfigurationError):
+    """The code is in a repository, but git does not trust the user who owns it."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,11 @@ def current_commit() -> str | None:
     """The commit that this code is, if it is any."""
     try:
         return current_checkout().commit
+    except ForeignRepository as error:
+        _warn_once(f"This process belongs to no release. {error}")
     except GitError:
-        return None
+        pass
+    return None
 
 
 def declared_commit() -> str | None:
@@ -79,5 +88,17 @@ def git(*arguments: str, directory: Path | None = None) -> str:
         raise GitError(f"git cannot be run: {error.strerror}.") from None
     if ended.returncode:
         said = " ".join(os.fsdecode(ended.stderr).split()).removesuffix(".")
+        # The setting's name is the same in every language that git speaks.
+        if remedy := re.search("git config .*safe.directory .*", os.fsdecode(ended.stderr)):
+            raise ForeignRepository(
+                'git refuses the repository, which belongs to another user ("dubious ownership"). '
+                f"Run as its owner, or trust it with `{remedy[0]}`, or set {COMMIT_VARIABLE} if "
+                "the code in place is the commit's."
+            )
         raise GitError(f"`git {arguments[0]}` failed: {said}.")
     return os.fsdecode(ended.stdout).rstrip("\n")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("pgflowq").warning("%s", message)

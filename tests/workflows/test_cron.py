@@ -114,6 +114,52 @@ def test_the_next_occurrence(expression, expected):
 
 
 @pytest.mark.parametrize(
+    ("expression", "written_out"),
+    [
+        ("5-5 * * * *", "5 * * * *"),
+        ("0 9-9 * * *", "0 9 * * *"),
+        ("0 9-9/2,12 * * *", "0 9,12 * * *"),
+        ("0 0 15-15 * *", "0 0 15 * *"),
+        ("0 0 31-L * *", "0 0 31 * *"),
+        ("0 0 1 jan-1 *", "0 0 1 1 *"),
+        ("0 0 * * mon-mon", "0 0 * * 1"),
+        ("0 0 * * sun-sun", "0 0 * * 0"),
+        ("0 0 * * 7-7", "0 0 * * 0"),
+        ("0 0 * * 0-7", "0 0 * * *"),
+        ("0 0 * * 5-7", "0 0 * * 5,6,0"),
+        ("0 23/2 * * *", "0 23 * * *"),
+        ("59/15 * * * *", "59 * * * *"),
+        ("0 19/2 * * *", "0 19,21,23 * * *"),
+        ("0 22-3/2 * * *", "0 22,0,2 * * *"),
+        ("0 0 ? */5 fri-mon", "0 0 * 1,6,11 5,6,0,1"),
+    ],
+)
+def test_ranges_and_steps(expression, written_out):
+    one = other = NOW
+    for _ in range(12):
+        one, other = next_occurrence(expression, one), next_occurrence(written_out, other)
+        assert one == other
+
+
+@pytest.mark.parametrize(
+    ("days", "expected"),
+    [
+        ("1,31 * *", "02-01 03-01 03-31"),
+        ("31,L * *", "02-28 03-31 04-30"),
+        ("31 2 sun", "02-01 02-08 02-15"),
+        ("* * fri#2", "02-13 03-13 04-10"),
+        ("* * L5", "02-27 03-27 04-24"),
+        ("1W * *", "02-02 03-02 04-01"),
+        ("31W * *", "02-27 03-31 04-30"),
+        ("13 * fri#2", "02-13 03-13 11-13"),
+    ],
+)
+def test_special_days(days, expected):
+    found = firings(f"0 0 {days}", datetime(2026, 1, 31, tzinfo=UTC), NOW + 200 * DAY, "UTC")
+    assert " ".join(f"{firing:%m-%d}" for firing in found[:3]) == expected
+
+
+@pytest.mark.parametrize(
     ("arguments", "said"),
     [
         (["0 0 30 2 *", NOW], "can never occur"),
@@ -121,6 +167,9 @@ def test_the_next_occurrence(expression, expected):
         (["* * * * * *", NOW], "has 6. For seconds, use every="),
         (["", NOW], "has 0"),
         (["61 * * * *", NOW], "malformed"),
+        (["0 9-24 * * *", NOW], '"24" is no hour, which is from 0 to 23'),
+        (["0 0 * * mon#6", NOW], '"6" is no week of the month'),
+        (["0 1,,2 * * *", NOW], '"" is no hour'),
         (["*/0 * * * *", NOW], "malformed"),
         (["a b c d e", NOW], "malformed"),
         (["@reboot", NOW], "malformed"),
