@@ -37,6 +37,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Outputs = dict[str, Any]
 
 _LONGEST_RETRY_DELAY = 3600.0
+# The engine recurses for each level, and PostgreSQL's default stack can run out at about 70.
+_DEEPEST_SUBFLOW = 50
 
 
 class Flow:
@@ -51,6 +53,8 @@ class Flow:
         self._failure_step: Step | None = None
         self._specs: dict[str, StepSpec] = {}
         self._names_by_lower_case: dict[str, str] = {}
+        self._parents: set[Flow] = set()
+        self._children: set[Flow] = set()
 
     @overload
     def step(self, function: F, /) -> F: ...
@@ -102,6 +106,12 @@ class Flow:
         owner = f'step "{name}"'
         if self in child._with_subflows():
             raise DefinitionError(f'{owner} would make flow "{self.name}" run itself.')
+        depth = _levels(self, lambda f: f._parents) + 1 + _levels(child, lambda f: f._children)
+        if depth > _DEEPEST_SUBFLOW:
+            raise DefinitionError(
+                f'{owner} of flow "{self.name}" would nest subflows {depth} deep, and the limit is '
+                f"{_DEEPEST_SUBFLOW}. Make some of them steps of one flow."
+            )
         checked = checked_options(options, SubflowOptions, owner)
         dependencies = checked.get("depends_on", [])
         if input is not None and over is not None:
@@ -111,6 +121,8 @@ class Flow:
         source = over or input or next(iter(dependencies), None)
         spec = self._spec(name, "single" if over is None else "map", checked, source)
         spec.update({"subflow": child.name, "queue": None, "limit": None, "interruptible": True})
+        self._children.add(child)
+        child._parents.add(self)
         return self._add(Step(self, spec, child=child))
 
     def wait_for(
@@ -302,6 +314,14 @@ class Flow:
             f'{owner} depends on "{name}", which is no step of flow "{self.name}" so far. '
             f"Define a step before its dependents. {choices(str(name), self._steps)}"
         )
+
+
+def _levels(flow: Flow, next_level: Callable[[Flow], set[Flow]]) -> int:
+    """How many levels of flows lie beyond this one, going up or going down."""
+    count, level = 0, {flow}
+    while level := {each for flow in level for each in next_level(flow)}:
+        count += 1
+    return count
 
 
 def _check_condition_keys(step: StepSpec, owner: str) -> None:

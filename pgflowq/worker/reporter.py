@@ -248,5 +248,8 @@ def _log(batch: list[Assignment], setbacks: dict[int, tuple[str, float]]) -> Non
             logger.warning(message, task, tries, retry_in, result.error, extra=fields)
         elif status == "queued" and result.outcome == "snoozed":
             logger.info("%s snoozed for %.1f s", task, retry_in, extra=fields)
+        elif status == "queued" and result.outcome == "declined":
+            message = "%s has the arguments of another release, and waits for its worker"
+            logger.warning(message, task, extra=fields)
         elif assignment.stop_reason and assignment.began_at:
             logger.info("%s was stopped: %s", task, assignment.why_stopped(), extra=fields)

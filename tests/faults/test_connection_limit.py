@@ -29,7 +29,7 @@ def test_a_long_task_runs_once_when_connections_run_out(url, sql, role, tmp_path
         sql(f"alter role {role} connection limit 0")
         run = flows_app.wait_for_gate.delay(gate.path)
         gate.wait_for("flows")
-        outlived = "select from pgmq.q_default where vt > enqueued_at + interval '7s'"
+        outlived = "select 1 from pgmq.q_default where vt > enqueued_at + interval '7s'"
         eventually(lambda: sql(outlived))
         gate.open()
         assert run.get(timeout=60) == "through"
@@ -49,7 +49,7 @@ def test_a_worker_that_cannot_renew_claims_nothing_and_says_why(url, sql, role):
         eventually(lambda: sql(keeper, role))
         worker.wait_for_log("could not open the connections")
         run = flows_app.echo.delay(2)
-        told = "select from pgflowq.workers where heartbeat_at > stuck_since + interval '2s'"
+        told = "select 1 from pgflowq.workers where heartbeat_at > stuck_since + interval '2s'"
         eventually(lambda: sql(f"{told} and unable_to like '%too many connections%'"))
         assert run.tasks("echo")[0].status == "queued"
         sql(f"alter role {role} connection limit -1")
