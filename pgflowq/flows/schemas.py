@@ -82,11 +82,19 @@ def _object(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> Schema
                 "required": field.get("required", True)
                 and field.get("init", True)
                 and field["schema"]["type"] != "default",
-                **_only(field, "validation_alias"),
+                "validation_alias": _paths(name, field),
             }
             for name, field in fields.items()
         },
     }
+
+
+def _paths(name: str, field: Mapping[str, Any]) -> list[list[str | int]]:
+    """Where a field may be found. A handler also gets one that is written by its other alias."""
+    alias = field.get("validation_alias", name)
+    paths = [[alias]] if isinstance(alias, str) else alias
+    paths = paths if isinstance(paths[0], list) else [paths]
+    return [*paths, [field.get("serialization_alias", name)]]
 
 
 def _one_of(values: list[object]) -> Schema:
