@@ -17,8 +17,8 @@ select s.step_name, d.kind, s.status, d.queue_name,
     coalesce(s.finished_at, clock_timestamp()) - s.started_at,
     s.skip_reason, coalesce(s.error, failures.last_error), failures.count,
     s.status = 'started' and d.queue_name is not null and not exists (
-        select from pgflowq.workers w
-        where w.status <> 'stopped' and w.expires_at > now() and s.step_id = any (w.step_ids)
+        select from pgflowq.serving_workers w
+        where s.step_id = any (w.step_ids) and d.queue_name = any (w.queues)
             and coalesce(w.git_commit = r.pinned_commit, r.pinned_commit is null and not w.pinned_only)
     )
 from pgflowq.runs r join pgflowq.step_states s using (run_id) join pgflowq.steps d using (step_id),

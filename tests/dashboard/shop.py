@@ -1,5 +1,9 @@
 """The flows that the dashboard's tests look at."""
 
+from decimal import Decimal
+
+from pydantic import BaseModel
+
 from pgflowq import App, Context, Fail, Input, Retry
 
 app = App()
@@ -84,5 +88,44 @@ long = app.flow("long", queue="unserved")
 for number in range(200):
     earlier = [f"step_{other}" for other in (number - 7, number - 12) if other >= 0]
     long.step(name=f"step_{number}", depends_on=earlier)(lambda: None)
+
+
+class Decision(BaseModel):
+    approved: bool
+    amount: Decimal = Decimal(0)
+
+
+refund = app.flow("refund", queue="default", max_attempts=1)
+refund.wait_for("decision")
+
+
+@refund.step(depends_on=["decision"])
+def repay(decision: Decision):
+    return str(decision.amount)
+
+
+returns = app.flow("returns")
+returns.subflow(refund)
+
+season = app.flow("season")
+season.subflow(returns, over="run")
+
+haggle = app.flow("haggle", queue="default", max_attempts=1)
+haggle.wait_for("offer")
+haggle.step(name="read", depends_on=["offer"])(lambda offer: offer["price"])
+
+lenient = app.flow("lenient")
+lenient.subflow(fragile, when_exhausted="skip")
+
+stocktake = app.flow("stocktake", queue="default")
+stocktake.step(name="shelves")(lambda given: given)
+
+
+@stocktake.map(over="shelves")
+def count(item):
+    if item == "bad":
+        raise Fail("the shelf is missing, " + "and so is the label that would say where " * 3)
+    return item
+
 
 app.workflow("new_year", echo, input={"value": "hello"}, cron="0 0 1 1 *")

@@ -47,8 +47,9 @@ def show(visit: Visit) -> Response:
             "bounds": bounds,
             "totals": totals,
             "buckets": buckets,
-            "flows": read(SQL["flows"], low=ids[0]),
-            "failures": read(SQL["latest_failures"], low=ids[0]),
+            "flows": read(SQL["flows"], low=ids[0], since=bounds[0]),
+            "failed": read(SQL["failures"], low=ids[0], since=bounds[0])[0],
+            "failures": read(SQL["latest_failures"], since=bounds[0]),
             "oldest": read(SQL["oldest_unfinished"]),
         }
     context["workflows"] = saved.list_workflows(visit.database)

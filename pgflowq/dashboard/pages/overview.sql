@@ -43,31 +43,39 @@ from unnest(%(lows)s::uuid[], %(highs)s::uuid[]) with ordinality as bucket (low,
     ) waits
 order by bucket.position;
 
+-- name: failures
+-- Failures count when they happen, however long ago their runs started.
+select count(*) as total, count(*) filter (where run_id < %(low)s) as started_earlier
+from pgflowq.runs
+where status = 'failed' and finished_at >= %(since)s;
+
 -- name: flows
-select flow_name, runs.total, coalesce(other.started, 0) as started,
-    coalesce(other.failed, 0) as failed, coalesce(other.cancelled, 0) as cancelled
+select flow_name, runs.total, coalesce(unfinished.count, 0) as started,
+    coalesce(failures.count, 0) as failed
 from (select distinct flow_name from pgflowq.flow_versions) flow
     cross join lateral (
         select count(*) as total from pgflowq.runs
         where flow_name = flow.flow_name and run_id >= %(low)s
     ) runs
     left join (
-        select flow_name, count(*) filter (where status = 'started') as started,
-            count(*) filter (where status = 'failed') as failed,
-            count(*) filter (where status = 'cancelled') as cancelled
-        from pgflowq.runs
-        where status in ('started', 'failed', 'cancelled') and run_id >= %(low)s
+        select flow_name, count(*) from pgflowq.runs
+        where status = 'started' and run_id >= %(low)s
         group by flow_name
-    ) other using (flow_name)
-where runs.total > 0
+    ) unfinished using (flow_name)
+    left join (
+        select flow_name, count(*) from pgflowq.runs
+        where status = 'failed' and finished_at >= %(since)s
+        group by flow_name
+    ) failures using (flow_name)
+where runs.total > 0 or failures.count > 0
 order by runs.total desc, flow_name
 limit 8;
 
 -- name: latest_failures
 select run_id, flow_name, failed_step, left(error, 200) as error, finished_at
 from pgflowq.runs
-where status = 'failed' and run_id >= %(low)s
-order by run_id desc
+where status = 'failed' and finished_at >= %(since)s
+order by finished_at desc
 limit 8;
 
 -- name: oldest_unfinished

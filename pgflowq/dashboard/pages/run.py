@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,9 +10,11 @@ from starlette.responses import Response
 
 from pgflowq.dashboard import layout
 from pgflowq.dashboard.pages import payloads, step
-from pgflowq.dashboard.visit import Visit
+from pgflowq.dashboard.timeline import Timeline
+from pgflowq.dashboard.visit import Read, Visit
 from pgflowq.db.statements import statements
-from pgflowq.errors import PayloadError, RunNotFound, choices
+from pgflowq.errors import RunNotFound, choices
+from pgflowq.flows.payload import JsonText
 from pgflowq.flows.run import Run
 
 SQL = statements(__file__)
@@ -24,6 +25,7 @@ _PHASES_BY_URGENCY = ["failed", "retrying", "waiting", "started", "queued"]
 
 class _Retry(BaseModel):
     force: bool = False
+    ask_again: bool = False
 
 
 class _Signal(BaseModel):
@@ -40,10 +42,11 @@ def show(visit: Visit) -> Response:
         (run,) = found
         steps = read(SQL["steps"], run_id=run_id, version_id=run.version_id)
         selected = _selected(steps, focus.step or run.failed_step)
-        context = {
+        context: dict[str, Any] = {
             side: payloads.inline(read, payloads.Place(run_id=run.run_id, side=side))
             for side in ("input", "output")
         }
+        context |= _timeline(read, run, steps) | _retry_choices(read, run)
         detail = step.detail(read, run, selected, focus)
     return visit.render(
         "run.html",
@@ -67,18 +70,13 @@ def cancel(visit: Visit) -> Response:
 
 def retry(visit: Visit) -> Response:
     run = _run(visit)
-    run.retry(force=visit.fields(_Retry).force)
+    run.retry(**visit.fields(_Retry).model_dump())
     return visit.redirect(f"/runs/{run.id}", done="retry")
 
 
 def signal(visit: Visit) -> Response:
     run, given = _run(visit), visit.fields(_Signal)
-    try:
-        payload = json.loads(given.payload.strip() or "null")
-    except (ValueError, RecursionError) as error:
-        raise PayloadError(
-            f'The payload is not JSON: {error}. Text needs double quotes, as in "approved".'
-        ) from None
+    payload = JsonText(given.payload.strip() or "null")
     done = "signal" if run.signal(given.step, payload) else "signal-late"
     return visit.redirect(f"/runs/{run.id}", step=given.step, done=done)
 
@@ -87,10 +85,33 @@ def _run(visit: Visit) -> Run[Any]:
     return visit.app.get_run(visit.request.path_params["run_id"])
 
 
+def _timeline(read: Read, run: Any, steps: list[Any]) -> dict[str, Any]:
+    past = read(SQL["past"], run_id=run.run_id) if run.retried_at else []
+    pauses = [(each.since, each.until) for each in past if each.step_name is None]
+    # A failure handler or an uninterruptible step outlasts its run.
+    ends = [each.finished_at or run.now for each in (run, *steps) if each.started_at]
+    return {"timeline": Timeline(run.started_at, max(ends), pauses), "past": past}
+
+
+def _retry_choices(read: Read, run: Any) -> dict[str, Any]:
+    is_stopped = run.status in ("failed", "cancelled")
+    handlers, signals = [], []
+    if is_stopped and not run.root_run_id:
+        handlers = read(SQL["started_failure_handler"], run_id=run.run_id)
+        signals = read(SQL["signals_of_failed_steps"], run_id=run.run_id)
+    return {
+        "is_stopped": is_stopped,
+        "failure_handler": next(iter(handlers), None),
+        "refused_signals": [each.step_name for each in signals if each.is_refused],
+        "doubtful_signals": [each.step_name for each in signals if not each.is_refused],
+    }
+
+
 def _selected(steps: list[Any], name: str | None) -> Any:
     if name is None:
         urgent = (each for phase in _PHASES_BY_URGENCY for each in steps if each.phase == phase)
-        return next(urgent, steps[0])
+        with_failed_items = (each for each in steps if each.failed_items)
+        return next(urgent, None) or next(with_failed_items, steps[0])
     by_name = {each.step_name: each for each in steps}
     if name not in by_name:
         raise HTTPException(404, f'The run has no step "{name}". {choices(name, by_name)}')

@@ -1,11 +1,13 @@
 -- name: run
 select run_id, flow_name, version_id, digest, status, priority, started_at, finished_at,
-    coalesce(finished_at, now()) - started_at as elapsed, now(),
+    retried_at, coalesce(finished_at, now()) - started_at as elapsed, now(),
     failed_step, error, idempotency_key, not_before, workflow_name, scheduled_for,
     environment, release_id, pinned_commit, root_run_id, parent_run_id, parent_task_index,
     (select step_name from pgflowq.steps where step_id = parent_step_id) as parent_step,
-    (select flow_name from pgflowq.steps where step_id = parent_step_id) as parent_flow
-from pgflowq.runs join (select version_id, digest from pgflowq.flow_versions) v using (version_id)
+    (select flow_name from pgflowq.steps where step_id = parent_step_id) as parent_flow,
+    (select flow_name from pgflowq.runs where run_id = r.root_run_id) as root_flow,
+    pgflowq.is_resumed_by_retry(run_id)
+from pgflowq.runs r join (select version_id, digest from pgflowq.flow_versions) v using (version_id)
 where run_id = %(run_id)s;
 
 -- name: steps
@@ -14,7 +16,7 @@ select d.step_id, d.step_name, d.kind, d.depends_on, d.child_version_id is not n
     coalesce(s.status, 'created') as status, s.skip_reason, left(s.error, 200) as error,
     case
         when s.status is distinct from 'started' then coalesce(s.status, 'created')
-        when d.kind = 'wait' then 'waiting'
+        when d.kind = 'wait' or subflows.waits is not null then 'waiting'
         when d.kind = 'map' or t.status is distinct from 'queued' then 'started'
         when t.attempts > 0 then 'retrying'
         else 'queued'
@@ -26,7 +28,8 @@ select d.step_id, d.step_name, d.kind, d.depends_on, d.child_version_id is not n
         when d.kind <> 'map' and t.task_index is not null
         then coalesce(t.started_at, s.finished_at, now())
         else s.started_at
-    end as working_since
+    end as working_since,
+    items.*, subflows.waits as subflow_waits
 from pgflowq.steps d
     left join pgflowq.step_states s on s.run_id = %(run_id)s and s.step_id = d.step_id
     left join lateral (
@@ -34,5 +37,73 @@ from pgflowq.steps d
         where run_id = %(run_id)s and step_id = d.step_id and task_index = 0
         offset 0
     ) t on true
+    cross join lateral (
+        select count(*) filter (where status = 'failed') as failed_items,
+            count(*) filter (where status = 'skipped') as skipped_items,
+            min(task_index) filter (where status = 'failed') as first_failed_item,
+            min(task_index) filter (where status = 'failed' and error = s.error) as fatal_item
+        from pgflowq.step_tasks
+        where d.kind = 'map' and run_id = %(run_id)s and step_id = d.step_id
+    ) items
+    -- The first few signals that its subflows, at any depth, wait for. The limits on the runs that
+    -- are looked at keep a wide map of subflows cheap.
+    cross join lateral (
+        with recursive descendant (run_id, version_id) as (
+            (
+                select child_run_id, d.child_version_id from pgflowq.step_tasks
+                where d.child_version_id is not null and s.status = 'started'
+                    and run_id = %(run_id)s and step_id = d.step_id and status = 'started'
+                limit 100
+            ) union all
+            select task.child_run_id, step.child_version_id
+            from descendant parent join pgflowq.steps step using (version_id), lateral (
+                select child_run_id from pgflowq.step_tasks
+                where run_id = parent.run_id and step_id = step.step_id and status = 'started'
+                limit 100
+            ) task
+            where step.child_version_id is not null
+        )
+        select jsonb_agg(wait) as waits from (
+            select state.*
+            from (select * from descendant limit 1000) child
+                join pgflowq.steps step using (version_id), lateral (
+                    select run_id, flow_name, step_name from pgflowq.step_states
+                    where run_id = child.run_id and step_id = step.step_id and status = 'started'
+                    limit 1
+                ) state
+            where step.kind = 'wait'
+            limit 5
+        ) wait
+    ) subflows
 where d.version_id = %(version_id)s
 order by d.position;
+
+-- name: past
+-- What retries have replaced: each earlier try of a step and, with no step, each time that the run
+-- stood still until a retry.
+select step_name, since, until, ending
+from (
+    select step_name, status, happened_at as since,
+        lead(happened_at) over later as until, lead(status) over later as ending,
+        lead(event_id, 2) over later as next_try
+    from pgflowq.events
+    where run_id = %(run_id)s
+    window later as (partition by step_name order by event_id)
+) stretch
+where case
+    when step_name is null then ending = 'started'
+    else status = 'started' and next_try is not null
+end
+order by since desc
+limit 1000;
+
+-- name: started_failure_handler
+-- A subflow's counts too, as it does for pgflowq.retry_run.
+select d.flow_name, d.step_name
+from pgflowq.runs r join pgflowq.steps d using (version_id)
+where (r.run_id = %(run_id)s or r.root_run_id = %(run_id)s) and d.kind = 'failure'
+    and exists (select from pgflowq.step_states where run_id = r.run_id and step_id = d.step_id)
+limit 1;
+
+-- name: signals_of_failed_steps
+select distinct step_name, is_refused from pgflowq.signals_of_failed_steps(%(run_id)s) order by 1;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import typing
 import uuid
 from datetime import UTC, datetime
@@ -13,11 +14,14 @@ from starlette.responses import Response
 from pgflowq.dashboard.run_ids import first_id_at
 from pgflowq.dashboard.visit import Visit
 from pgflowq.db.statements import statements
+from pgflowq.errors import RunNotFound
 from pgflowq.flows.states import RunStatus
 
 SQL = statements(__file__)
 
 _PAGE_SIZE = 50
+# The end of an id, as the pages print it.
+_SHORT_ID = re.compile(r"(?:…|\.\.\.)?([0-9a-f]{8,12})")
 
 
 def _in_utc(moment: datetime) -> datetime:
@@ -33,20 +37,23 @@ class _Filter(BaseModel):
     workflow: str | None = None
     since: Annotated[datetime, AfterValidator(_in_utc)] | None = None
     until: Annotated[datetime, AfterValidator(_in_utc)] | None = None
+    failed_since: Annotated[datetime, AfterValidator(_in_utc)] | None = None
     before: uuid.UUID | None = None
     id: str | None = None
 
 
 def show(visit: Visit) -> Response:
     chosen = visit.fields(_Filter)
-    if chosen.id:
-        return visit.redirect(f"/runs/{visit.app.get_run(chosen.id).id}")
+    ids = _ids_meant_by(visit, chosen.id) if chosen.id else None
+    if ids and len(ids) == 1:
+        return visit.redirect(f"/runs/{ids[0]}")
     ends = [chosen.before, chosen.until and first_id_at(chosen.until)]
     with visit.snapshot() as read:
         (names,) = read(SQL["names"])
         runs = read(
             SQL["page"],
-            **chosen.model_dump(include={"flow", "status", "workflow"}),
+            **chosen.model_dump(include={"flow", "status", "workflow", "failed_since"}),
+            ids=ids,
             low=chosen.since and first_id_at(chosen.since),
             high=min(filter(None, ends), default=None),
             limit=_PAGE_SIZE + 1,
@@ -62,3 +69,14 @@ def show(visit: Visit) -> Response:
             "statuses": typing.get_args(RunStatus),
         },
     )
+
+
+def _ids_meant_by(visit: Visit, typed: str) -> list[str]:
+    """The run with this id, or the runs whose ids end so. Raises RunNotFound."""
+    if not (short := _SHORT_ID.fullmatch(typed.strip().lower())):
+        return [visit.app.get_run(typed).id]
+    with visit.snapshot() as read:
+        found = read(SQL["ids_ending_with"], ending=short[1], limit=_PAGE_SIZE)
+    if not found:
+        raise RunNotFound(f"No run has an id that ends in {short[1]}. It may have been pruned.")
+    return [str(run.run_id) for run in found]

@@ -5,20 +5,31 @@ select r.*, (
 ) as total_steps, (
     select count(*) from pgflowq.step_states s join pgflowq.steps d using (step_id)
     where s.run_id = r.run_id and s.status in ('completed', 'skipped') and d.kind <> 'failure'
-) as done_steps
+) as done_steps, r.status = 'completed' and exists (
+    select from pgflowq.failed_attempts join pgflowq.step_tasks t using (run_id, step_id, task_index)
+    where run_id = r.run_id and t.status = 'failed' and t.input is not null
+) as has_failed_items
 from (
     select run_id, flow_name, version_id, status, workflow_name, parent_run_id, failed_step,
-        left(error, 200) as error, started_at, coalesce(finished_at, now()) - started_at as elapsed
+        left(error, 200) as error, started_at, retried_at,
+        coalesce(finished_at, now()) - started_at as elapsed
     from pgflowq.runs
     where (%(flow)s::text is null or flow_name = %(flow)s)
         and (%(status)s::text is null or status = %(status)s)
         and (%(workflow)s::text is null or workflow_name = %(workflow)s)
         and (%(low)s::uuid is null or run_id >= %(low)s)
         and (%(high)s::uuid is null or run_id < %(high)s)
+        and (%(failed_since)s::timestamptz is null
+            or status = 'failed' and finished_at >= %(failed_since)s)
+        and (%(ids)s::uuid[] is null or run_id = any (%(ids)s))
     order by run_id desc
     limit %(limit)s
 ) r
 order by run_id desc;
+
+-- name: ids_ending_with
+-- This reads the whole primary key. An index for it would cost every start more than it saves here.
+select run_id from pgflowq.runs where run_id::text like '%%' || %(ending)s limit %(limit)s;
 
 -- name: names
 -- Hops from one workflow's name to the next in the index. That finds removed workflows too.

@@ -31,6 +31,10 @@ class Focus(BaseModel):
 def detail(read: Read, run: Any, step: Any, focus: Focus) -> dict[str, Any]:
     key = {"run_id": run.run_id, "step_id": step.step_id}
     (state,) = read(SQL["step"], **key, pinned_commit=run.pinned_commit)
+    if focus.task is None and focus.start is None and focus.only is None:
+        # A map opens on the item that most needs a look.
+        item = step.first_failed_item if step.fatal_item is None else step.fatal_item
+        focus = focus.model_copy(update={"task": item})
     index = focus.task if step.kind == "map" else 0
 
     def payload(side: Any, task: int | None = None) -> payloads.Preview | None:

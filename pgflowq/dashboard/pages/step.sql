@@ -5,9 +5,8 @@ select d.queue_name, d.max_attempts, d.timeout, d.limit_name,
     s.error, s.traceback, s.expires_at, s.cascades,
     (select paused from pgflowq.queues where queue_name = d.queue_name) as is_paused,
     exists (
-        select from pgflowq.workers w
-        where w.status = 'running' and w.expires_at > now()
-            and d.step_id = any (w.step_ids) and d.queue_name = any (w.queues)
+        select from pgflowq.serving_workers w
+        where d.step_id = any (w.step_ids) and d.queue_name = any (w.queues)
             and case when %(pinned_commit)s::text is null
                 then not w.pinned_only else w.git_commit = %(pinned_commit)s
             end
