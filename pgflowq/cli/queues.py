@@ -12,7 +12,12 @@ from pgflowq.cli.output import console, print_json, print_table, say, shortened,
 from pgflowq.db.database import Database
 from pgflowq.flows.payload import JsonText
 from pgflowq.operations.queues import face_of, list_queues, pause_queue, purge_queue, resume_queue
-from pgflowq.operations.set_aside import discard_set_aside, list_set_aside, replay_set_aside
+from pgflowq.operations.set_aside import (
+    SetAside,
+    discard_set_aside,
+    list_set_aside,
+    replay_set_aside,
+)
 from pgflowq.operations.wording import counted
 
 _ID = click.IntRange(1, 2**63 - 1)
@@ -53,6 +58,8 @@ def list_(database: Database, as_json: bool) -> None:
 def pause(database: Database, queue: str) -> None:
     """Stop workers from taking more. What they hold is finished, and starts still queue."""
     say(f'"{queue}" ', "is paused." if pause_queue(database, queue) else "was paused already.")
+    if face_of(database, queue) == "celery":
+        say("Tasks that Celery workers have prefetched will still start.")
 
 
 @queues.command()
@@ -106,11 +113,8 @@ def set_aside(
     if as_json:
         print_json([m._asdict() | {"body": m.body and JsonText(m.body)} for m in found])
         return
-    rows = [
-        (m.set_aside_id, m.queue_name, m.set_aside_at, m.reason, m.body and shortened(m.body, 60))
-        for m in found
-    ]
-    print_table(["Id", "Queue", "When", "Reason", "Body"], rows, empty="Nothing is set aside.")
+    rows = [(m.set_aside_id, m.queue_name, m.set_aside_at, m.reason, _gist(m)) for m in found]
+    print_table(["Id", "Queue", "When", "Reason", "Message"], rows, empty="Nothing is set aside.")
 
 
 @queues.command()
@@ -132,6 +136,13 @@ def discard(database: Database, queue: str, ids: tuple[int, ...], yes: bool) -> 
     face_of(database, queue)
     _confirm(yes or bool(ids), f"Delete every message that {queue!r} has set aside?")
     say(f"Discarded {counted(discard_set_aside(database, queue, ids or None), 'message')}.")
+
+
+def _gist(message: SetAside) -> str | None:
+    """A Celery task as Celery's logs name it, or else the start of the body."""
+    if message.task:
+        return f"{shortened(message.task, 60)}[{shortened(message.task_id or '', 40)}]"
+    return message.body and shortened(message.body, 60)
 
 
 def _confirm(yes: bool, question: str) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import secrets
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
@@ -19,6 +21,13 @@ SESSION_SECONDS = 7 * 24 * 3600
 _SHORTEST_TOKEN = 16
 
 
+class Session(NamedTuple):
+    """One sign-in. Its id is no secret: a cookie also has the id's signature."""
+
+    id: str
+    expires_at: int
+
+
 class Access:
     def __init__(
         self, token: str | None, allowed_hosts: Iterable[str], behind_login: bool, read_only: bool
@@ -27,6 +36,7 @@ class Access:
         self._token = None if token is None else token.strip().encode()
         self._hosts = {"localhost", *map(_host_name, names)}
         self._local_only = token is None and not behind_login
+        self._ended_sessions: set[Session] = set()
         self.read_only = read_only
         if self._token is not None and len(self._token) < _SHORTEST_TOKEN:
             raise ConfigurationError(
@@ -62,24 +72,35 @@ class Access:
         if request.method == "POST" and not (_is_same_site(request) or self._has_bearer(request)):
             raise HTTPException(403, "Actions are taken only from the dashboard's own pages.")
 
-    def is_signed_in(self, request: Request) -> bool:
-        if self._token is None or self._has_bearer(request):
-            return True
-        session = request.cookies.get(SESSION_COOKIE, "")
-        expiry = session.partition(".")[0]
-        is_ours = hmac.compare_digest(session.encode(), self._session_until(expiry).encode())
-        return is_ours and int(expiry) > time.time()
+    def needs_session(self, request: Request) -> bool:
+        return self._token is not None and not self._has_bearer(request)
+
+    def session_of(self, request: Request) -> Session | None:
+        """The session in the request's cookie, unless it is forged, expired or was ended here."""
+        cookie = request.cookies.get(SESSION_COOKIE, "")
+        session_id = cookie.rpartition(".")[0]
+        if not (self._token and hmac.compare_digest(cookie.encode(), self._signed(session_id))):
+            return None
+        session = Session(session_id, int(session_id.partition(".")[0]))
+        is_over = session.expires_at <= time.time() or session in self._ended_sessions
+        return None if is_over else session
+
+    def end_session(self, session: Session) -> None:
+        """Refuse a session in this process from now on."""
+        self._ended_sessions.add(session)
 
     def is_token(self, given: str) -> bool:
         return self._token is not None and hmac.compare_digest(given.strip().encode(), self._token)
 
     def new_session(self) -> str:
         """A cookie's value. It does not reveal the token, and ends when the token changes."""
-        return self._session_until(str(int(time.time()) + SESSION_SECONDS))
+        expires_at = int(time.time()) + SESSION_SECONDS
+        return self._signed(f"{expires_at}.{secrets.token_hex(16)}").decode()
 
-    def _session_until(self, expiry: str) -> str:
+    def _signed(self, session_id: str) -> bytes:
         assert self._token is not None
-        return f"{expiry}.{hmac.digest(self._token, expiry.encode(), 'sha256').hex()}"
+        signature = hmac.digest(self._token, session_id.encode(), "sha256")
+        return f"{session_id}.{signature.hex()}".encode()
 
     def _has_bearer(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -30,7 +31,7 @@ from pgflowq.dashboard.pages import (
     workers,
     workflows,
 )
-from pgflowq.dashboard.visit import Visit
+from pgflowq.dashboard.visit import PATIENCE_SECONDS, Visit
 from pgflowq.db.url import DatabaseUrl
 from pgflowq.flows.app import App
 
@@ -48,6 +49,10 @@ _PAGES: dict[str, Page] = {
     "/workflows": workflows.show,
     "/workflows/firings": workflows.show_one,
     "/releases": workflows.show_releases,
+    "/ping": lambda visit: Response(status_code=204),
+    # Whoever is not signed in gets the form, here as on every page.
+    "/sign-in": sessions.go_home,
+    "/sign-out": sessions.go_home,
 }
 _ACTIONS: dict[str, Page] = {
     "/runs/{run_id}/cancel": run.cancel,
@@ -56,6 +61,7 @@ _ACTIONS: dict[str, Page] = {
     "/queues/pause": queues.pause,
     "/queues/resume": queues.resume,
     "/queues/replay": queues.replay,
+    "/queues/discard": queues.discard,
     "/workflows/run": workflows.run_now,
     "/workflows/pause": workflows.pause,
     "/workflows/resume": workflows.resume,
@@ -80,7 +86,6 @@ _STATUS_BY_ERROR: dict[type[Exception], int] = {
     errors.RunStateError: 409,
 }
 _LARGEST_FORM_BYTES = 1_000_000
-_PATIENCE_SECONDS = 0.5
 
 
 def create_app(
@@ -122,31 +127,44 @@ class _Dashboard:
         async def endpoint(request: Request) -> Response:
             visit = Visit(request, self._app, self._access)
             self._access.check_origin(request)
-            if path not in _SESSION_ACTIONS and not self._access.is_signed_in(request):
-                response = sessions.ask_for_token(visit)
-            elif path in _ACTIONS and self._access.read_only:
-                raise HTTPException(403, "This dashboard is read-only.")
-            elif method == "POST":
+            if method == "POST":
                 visit.form = await _read_form(request)
-                response = await run_in_threadpool(page, visit)
-            else:
-                # A page, unlike an action, may be tried again on a fresh connection.
-                response = await run_in_threadpool(
-                    visit.database.persist, lambda: page(visit), _PATIENCE_SECONDS
-                )
+            is_open_to_all = method == "POST" and path in _SESSION_ACTIONS
+            serve = page if is_open_to_all else partial(self._serve, page)
+            response = await run_in_threadpool(serve, visit)
             response.headers.update(_HEADERS)
             return response
 
         return Route(path, endpoint, methods=[method])
 
+    def _serve(self, page: Page, visit: Visit) -> Response:
+        is_action = visit.request.method == "POST"
+        if not sessions.is_signed_in(visit):
+            return sessions.ask_for_token(visit)
+        if is_action and self._access.read_only:
+            raise HTTPException(403, "This dashboard is read-only.")
+        visit.check_database()
+        if is_action:
+            return page(visit)
+        # A page, unlike an action, may be tried again on a fresh connection.
+        return visit.database.persist(lambda: page(visit), PATIENCE_SECONDS)
+
     def explain(self, request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
+        cause = None
+        if isinstance(error, errors.DatabaseUnavailable):
+            status, message, cause = 503, "The database is unavailable.", str(error)
+        elif isinstance(error, HTTPException):
             status, message = error.status_code, error.detail
         elif isinstance(error, psycopg.errors.QueryCanceled):
             status, message = 503, "The database took too long. Choose a shorter span of time."
         else:
             status, message = _STATUS_BY_ERROR.get(type(error), 503), str(error)
-        context = {"title": HTTPStatus(status).phrase, "message": message}
+        context = {
+            "title": HTTPStatus(status).phrase,
+            "message": message,
+            "cause": cause,
+            "awaits_database": cause is not None and request.method == "GET",
+        }
         response = Visit(request, self._app, self._access).render("error.html", context, status)
         response.headers.update(_HEADERS)
         return response

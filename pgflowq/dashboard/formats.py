@@ -60,7 +60,7 @@ def shorten(text: str, longest: int) -> str:
 
 def with_code(text: str) -> Markup:
     """Show what stands between backticks as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def nonzero(row: object, fields: list[str]) -> list[str]:

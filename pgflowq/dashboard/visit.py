@@ -26,6 +26,9 @@ Read = Callable[..., list[Any]]
 
 SQL = statements(__file__)
 
+PATIENCE_SECONDS = 0.5
+"""Long enough to replace a stale connection. A visitor is told of anything worse."""
+
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("pgflowq.dashboard"),
     autoescape=True,
@@ -46,6 +49,10 @@ class Visit:
     @property
     def database(self) -> Database:
         return self.app._client.database
+
+    def check_database(self) -> None:
+        """Raise DatabaseUnavailable now, where a page's own statements would wait an outage out."""
+        self.database.fetch(SQL["ping"], patience=PATIENCE_SECONDS)
 
     def fields(self, model: type[Fields]) -> Fields:
         """The request's path, query and form fields. An empty one counts as missing."""

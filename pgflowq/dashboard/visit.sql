@@ -5,3 +5,6 @@ set transaction isolation level repeatable read, read only;
 set local statement_timeout = '15s';
 set local enable_seqscan = off;
 set local jit = off;
+
+-- name: ping
+select 1;

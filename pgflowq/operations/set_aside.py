@@ -19,12 +19,18 @@ _BATCH = 500
 
 class SetAside(NamedTuple):
     set_aside_id: int
+    """The number by which the commands and the dashboard know it."""
     queue_name: str
     message_id: int
     reason: str
     set_aside_at: datetime
     body: str | None
     """Its JSON text, up to the length asked for."""
+    task: str | None
+    """This and the rest are from a Celery message's headers, which a long body would crowd out."""
+    task_id: str | None
+    args: str | None
+    kwargs: str | None
 
 
 def list_set_aside(
@@ -42,24 +48,36 @@ def list_set_aside(
     return list(map(SetAside._make, database.fetch(SQL["list"], params)))
 
 
-def replay_set_aside(database: Database, queue: str, ids: Collection[int] | None = None) -> int:
-    """Send a Celery queue's set-aside messages again, all or those given, and count them."""
+def replay_set_aside(
+    database: Database, queue: str, ids: Collection[int] | None = None, *, up_to: int | None = None
+) -> int:
+    """Send a Celery queue's set-aside messages again, all or those given, and count them.
+
+    Those with an id above `up_to` stay.
+    """
     if face_of(database, queue) == "flows":
         raise QueueError(
             f'Queue "{queue}" belongs to flows, where a message is set aside only if it has no '
             "task, so it would be set aside again. Discard it. To repeat a run, retry the run."
         )
     ensure_queue(database, queue, "celery")
-    return _take(database, queue, ids, replay=True)
+    return _take(database, queue, ids, up_to, replay=True)
 
 
-def discard_set_aside(database: Database, queue: str, ids: Collection[int] | None = None) -> int:
-    """Delete a queue's set-aside messages, all or those given, and count them."""
+def discard_set_aside(
+    database: Database, queue: str, ids: Collection[int] | None = None, *, up_to: int | None = None
+) -> int:
+    """Delete a queue's set-aside messages, all or those given, and count them.
+
+    Those with an id above `up_to` stay.
+    """
     face_of(database, queue)
-    return _take(database, queue, ids, replay=False)
+    return _take(database, queue, ids, up_to, replay=False)
 
 
-def _take(database: Database, queue: str, ids: Collection[int] | None, replay: bool) -> int:
+def _take(
+    database: Database, queue: str, ids: Collection[int] | None, up_to: int | None, replay: bool
+) -> int:
     wanted = None if ids is None else list(ids)
     # What is set aside anew while this goes on lies above the newest id, and stays.
     ((newest, missing),) = database.fetch(SQL["survey"], {"queue": queue, "ids": wanted})
@@ -68,6 +86,7 @@ def _take(database: Database, queue: str, ids: Collection[int] | None, replay: b
             f'Queue "{queue}" has no set-aside message {", ".join(map(str, missing))}, '
             "so nothing was changed. `pgflowq queues set-aside` lists them."
         )
+    newest = newest if up_to is None else up_to
     total = 0
     while taken := database.fetch(SQL["take"], [queue, wanted, newest, replay, _BATCH])[0][0]:
         total += taken

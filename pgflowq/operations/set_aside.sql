@@ -1,13 +1,18 @@
 -- name: list
 select set_aside_id, queue_name, message_id, reason, set_aside_at,
-    left(body::text, %(length)s::integer)
+    left(body::text, %(length)s::integer),
+    left(celery.headers ->> 'task', 1024), left(celery.headers ->> 'id', 1024),
+    left(celery.headers ->> 'argsrepr', 1024), left(celery.headers ->> 'kwargsrepr', 1024)
 from (
     select * from pgflowq.set_aside
     where (%(queue)s::text is null or queue_name = %(queue)s)
         and (%(before)s::bigint is null or set_aside_id < %(before)s)
     order by set_aside_id desc
     limit %(limit)s
-) page;
+) page,
+    -- The offset has a large body unpacked once for all four.
+    lateral (select body -> 'headers' offset 0) celery (headers)
+order by set_aside_id desc;
 
 -- name: survey
 select (select max(set_aside_id) from pgflowq.set_aside where queue_name = %(queue)s), array(

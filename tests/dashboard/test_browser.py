@@ -1,74 +1,17 @@
 """The dashboard in a headless Chromium, mounted under a prefix."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 
-from pgflowq.dashboard import create_app
 from tests.dashboard import shop
 from tests.dashboard.serving import served
-from tests.support.programs import require_program
 
 pytestmark = pytest.mark.usefixtures("worker")
 
-# Chromium otherwise calls home as it starts.
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = """</pre></title>"'><img src=x onerror="document.title='ran'"><script>alert(1)</script>"""
-TOKEN = "a-token-of-some-length"
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def home(module_url):
-    with served(Starlette(routes=[Mount("/jobs", create_app(module_url, token=TOKEN))])) as client:
-        yield f"{client.base_url}/jobs"
-
-
-@pytest.fixture(scope="module")
-def signed_in_page(home):
-    chromium = require_program("chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(reduced_motion="reduce")
-        page.set_default_timeout(60_000)
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto(f"{home}/workers")
-        page.get_by_label("Token").fill(TOKEN)
-        page.keyboard.press("Enter")
-        expect(page.locator("h1")).to_have_text("Workers")
-        yield page
-        browser.close()
-
-
-@pytest.fixture
-def page(signed_in_page):
-    """Fails its test on a script's error, or on anything that the security policy blocks."""
-    page, complaints = signed_in_page, []
-
-    def note(message):
-        if "Content Security Policy" in message.text:
-            complaints.append(message.text)
-
-    def note_error(error):
-        complaints.append(error)
-
-    page.set_viewport_size({"width": 1280, "height": 800})
-    page.on("console", note)
-    page.on("pageerror", note_error)
-    yield page
-    page.remove_listener("console", note)
-    page.remove_listener("pageerror", note_error)
-    assert complaints == []
 
 
 def node(page, step):

@@ -61,8 +61,8 @@ def test_a_celery_queue_is_paused_resumed_and_replayed(client, database, sql):
     assert not figures().paused
 
     left = words(client.post("/queues/replay", data={"queue": ODD_QUEUE, "id": 2}))
-    assert re.findall(r"Message (\d+)", left) == ["9007199254740995", "9007199254740993"]
-    assert '<i>unreadable {"n": 1}' in left
+    assert re.findall(r"Message (\d+)", left) == ["3", "1"]
+    assert '<i>unreadable Stored message {"n": 1}' in left
     assert "Nothing is set aside" in words(client.post("/queues/replay", data={"queue": ODD_QUEUE}))
     assert (figures().depth, figures().set_aside) == (3, 0)
 

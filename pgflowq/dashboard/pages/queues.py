@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -10,6 +11,7 @@ from starlette.responses import Response
 from pgflowq.dashboard.visit import Visit
 from pgflowq.operations import queues, set_aside, workers
 from pgflowq.operations.doctor.work import findings_by_queue
+from pgflowq.operations.wording import counted
 
 _PAGE_SIZE = 25
 _BODY_CHARACTERS = 2000
@@ -25,8 +27,11 @@ class _SetAsidePage(_Queue):
     before: _SetAsideId | None = None
 
 
-class _Replay(_Queue):
+class _Messages(_Queue):
+    """One set-aside message, or else all, up to the newest that the page showed."""
+
     id: _SetAsideId | None = None
+    up_to: _SetAsideId | None = None
 
 
 def show(visit: Visit) -> Response:
@@ -66,18 +71,30 @@ def show_set_aside(visit: Visit) -> Response:
 
 
 def pause(visit: Visit) -> Response:
-    queues.pause_queue(visit.database, visit.fields(_Queue).queue)
-    return visit.redirect("/queues", done="pause-queue")
+    name = visit.fields(_Queue).queue
+    queues.pause_queue(visit.database, name)
+    is_celery = queues.face_of(visit.database, name) == "celery"
+    done = "pause-celery-queue" if is_celery else "pause-queue"
+    return visit.redirect("/queues", done=done, target=name)
 
 
 def resume(visit: Visit) -> Response:
-    queues.resume_queue(visit.database, visit.fields(_Queue).queue)
-    return visit.redirect("/queues", done="resume-queue")
+    name = visit.fields(_Queue).queue
+    queues.resume_queue(visit.database, name)
+    return visit.redirect("/queues", done="resume-queue", target=name)
 
 
 def replay(visit: Visit) -> Response:
-    given = visit.fields(_Replay)
-    set_aside.replay_set_aside(
-        visit.database, given.queue, None if given.id is None else [given.id]
-    )
-    return visit.redirect("/queues/set-aside", queue=given.queue, done="replay")
+    return _take(visit, set_aside.replay_set_aside, done="replay")
+
+
+def discard(visit: Visit) -> Response:
+    return _take(visit, set_aside.discard_set_aside, done="discard")
+
+
+def _take(visit: Visit, take: Callable[..., int], done: str) -> Response:
+    given = visit.fields(_Messages)
+    ids = None if given.id is None else [given.id]
+    count = take(visit.database, given.queue, ids, up_to=given.up_to)
+    target = f"message {given.id}" if ids and count else counted(count, "message")
+    return visit.redirect("/queues/set-aside", queue=given.queue, done=done, target=target)

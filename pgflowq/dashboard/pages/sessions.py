@@ -5,14 +5,38 @@ from __future__ import annotations
 from starlette.responses import RedirectResponse, Response
 
 from pgflowq.dashboard.access import SESSION_COOKIE, SESSION_SECONDS
-from pgflowq.dashboard.visit import Visit
+from pgflowq.dashboard.visit import PATIENCE_SECONDS, Visit
+from pgflowq.db.statements import statements
+from pgflowq.errors import PgflowqError
+
+SQL = statements(__file__)
+
+_NOT_RECORDED = (
+    "You are signed out, but the database did not record it. A copy of your cookie would still "
+    "work in another dashboard process, or after a restart. Changing the token ends every session."
+)
 
 
-def ask_for_token(visit: Visit, was_wrong: bool = False) -> Response:
-    """The form is shown at the address that was asked for, and leads back to it."""
+def is_signed_in(visit: Visit) -> bool:
+    if not visit.access.needs_session(visit.request):
+        return True
+    session = visit.access.session_of(visit.request)
+    if session is None:
+        return False
+    ((has_ended,),) = visit.database.fetch(SQL["has_ended"], [session.id], PATIENCE_SECONDS)
+    return not has_ended
+
+
+def go_home(visit: Visit) -> Response:
+    return visit.redirect("/")
+
+
+def ask_for_token(visit: Visit, problem: str | None = None) -> Response:
+    """The form is shown at the address that was asked for, and leads back to it if it is a page."""
     address = visit.request.url
     asked_for = f"{address.path}?{address.query}".rstrip("?")
-    context = {"was_wrong": was_wrong, "next": visit.form.get("next", asked_for)}
+    destination = visit.form.get("next", "") if visit.request.method == "POST" else asked_for
+    context = {"problem": problem, "next": destination}
     response = visit.render("sign_in.html", context, 401)
     response.headers["www-authenticate"] = "Bearer"
     return response
@@ -20,7 +44,7 @@ def ask_for_token(visit: Visit, was_wrong: bool = False) -> Response:
 
 def sign_in(visit: Visit) -> Response:
     if not visit.access.is_token(visit.form.get("token", "")):
-        return ask_for_token(visit, was_wrong=True)
+        return ask_for_token(visit, "That is not the token.")
     home, destination = visit.url("/"), visit.form.get("next", "")
     is_our_page = destination.startswith(home) and destination[len(home) :][:1].isalpha()
     response = RedirectResponse(destination if is_our_page else home, 303)
@@ -37,6 +61,12 @@ def sign_in(visit: Visit) -> Response:
 
 
 def sign_out(visit: Visit) -> Response:
-    response = visit.redirect("/")
+    response = go_home(visit)
+    if session := visit.access.session_of(visit.request):
+        try:
+            visit.database.fetch(SQL["end"], session, PATIENCE_SECONDS)
+        except PgflowqError as error:
+            visit.access.end_session(session)
+            response = ask_for_token(visit, f"{_NOT_RECORDED} The cause: {error}")
     response.delete_cookie(SESSION_COOKIE, path=visit.url("/"))
     return response

@@ -37,10 +37,12 @@ def run_now(visit: Visit) -> Response:
 
 
 def pause(visit: Visit) -> Response:
-    saved.pause(visit.database, visit.fields(_Workflow).workflow)
-    return visit.redirect("/workflows", done="pause-workflow")
+    name = visit.fields(_Workflow).workflow
+    saved.pause(visit.database, name)
+    return visit.redirect("/workflows", done="pause-workflow", target=name)
 
 
 def resume(visit: Visit) -> Response:
-    saved.resume(visit.database, visit.fields(_Workflow).workflow)
-    return visit.redirect("/workflows", done="resume-workflow")
+    name = visit.fields(_Workflow).workflow
+    saved.resume(visit.database, name)
+    return visit.redirect("/workflows", done="resume-workflow", target=name)

@@ -1,53 +1,66 @@
 // Keeps a page fresh, and follows its links and buttons without losing the reader's place.
 // The server draws everything, and every page works without this.
 import { fitGraph, showSelectedStep } from "./graph.js";
+import { isInOutage, noteRefreshed, noteRefreshTrouble, watchForOutages } from "./health.js";
 import { morph } from "./morph.js";
+import { load } from "./requests.js";
+
+const LATE_AFTER_MS = 3000;
 
 const main = document.querySelector("main");
 const notice = document.getElementById("notice");
-const stale = document.getElementById("stale");
 let latestRequest = 0;
+let lastTwoTook = [0, 0];
 let refreshTimer;
 let noticeTimer;
-
-async function load(url, options) {
-  const response = await fetch(url, options);
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!response.ok) {
-    throw new Error(page.getElementById("problem")?.textContent ?? response.statusText);
-  }
-  return { page, url: response.url };
-}
 
 // Brings the page up to date with its address, unless a later request overtakes this one.
 async function update() {
   const request = ++latestRequest;
+  const isLatest = () => request === latestRequest;
   const began = performance.now();
   clearTimeout(refreshTimer);
+  const lateTimer = setTimeout(
+    () => isLatest() && noteRefreshTrouble("The update of this page is taking long."),
+    LATE_AFTER_MS + usualLoadTime(),
+  );
   try {
     const { page } = await load(location.href);
-    if (request !== latestRequest) return;
+    if (!isLatest()) return;
     morph(main, page.querySelector("main"));
     document.title = page.title;
-    stale.hidden = true;
+    noteRefreshed();
     includePreviews();
+  } catch (error) {
+    if (isLatest()) noteRefreshTrouble(error.message);
   } finally {
-    if (request === latestRequest) scheduleRefresh(performance.now() - began);
+    clearTimeout(lateTimer);
+    if (isLatest()) {
+      lastTwoTook = [lastTwoTook[1], performance.now() - began];
+      scheduleRefresh();
+    }
   }
 }
 
+// One slow answer may be an accident, and must not hold the page up for long.
+function usualLoadTime() {
+  return Math.min(...lastTwoTook);
+}
+
 // A slow page is asked for less often, so an open tab never takes much of the database's time.
-function scheduleRefresh(lastTook = 0) {
+function scheduleRefresh() {
   const interval = main.dataset.refresh * 1000;
-  if (interval) refreshTimer = setTimeout(refresh, Math.max(interval, 5 * lastTook));
+  if (interval) refreshTimer = setTimeout(refresh, Math.max(interval, 5 * usualLoadTime()));
 }
 
 function refresh() {
-  if (document.hidden) return scheduleRefresh();
-  update().catch((error) => {
-    stale.hidden = false;
-    stale.title = error.message;
-  });
+  if (document.hidden || isInOutage()) scheduleRefresh();
+  else update();
+}
+
+function recover() {
+  lastTwoTook = [0, 0];
+  update();
 }
 
 function includePreviews() {
@@ -74,6 +87,7 @@ function complain(error) {
 function withoutNotice(address) {
   const url = new URL(address);
   url.searchParams.delete("done");
+  url.searchParams.delete("target");
   return url;
 }
 
@@ -86,6 +100,9 @@ async function submit(form, button) {
     history.replaceState(null, "", withoutNotice(url));
     say(page.getElementById("notice").textContent);
     await update();
+  } catch (error) {
+    const doubt = error.status ? "" : " Check whether the action was taken before you repeat it.";
+    say(error.message + doubt, true);
   } finally {
     button.disabled = false;
   }
@@ -96,7 +113,12 @@ main.addEventListener("click", (event) => {
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
   history.pushState(null, "", link.getAttribute("href"));
-  update().then(showSelectedStep, complain);
+  update().then(showSelectedStep);
+});
+
+// By the second click of a double click, another button may have taken the place of the first.
+main.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
 });
 
 main.addEventListener("submit", (event) => {
@@ -104,7 +126,7 @@ main.addEventListener("submit", (event) => {
   if (form.method !== "post" || "plain" in form.dataset) return;
   event.preventDefault();
   if (!form.dataset.confirm || confirm(form.dataset.confirm)) {
-    submit(form, event.submitter).catch(complain);
+    submit(form, event.submitter);
   }
 });
 
@@ -116,7 +138,20 @@ main.addEventListener("input", (event) => {
   history.replaceState(null, "", url);
 });
 
-addEventListener("popstate", () => update().then(showSelectedStep, complain));
+addEventListener("popstate", () => update().then(showSelectedStep));
+
+// After Back, a browser fills a filter with what was chosen last, which is the next page's choice.
+const filters = main.querySelectorAll("form:not([method=post])");
+for (const form of filters) form.autocomplete = "off";
+addEventListener("pageshow", (event) => {
+  if (!event.persisted) return;
+  for (const form of filters) form.reset();
+  update();
+});
+
+const health = document.querySelector("[data-ping]")?.dataset;
+if (health && "reload" in health) watchForOutages(health.ping, () => location.reload(), true);
+else if (health) watchForOutages(health.ping, recover, false);
 
 if (notice.textContent) {
   say(notice.textContent);

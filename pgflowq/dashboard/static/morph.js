@@ -22,7 +22,7 @@ function morphAttributes(old, fresh) {
   }
 }
 
-// A child with an id is matched by it, and any other by its place.
+// A child with a key is matched by it, and any other by its place.
 function morphChildren(old, fresh) {
   let next = old.firstChild;
   const removeUntil = (end) => {
@@ -34,8 +34,8 @@ function morphChildren(old, fresh) {
   };
   for (const child of [...fresh.childNodes]) {
     let match = next;
-    while (idOf(child) && match && idOf(match) !== idOf(child)) match = match.nextSibling;
-    if (match?.nodeName === child.nodeName && idOf(match) === idOf(child)) {
+    while (keyOf(child) && match && keyOf(match) !== keyOf(child)) match = match.nextSibling;
+    if (match?.nodeName === child.nodeName && keyOf(match) === keyOf(child)) {
       removeUntil(match);
       next = match.nextSibling;
       morph(match, child);
@@ -46,7 +46,15 @@ function morphChildren(old, fresh) {
   removeUntil(null);
 }
 
-// Not `node.id`, which on a form is its field of that name.
-function idOf(node) {
-  return node.getAttribute?.("id") ?? null;
+// What a node stands for. A node is never changed into one with another key, so a button that has
+// the focus, or an option that is chosen, never comes to mean something else.
+function keyOf(node) {
+  if (node.nodeType !== Node.ELEMENT_NODE) return null;
+  if (node.matches("option")) return `option ${node.value}`;
+  if (node.matches("form[method=post]")) {
+    const fields = [...node.querySelectorAll("input[type=hidden]")].map((field) => field.value);
+    return JSON.stringify([node.getAttribute("action"), ...fields]);
+  }
+  // Not `node.id`, which on a form is its field of that name.
+  return node.getAttribute("id") ?? node.getAttribute("data-key");
 }

@@ -6,7 +6,8 @@ language plpgsql as $$
 declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
-        events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows
+        events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
+        ended_dashboard_sessions
     }';
     reading constant name[] := '{current_version, workflow_states, awaited_commit}';
     monitoring constant name[] := '{

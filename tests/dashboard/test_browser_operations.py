@@ -1,0 +1,210 @@
+"""Queues, set-aside messages and workflows in a browser, each on a database of its own."""
+
+import json
+import re
+
+import celery
+import kombu
+import pytest
+from click.testing import CliRunner
+from playwright.sync_api import expect
+
+from pgflowq import App
+from pgflowq.broker.queues import ensure_queue
+from pgflowq.cli import main
+from pgflowq.dashboard import create_app
+from pgflowq.operations.queues import list_queues, pause_queue
+from tests.dashboard.serving import served
+from tests.support.celery_site import pgflowq_url
+from tests.support.puppet import Puppet
+
+# WCAG's contrast of each piece of text with all that is painted behind it.
+FAINTEST_TEXT = """() => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (const colour of colours) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+      .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (e) => e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : [];
+  return [...document.querySelectorAll("body *")]
+    .filter((e) => [...e.childNodes].some((node) => node.nodeValue?.trim()))
+    .map((e) => {
+      const ratio = luminance(behind(e)) / luminance([getComputedStyle(e).color]);
+      return [Math.max(ratio, 1 / ratio), e.outerHTML];
+    })
+    .sort((a, b) => a[0] - b[0])[0];
+}"""
+
+
+@pytest.fixture
+def app(url):
+    app = App(url)
+    yield app
+    app.close()
+
+
+@pytest.fixture
+def home(url):
+    with served(create_app(url)) as client:
+        yield str(client.base_url)
+
+
+@pytest.fixture
+def page(home, new_page):
+    return new_page()
+
+
+@pytest.fixture
+def set_aside(url):
+    """Sends a Celery task to the queue "mail", sets it aside, and returns its id."""
+    with (
+        celery.Celery(broker=pgflowq_url(url), set_as_current=False) as producer,
+        kombu.Connection(pgflowq_url(url)) as connection,
+        connection.SimpleQueue("mail") as mail,
+    ):
+
+        def send(*args, **kwargs):
+            sent = producer.send_task("shop.send", args, kwargs, queue="mail")
+            mail.get(timeout=30).set_aside("No worker knows the task.")
+            return sent.id
+
+        yield send
+
+
+def row(page, queue):
+    return page.locator(f'[data-key="queue {queue}"]')
+
+
+def click_again(page):
+    """The second half of a double click, on whatever is under the pointer by now."""
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+
+
+def test_a_queue_shows_what_doctor_finds(page, home, url, app, database, sql):
+    for name in ("pinned_away", "well", "drained"):
+        app.task(lambda: None, name=name, queue=name).delay()
+    Puppet(sql).beat(queues=["pinned_away"], pinned_only=True, git_commit="abc123")
+    Puppet(sql).beat(queues=["well"])
+    Puppet(sql).beat(queues=["drained"], hostname="old")
+    ensure_queue(database, "mail", "celery")
+    sql("select pgmq.send('mail', '{}'::jsonb, now() - interval '1 minute')")
+    env = {"PGFLOWQ_DATABASE_URL": url}
+    CliRunner().invoke(main, ["workers", "drain", "--hostname", "old"], env=env)
+
+    page.goto(f"{home}/queues")
+    states = ["no worker", "no worker", "no suitable worker", "open"]
+    expect(page.locator("tbody .badge")).to_have_text(states)
+    findings = json.loads(CliRunner().invoke(main, ["doctor", "--json"], env=env).stdout)
+    fixes = [each["fix"] for each in findings if each["check"] in ("queues", "tasks")]
+    assert len(fixes) == 3
+    for path in ("/queues", "/"):
+        page.goto(home + path)
+        for fix in fixes:
+            expect(page.locator("main")).to_contain_text(fix.replace("`", ""))
+
+
+def test_a_double_click_on_resume_does_not_pause_again(page, home, database):
+    ensure_queue(database, "mail", "celery")
+    pause_queue(database, "mail")
+    page.goto(f"{home}/queues")
+    page.get_by_role("button", name="Resume: mail").click()
+    expect(page.get_by_role("button", name="Pause: mail")).to_be_visible()
+    expect(page.locator("#notice")).to_have_text('Queue "mail" is resumed.')
+    click_again(page)
+    assert page.questions == ['Resume queue "mail"?']
+
+    page.get_by_role("button", name="Pause: mail").click()
+    expect(page.locator("#notice")).to_contain_text("prefetched will still start")
+    assert "prefetched will still start" in page.questions[-1]
+
+
+@pytest.mark.slow
+def test_the_focus_stays_with_its_queue_when_another_appears(page, home, database):
+    ensure_queue(database, "mail", "celery")
+    page.goto(f"{home}/queues")
+    page.get_by_role("button", name="Pause").focus()
+    ensure_queue(database, "alerts", "celery")
+    expect(row(page, "alerts")).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_contain_text('Queue "mail" is paused.')
+    assert [queue.name for queue in list_queues(database) if queue.paused] == ["mail"]
+
+
+def test_a_double_click_on_replay_replays_one_message(page, home, set_aside):
+    set_aside(), set_aside(), set_aside()
+    page.goto(f"{home}/queues/set-aside?queue=mail")
+    page.get_by_role("button", name="Replay: message 3").click()
+    expect(page.locator("#notice")).to_have_text("Sent message 3 to the queue again.")
+    expect(page.locator("main h2")).to_have_count(2)
+    click_again(page)
+    assert page.questions == ['Replay message 3 of queue "mail"?']
+
+
+def test_a_message_shows_its_task_under_the_number_of_the_commands(page, home, url, sql, set_aside):
+    sql("select pgmq.send('mail', '{}'::jsonb, 3600)")  # The message's own id is then another.
+    task_id = set_aside("ada@example.com", attachment="x" * 50_000)
+    page.goto(f"{home}/queues/set-aside?queue=mail")
+    expect(page.locator("main h2")).to_contain_text("Message 1 ")
+    expect(page.locator("dd")).to_contain_text(["shop.send", task_id, "ada@example", "attachment"])
+    listed = CliRunner().invoke(main, ["queues", "set-aside", "--database-url", url]).output
+    assert re.search(rf"^ *1 +mail .*shop.send\[{task_id}]", listed, re.MULTILINE), listed
+
+
+def test_discarding_takes_only_what_the_page_showed(page, home, sql, set_aside):
+    set_aside(), set_aside(), set_aside()
+    page.clock.install()
+    page.goto(f"{home}/queues/set-aside?queue=mail")
+    page.clock.pause_at("2100-01-01")  # The page then refreshes only after an action.
+    page.get_by_role("button", name="Discard: message 2").click()
+    expect(page.locator("main h2")).to_contain_text(["Message 3", "Message 1"])
+    expect(page.locator("main h2")).to_have_count(2)
+    set_aside()
+    page.get_by_role("button", name="Discard all").click()
+    expect(page.locator("#notice")).to_have_text("Discarded 2 messages.")
+    assert sql("select set_aside_id from pgflowq.set_aside") == [(4,)]
+    assert sql("select count(*) from pgmq.q_mail") == [(0,)]
+
+
+def test_workflows_are_told_apart_and_say_when_they_fire(page, home, app, sql):
+    names = [f"export_the_nightly_report_of_all_orders_for_region_{end}" for end in ("eu", "us")]
+    export = app.task(lambda: None, name="export")
+    for name in names:
+        app.workflow(name, export, cron="0 0 1 1 *")
+    app.list_workflows()
+    sql("update pgflowq.workflows set next_fire_at = now() + interval '43 hours 30 minutes'")
+    page.goto(f"{home}/workflows")
+    expect(page.locator("a.name")).to_have_text(names)
+    expect(page.locator("time")).to_have_text(["in 1 d 19 h"] * 2)
+    page.get_by_role("button", name=f"Pause: {names[1]}").click()
+    expect(page.locator("#notice")).to_have_text(f'Workflow "{names[1]}" is paused.')
+
+
+def test_after_back_the_filter_agrees_with_the_list(page, home, app):
+    app.task(lambda: None, name="ping").delay()
+    page.goto(f"{home}/runs?status=started")
+    page.get_by_label("Status").select_option("failed")
+    page.get_by_label("From").fill("2020-01-01T00:00")
+    page.get_by_role("button", name="Filter").click()
+    expect(page.locator(".empty")).to_have_text("No run matches.")
+    page.go_back()
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.get_by_label("Status")).to_have_value("started")
+    expect(page.get_by_label("From")).to_have_value("")
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_all_text_has_enough_contrast(new_page, home, app, database, set_aside, theme):
+    app.task(lambda: None, name="ping").delay()
+    ensure_queue(database, "idle", "flows")
+    ensure_queue(database, "held", "flows")
+    pause_queue(database, "held")
+    set_aside()
+    page = new_page(color_scheme=theme)
+    for path in ("/queues", "/queues/set-aside?queue=mail"):
+        page.goto(home + path)
+        page.locator("main .bad, main .danger").first.hover()
+        ratio, element = page.evaluate(FAINTEST_TEXT)
+        assert ratio >= 4.5, element
