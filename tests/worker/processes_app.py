@@ -47,7 +47,7 @@ def wait_for_process(path: str, how: str):
         program.wait()
 
 
-@app.task(timeout=0.5, max_attempts=1)
+@app.task(timeout=1, max_attempts=1)
 def time_out(path: str):
     program = subprocess.Popen(SLEEP)
     tell(path, program.pid)
