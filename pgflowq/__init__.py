@@ -6,6 +6,7 @@ The names are imported on first use: Celery's start-up imports this package, and
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+import pgflowq.broker.registration  # noqa: F401  (kombu alone would not load it in time.)
 from pgflowq.errors import (
     ConfigurationError,
     DatabaseUnavailable,

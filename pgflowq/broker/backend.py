@@ -6,7 +6,6 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -17,18 +16,24 @@ from celery.result import GroupResult, allow_join_result
 from kombu.exceptions import EncodeError
 from kombu.utils.encoding import ensure_bytes
 
+from pgflowq.broker.publisher import holding_back
 from pgflowq.broker.results import Reporter, Results
+from pgflowq.broker.settings import BACKEND_OPTIONS, BACKEND_SETTINGS
 from pgflowq.broker.shared import database_url, share_database
+from pgflowq.broker.timeouts import Timeouts
+from pgflowq.broker.tls import libpq_options
 from pgflowq.broker.waiting import WaitingBackend
+from pgflowq.db.connection import Connection
 from pgflowq.db.statements import statements
-from pgflowq.db.transaction import transaction
 from pgflowq.db.url import describe_url, parse_url
-from pgflowq.errors import DatabaseUnavailable, TransactionError
+from pgflowq.errors import DatabaseUnavailable
 
 SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.backend")
 
-# Firing a chord holds one pooled connection while it may need another.
+_DEFAULT_SOCKET_TIMEOUT = 120
+
+# Firing a chord on another broker holds one pooled connection while it may need a second.
 _firing = threading.BoundedSemaphore(4)
 
 
@@ -41,8 +46,15 @@ class Backend(WaitingBackend):
 
     def __init__(self, app: Any, url: str | None = None, **options: Any) -> None:
         super().__init__(app=app, url=database_url(url), **options)
-        self._database = share_database(self.url)
-        self._results = Results(self._database)
+        conf = app.conf
+        BACKEND_SETTINGS.warn_of_ignored_in(conf)
+        BACKEND_OPTIONS.warn_of_ignored(conf.get("result_backend_transport_options") or {})
+        timeouts = _read_timeouts(conf)
+        address = libpq_options(
+            self.url, conf.get("redis_backend_use_ssl"), "redis_backend_use_ssl"
+        )
+        self._database = share_database(address)
+        self._results = Results(self._database, timeouts)
         weakref.finalize(self, self._database.leave_later)
 
     def __reduce__(self, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,12 +151,12 @@ class Backend(WaitingBackend):
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         params = [self._chord_key(group_id), chord_size, 0, self._chord_life]
-        self._database.fetch(SQL["size_chord"], params)
+        self._results.fetch(SQL["size_chord"], params)
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
         params = [self._chord_key(group_id), None, 1, self._chord_life]
-        with self._database.connection() as connection:  # Repeated, it would count twice.
-            connection.execute(SQL["size_chord"], params)
+        with self._results.timeouts.applied(), self._database.connection() as connection:
+            connection.execute(SQL["size_chord"], params)  # Repeated, it would count twice.
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not request.group or not request.id:
@@ -152,7 +164,7 @@ class Backend(WaitingBackend):
         chord_key = self._chord_key(request.group)
         part = {"task_id": request.id, "status": state, "result": self.encode_result(result, state)}
         params = [chord_key, request.group_index, self._encode_meta(part), self._chord_life]
-        parts = self._database.fetch(
+        parts = self._results.fetch(
             SQL["finish_chord_part"], [*params, *self._reporter(request.id, request)]
         )
         if not parts:
@@ -183,18 +195,19 @@ class Backend(WaitingBackend):
 
     def _fire_once(self, chord_key: str, send: Callable[[], object]) -> bool:
         """Call `send` unless the chord has fired. On our own broker, both are one transaction."""
+        if not self._is_the_broker:
+            return self._fire(chord_key, lambda _: send())
+        # Publishing declares queues and reads routes. Doing that first saves a second connection.
+        with holding_back(self._database) as sends:
+            send()
+        return self._fire(chord_key, lambda connection: [connection.execute(*s) for s in sends])
 
+    def _fire(self, chord_key: str, send: Callable[[Connection], object]) -> bool:
         def fire() -> bool:
             with _firing, self._database.connection() as connection, connection.transaction():
                 if connection.execute(SQL["fire_chord"], [chord_key]).fetchone() != (True,):
                     return False
-                try:
-                    with transaction(connection) if self._is_the_broker else nullcontext():
-                        send()
-                except TransactionError as error:
-                    if connection.broken:
-                        raise DatabaseUnavailable(str(error)) from error
-                    raise
+                send(connection)
             return True
 
         return self._database.persist(fire)
@@ -210,3 +223,12 @@ class Backend(WaitingBackend):
     def _is_the_broker(self) -> bool:
         broker = self.app.connection_for_write().transport
         return broker.driver_type == "pgflowq" and parse_url(broker.url) == parse_url(self.url)
+
+
+def _read_timeouts(conf: Any) -> Timeouts:
+    """Celery's default for an answer is left out: pgflowq finds a dead connection much sooner."""
+    answer, connect = (
+        float(conf.get(name) or 0) or None
+        for name in ("redis_socket_timeout", "redis_socket_connect_timeout")
+    )
+    return Timeouts(None if answer == _DEFAULT_SOCKET_TIMEOUT else answer, connect)

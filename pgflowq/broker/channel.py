@@ -1,10 +1,11 @@
-"""AMQP's channel methods, as kombu calls them."""
+"""AMQP's channel methods, as kombu calls them. Names get their `global_keyprefix` here."""
 
 from __future__ import annotations
 
+import functools
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from amqp.protocol import queue_declare_ok_t
 from kombu.exceptions import ChannelError
@@ -12,10 +13,24 @@ from kombu.transport import base
 
 from pgflowq.broker.deliveries import Delivery, Outcome
 from pgflowq.broker.envelope import Envelope
+from pgflowq.broker.settings import QUEUE_ARGUMENTS
 from pgflowq.broker.subscriptions import Subscription, Window
 
 if TYPE_CHECKING:
     from pgflowq.broker.link import Link
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _within_timeouts(method: Method) -> Method:
+    """Hold a method that waits for the database to the connection's socket timeouts."""
+
+    @functools.wraps(method)
+    def call(channel: Channel, *args: Any, **kwargs: Any) -> Any:
+        with channel._link.options.timeouts.applied():
+            return method(channel, *args, **kwargs)
+
+    return cast(Method, call)
 
 
 class Message(base.Message):
@@ -64,6 +79,7 @@ class Channel(base.StdChannel):
         self.connection: Link | None = link
         self.channel_id = channel_id
         self._link = link
+        self._prefix = link.options.key_prefix
         self._window = Window()
         self._consumers: dict[str, Subscription] = {}
 
@@ -88,6 +104,7 @@ class Channel(base.StdChannel):
 
     # Declarations
 
+    @_within_timeouts
     def exchange_declare(
         self,
         exchange: str,
@@ -98,17 +115,20 @@ class Channel(base.StdChannel):
     ) -> None:
         if not exchange:
             return
+        name = self._prefix + exchange
         if not passive:
-            self._link.topology.declare_exchange(exchange, type or "direct", bool(auto_delete))
-        elif not self._link.topology.has_exchange(exchange):
+            self._link.topology.declare_exchange(name, type or "direct", bool(auto_delete))
+        elif not self._link.topology.has_exchange(name):
             raise _not_found("exchange", exchange)
 
+    @_within_timeouts
     def exchange_delete(self, exchange: str, **_: Any) -> None:
-        self._link.topology.delete_exchange(exchange)
+        self._link.topology.delete_exchange(self._prefix + exchange)
 
     def prepare_queue_arguments(self, arguments: dict[str, Any], **options: Any) -> Any:
         return base.to_rabbitmq_queue_arguments(arguments, **options)
 
+    @_within_timeouts
     def queue_declare(
         self,
         queue: str = "",
@@ -118,37 +138,45 @@ class Channel(base.StdChannel):
         arguments: dict[str, Any] | None = None,
         **_: Any,
     ) -> Any:
-        topology, name = self._link.topology, queue or f"amq.gen-{uuid.uuid4()}"
+        queue = queue or f"amq.gen-{uuid.uuid4()}"
+        topology, name = self._link.topology, self._prefix + queue
         if passive:
             if not topology.find_queue(name):
-                raise _not_found("queue", name)
+                raise _not_found("queue", queue)
         else:
+            QUEUE_ARGUMENTS.warn_of_ignored(arguments or {})
             declared = topology.declare_queue(
                 name, exclusive=exclusive, auto_delete=auto_delete, arguments=arguments or {}
             )
             if declared.in_use:
                 self._link.intake.reconsider()
             if declared.transient:  # These are declared over and over, so counting would add up.
-                return queue_declare_ok_t(name, 0, 0)
+                return queue_declare_ok_t(queue, 0, 0)
         self._link.flush()
-        return queue_declare_ok_t(name, topology.queue_length(name), 0)
+        return queue_declare_ok_t(queue, topology.queue_length(name), 0)
 
+    @_within_timeouts
     def queue_bind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
         if exchange:
-            self._link.topology.bind(queue, exchange, routing_key or "")
+            self._link.topology.bind(
+                self._prefix + queue, self._prefix + exchange, routing_key or ""
+            )
 
+    @_within_timeouts
     def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
-        self._link.topology.unbind(queue, exchange, routing_key or "")
+        self._link.topology.unbind(self._prefix + queue, self._prefix + exchange, routing_key or "")
 
+    @_within_timeouts
     def queue_purge(self, queue: str, **_: Any) -> int:
         self._link.flush()
-        return self._link.topology.purge_queue(queue)
+        return self._link.topology.purge_queue(self._prefix + queue)
 
+    @_within_timeouts
     def queue_delete(self, queue: str, if_empty: bool = False, **_: Any) -> int:
         self._link.flush()
-        if if_empty and self._link.topology.queue_length(queue):
+        if if_empty and self._link.topology.queue_length(self._prefix + queue):
             return 0
-        return self._link.topology.delete_queue(queue)
+        return self._link.topology.delete_queue(self._prefix + queue)
 
     def after_reply_message_received(self, queue: str) -> None:
         self.queue_delete(queue)
@@ -174,6 +202,7 @@ class Channel(base.StdChannel):
             "properties": properties,
         }
 
+    @_within_timeouts
     def basic_publish(
         self, message: Envelope, exchange: str = "", routing_key: str = "", **_: Any
     ) -> None:
@@ -186,6 +215,7 @@ class Channel(base.StdChannel):
     ) -> None:
         self._link.intake.resize(self._window, prefetch_count or 0)
 
+    @_within_timeouts
     def basic_consume(
         self,
         queue: str,
@@ -197,7 +227,7 @@ class Channel(base.StdChannel):
         tag = consumer_tag or str(uuid.uuid4())
         self.basic_cancel(tag)
         self._consumers[tag] = Subscription(
-            self._link.topology.require_queue(queue),
+            self._link.topology.require_queue(self._prefix + queue),
             self._window,
             bool(no_ack),
             deliver=lambda delivery: callback(Message(self, delivery)),
@@ -209,8 +239,10 @@ class Channel(base.StdChannel):
         if subscription := self._consumers.pop(consumer_tag, None):
             self._link.intake.unsubscribe(subscription)
 
+    @_within_timeouts
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Message | None:
-        delivery = self._link.intake.get(self._link.topology.require_queue(queue), self._window)
+        source = self._link.topology.require_queue(self._prefix + queue)
+        delivery = self._link.intake.get(source, self._window)
         if delivery and no_ack:
             self.basic_ack(delivery.tag)
         return Message(self, delivery) if delivery else None

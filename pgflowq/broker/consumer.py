@@ -1,4 +1,4 @@
-"""What a Celery worker does differently when pgflowq is its broker. Importing this installs it."""
+"""What a Celery worker does differently when pgflowq is its broker."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from celery.worker.consumer import Consumer, Gossip, Mingle
 from kombu.utils.imports import symbol_by_name
 
 from pgflowq.broker.channel import Message
+from pgflowq.broker.settings import WORKER_SETTINGS
 
 Mingle.compatible_transports.add("pgflowq")
 Gossip.compatible_transports.add("pgflowq")
@@ -24,6 +25,7 @@ class CarefulConsumer(Consumer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._requests: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         super().__init__(*args, **kwargs)
+        WORKER_SETTINGS.warn_of_ignored_in(self.app.conf)
 
     def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Message], None]:
         handle = super().create_task_handler(*args, **kwargs)
@@ -101,11 +103,11 @@ def _count_lost_children(request: Any) -> None:
     request.on_failure = note_lost_child
 
 
-def _adapt_worker(sender: Any, **_: Any) -> None:
-    if sender.app.connection_for_read().transport.driver_type == "pgflowq":
-        chosen = symbol_by_name(sender.consumer_cls)
-        bases = (CarefulConsumer,) if chosen is Consumer else (CarefulConsumer, chosen)
-        sender.consumer_cls = type(chosen.__name__, bases, {})
+def adapt_worker(worker: Any) -> None:
+    """Mix `CarefulConsumer` into the consumer of a worker that is starting."""
+    chosen = symbol_by_name(worker.consumer_cls)
+    bases = (CarefulConsumer,) if chosen is Consumer else (CarefulConsumer, chosen)
+    worker.consumer_cls = type(chosen.__name__, bases, {})
 
 
 def _pass_request(sender: Any, request: Any, **_: Any) -> None:
@@ -113,5 +115,4 @@ def _pass_request(sender: Any, request: Any, **_: Any) -> None:
         sender.on_request(request)
 
 
-signals.worker_init.connect(_adapt_worker)
 signals.task_received.connect(_pass_request)

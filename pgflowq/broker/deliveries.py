@@ -8,8 +8,9 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pgflowq.broker.envelope import Envelope, unpack
 from pgflowq.broker.leases import Lease, LeaseKeeper
@@ -17,7 +18,7 @@ from pgflowq.broker.options import Options
 from pgflowq.broker.topology import Queue
 from pgflowq.db.database import Database, Rows
 from pgflowq.db.statements import statements
-from pgflowq.errors import PayloadError
+from pgflowq.errors import DatabaseUnavailable, PayloadError
 
 SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.broker")
@@ -25,6 +26,10 @@ logger = logging.getLogger("pgflowq.broker")
 Outcome = Literal["done", "released", "set_aside", "lost"]
 
 _SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
+_ADOPTION_BATCH = 500
+_ADOPTION_SHARE = 0.01
+"""The most of its time that a consumer spends on looking for messages to adopt."""
+
 _tags = itertools.count(1)
 
 
@@ -35,9 +40,19 @@ class Delivery:
     queue_name: str
     lease: Lease
     envelope: Envelope
+    rank: int
+    """Of the messages that are ready in several queues, the lowest rank is served first."""
     is_suspect: bool
     is_revoked: bool
     tag: int = field(default_factory=_tags.__next__)
+
+
+class Taken(NamedTuple):
+    """What one round trip got from one queue."""
+
+    deliveries: list[Delivery]
+    more_in: float
+    """The seconds until there may be more."""
 
 
 class Ledger:
@@ -49,6 +64,7 @@ class Ledger:
         self._keeper = LeaseKeeper(database, options.lease_seconds, self._report_gone)
         self._unsent: deque[tuple[Lease, Outcome, str | None]] = deque()
         self._open: set[Lease] = set()
+        self._adopt_at: dict[str, float] = {}
 
     @property
     def has_unsent(self) -> bool:
@@ -64,45 +80,81 @@ class Ledger:
             self._keeper.drop([lease])
         self._unsent.append((lease, outcome, reason))
 
-    def take(self, queue: Queue, wanted: int, takes_suspect: bool) -> tuple[list[Delivery], float]:
-        """Lease messages. Also returns the seconds until there may be more."""
-        highest_first = self._options.highest_first
-        order = queue.has_max_priority if highest_first is None else highest_first
+    def serves_highest_first(self, queue: Queue) -> bool:
+        chosen = self._options.highest_first
+        return queue.has_max_priority if chosen is None else chosen
+
+    def take(self, queues: Sequence[Queue], wanted: int, takes_suspect: bool) -> list[Taken]:
+        """Lease messages by priority, and within a priority from the earlier of the queues."""
+        if not all(queue.transient for queue in queues):
+            self._require_renewals()
+        highest_first = self.serves_highest_first(queues[0])
+        names = [queue.name for queue in queues]
         asked_at = time.monotonic()
         seconds = self._options.lease_seconds
-        rows = self._send(SQL["take"], queue.name, wanted, seconds, order, takes_suspect)
-        if not rows or rows[0][0] is None:
-            return [], math.inf if not rows or rows[0][-1] is None else rows[0][-1]
+        rows = self._send(SQL["take"], names, wanted, seconds, highest_first, takes_suspect)
 
-        leases = [Lease(*row[:3]) for row in rows]
+        leases = [Lease(*row[1:4]) for row in rows if row[2] is not None]
         self._keeper.hold(leases, asked_at)
         self._open.update(leases)
-        deliveries = []
-        for lease, (*_, losses, stored, expired, revoked, _) in zip(leases, rows, strict=True):
-            if expired:
+        deliveries: dict[str, list[Delivery]] = {name: [] for name in names}
+        more_in = dict.fromkeys(names, math.inf)
+        for name, store, message_id, token, losses, stored, priority, expired, revoked, due in rows:
+            lease = Lease(store, message_id, token)
+            if message_id is None:
+                more_in[name] = min(more_in[name], due)
+            elif expired:
                 self.settle(lease, "done")
-                continue
-            try:
-                envelope = unpack(stored)
-            except PayloadError as error:
-                self.settle(lease, "set_aside", str(error))
-            else:
-                suspect = losses >= _SUSPECT_AFTER_LOSSES and not queue.transient
-                deliveries.append(Delivery(queue.name, lease, envelope, suspect, revoked))
-        return deliveries, 0.0
+            elif envelope := self._unpack(lease, stored):
+                rank = 0 if highest_first else priority
+                suspect = losses >= _SUSPECT_AFTER_LOSSES and store == name
+                deliveries[name].append(Delivery(name, lease, envelope, rank, suspect, revoked))
+        return [Taken(deliveries[name], more_in[name]) for name in names]
 
     def flush(self) -> None:
         if self._unsent:
             self._send(SQL["settle"])
 
     def recover(self, queue: Queue) -> float:
-        """Put back what lost consumers held. Returns the seconds until a lease next runs out."""
+        """Put back what lost consumers held. Returns the seconds until there may be more."""
+        if not self._keeper.may_recover:
+            return 1.0
+        if self._options.key_prefix and not queue.transient and self._adopt(queue):
+            return 0.0
         params = [queue.name, self._options.max_lost_leases]
         ((seconds,),) = self._database.fetch_once(SQL["recover"], params)
         return math.inf if seconds is None else float(seconds)
 
     def close(self) -> None:
         self._keeper.close()
+
+    def _require_renewals(self) -> None:
+        """Take no work whose lease cannot be renewed, but let the acks out all the same."""
+        try:
+            self._keeper.connect()
+        except DatabaseUnavailable:
+            self.flush()
+            raise
+
+    def _unpack(self, lease: Lease, stored: str | None) -> Envelope | None:
+        try:
+            return unpack(stored)
+        except PayloadError as error:
+            self.settle(lease, "set_aside", str(error))
+            return None
+
+    def _adopt(self, queue: Queue) -> bool:
+        """Take over what an earlier release sent without the prefix. Says if there may be more."""
+        started_at = time.monotonic()
+        if started_at < self._adopt_at.get(queue.name, 0.0):
+            return False
+        prefix = self._options.key_prefix
+        params = [prefix, queue.name.removeprefix(prefix), _ADOPTION_BATCH]
+        if self._database.fetch_once(SQL["adopt"], params) == [(True,)]:
+            return True
+        # The look reads the whole of the plain queue, which may be another app's long backlog.
+        self._adopt_at[queue.name] = started_at + (time.monotonic() - started_at) / _ADOPTION_SHARE
+        return False
 
     def _send(self, statement: str, *params: object) -> Rows:
         """Run a statement whose first parameter is the unsent outcomes. One caller at a time."""

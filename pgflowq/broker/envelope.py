@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from contextlib import suppress
+from json.encoder import encode_basestring
 from typing import Any
 
 from kombu.utils import json
@@ -14,8 +15,11 @@ Envelope = dict[str, Any]
 """`body`, `content-type`, `content-encoding`, `headers` and `properties`."""
 
 
-def pack(envelope: Envelope, max_bytes: int) -> str:
-    """Write a message as JSON that `jsonb` accepts, whatever it holds."""
+def pack(envelope: Envelope, key_prefix: str, max_bytes: int) -> str:
+    """Write a message as JSON that `jsonb` accepts, whatever it holds.
+
+    The sender's `global_keyprefix` goes with it, for celery_adopt and celery_is_revoked.
+    """
     body = envelope["body"]
     body = body.encode() if isinstance(body, str) else bytes(body or b"")
     properties = envelope["properties"] | {"body_encoding": "base64"}
@@ -27,7 +31,8 @@ def pack(envelope: Envelope, max_bytes: int) -> str:
             f"is {max_bytes:,}. Send a reference to the data, or raise "
             "pgflowq.settings.max_payload_bytes."
         )
-    return f'{head[:-1]}, "body": "{base64.b64encode(body).decode()}"}}'
+    prefix, encoded = encode_basestring(key_prefix), base64.b64encode(body).decode()
+    return f'{head[:-1]}, "keyprefix": {prefix}, "body": "{encoded}"}}'
 
 
 def _pack_head(head: Envelope) -> str:

@@ -11,6 +11,7 @@ from operator import attrgetter
 
 from pgflowq.broker.deliveries import Delivery, Ledger, Outcome
 from pgflowq.broker.options import Options
+from pgflowq.broker.settings import warn_once
 from pgflowq.broker.shared import SharedDatabase
 from pgflowq.broker.subscriptions import Subscription, Window
 from pgflowq.broker.topology import Queue, Topology
@@ -62,6 +63,8 @@ class Intake:
                     self._changed.notify_all()
 
         queue = subscription.queue
+        if not queue.transient:
+            self._log_priority_order(queue)
         subscription.stop_listening = self._database.listener.subscribe(queue.channel, wake)
         with self._changed:
             queue.consumers += 1
@@ -110,7 +113,7 @@ class Intake:
                     self._attended_until = 0.0 if waiting else time.monotonic() + _LINGER_SECONDS
                 if not waiting:
                     return False
-            subscription = min(waiting, key=attrgetter("can_wait", "served_at"))
+            subscription = self._next_to_serve(waiting)
             delivery = subscription.serve()
             if subscription.no_ack:
                 self.settle(subscription.window, [delivery.tag], "done")
@@ -130,7 +133,7 @@ class Intake:
             self._ledger.flush()
             self._ledger.recover(queue)
             while True:
-                deliveries, _ = self._ledger.take(queue, 1, takes_suspect=True)
+                ((deliveries, _),) = self._ledger.take([queue], 1, takes_suspect=True)
                 if deliveries or not self._ledger.has_unsent:
                     break
         with self._changed:
@@ -171,6 +174,18 @@ class Intake:
             self._closed_at = time.monotonic()
             self._changed.notify_all()
         self._thread.join(0 if self.failure else _FLUSH_PATIENCE_SECONDS)
+
+    def _log_priority_order(self, queue: Queue) -> None:
+        is_highest_first = self._ledger.serves_highest_first(queue)
+        if is_highest_first and self._options.highest_first is None:
+            warn_once(
+                f"Queue {queue.name!r} serves the highest priority first, as RabbitMQ does, "
+                "because it has a maximum priority. Redis serves 0 first. To choose, set the "
+                'transport option priority_order to "highest_first" or "lowest_first".'
+            )
+        else:
+            first = "the highest priority" if is_highest_first else "priority 0"
+            logger.info("queue %r serves %s first", queue.name, first)
 
     def _with_messages(self) -> list[Subscription]:
         return [subscription for subscription in self._subscriptions if subscription.can_be_served]
@@ -263,7 +278,7 @@ class Intake:
             self._upkeep_at = min(self._upkeep_at, self._database.sweep_at, *times)
 
     def _exchange(self) -> None:
-        """Send the waiting outcomes, and take messages for the consumer whose turn it is."""
+        """Send the waiting outcomes, and take messages for the consumers whose turn it is."""
         with self._changed:
             now = time.monotonic()
             for subscription in self._subscriptions:
@@ -274,29 +289,62 @@ class Intake:
             chosen = self._choose([s for s in self._subscriptions if self._take_at(s) <= soon])
             self._settle_at = math.inf
             if chosen:
-                wanted = chosen.room
-                takes_suspect = not chosen.window.suspect
-                chosen.look_at = self._poll_at(math.inf)
+                wanted = chosen[0].room
+                takes_suspect = not chosen[0].window.suspect
+            for subscription in chosen:
+                subscription.look_at = self._poll_at(math.inf)
         if not chosen:
             self._ledger.flush()
             return
 
-        deliveries, more_in = self._ledger.take(chosen.queue, wanted, takes_suspect)
+        taken = self._ledger.take([each.queue for each in chosen], wanted, takes_suspect)
+        count = sum(len(each.deliveries) for each in taken)
         with self._changed:
-            chosen.stock(deliveries)
-            chosen.has_backlog = len(deliveries) == wanted
-            look_at = 0.0 if chosen.has_backlog else self._poll_at(more_in)
-            chosen.look_at = min(chosen.look_at, look_at)
+            for subscription, (deliveries, more_in) in zip(chosen, taken, strict=True):
+                subscription.stock(deliveries)
+                subscription.has_backlog = count == wanted and more_in <= 0
+                look_at = 0.0 if subscription.has_backlog else self._poll_at(more_in)
+                subscription.look_at = min(subscription.look_at, look_at)
+                if subscription not in self._subscriptions:
+                    self._give_back(subscription)
             if self._ledger.has_unsent:
-                self._settle_at = min(self._settle_at, chosen.looked_at + _LINGER_SECONDS)
-            if chosen not in self._subscriptions:
-                self._give_back(chosen)
-            if deliveries:
+                self._settle_at = min(self._settle_at, time.monotonic() + _LINGER_SECONDS)
+            if count:
                 self._announce()
 
-    def _choose(self, due: list[Subscription]) -> Subscription | None:
-        """The one that has waited longest, or with queues in order, the first of its channel."""
-        chosen = min(due, key=attrgetter("can_wait", "looked_at"), default=None)
-        if chosen and self._options.queues_in_order:
-            return next(each for each in due if each.window is chosen.window)
-        return chosen
+    def _choose(self, due: list[Subscription]) -> list[Subscription]:
+        """The one that has waited longest and the others of its channel, in the order of turns.
+
+        As on Redis, priorities then count across their queues. On RabbitMQ they do not, so a
+        queue that serves the highest first takes its turn alone.
+        """
+        if not due:
+            return []
+        first = min(due, key=attrgetter("can_wait", "looked_at"))
+        peers = [s for s in due if s.window is first.window and s.no_ack == first.no_ack]
+        peers = self._in_turn(peers, "stocked_at")
+        if self._ledger.serves_highest_first(peers[0].queue):
+            return peers[:1]
+        by_queue: dict[str, Subscription] = {}
+        for each in peers:
+            if not self._ledger.serves_highest_first(each.queue):
+                by_queue.setdefault(each.queue.name, each)
+        return list(by_queue.values())
+
+    def _next_to_serve(self, waiting: list[Subscription]) -> Subscription:
+        """Channels take turns. Within one, the best priority wins, and then the queues' order."""
+        if len(waiting) == 1:
+            return waiting[0]
+        window = min(waiting, key=attrgetter("can_wait", "served_at")).window
+        peers = self._in_turn([each for each in waiting if each.window is window], "served_at")
+        return min(peers, key=lambda each: (each.can_wait, each.ready[0].rank))
+
+    def _in_turn(self, peers: list[Subscription], last_turn: str) -> list[Subscription]:
+        """Put a channel's consumers in the order of `queue_order_strategy`."""
+        match self._options.queue_order:
+            case "priority":
+                return peers
+            case "sorted":
+                return sorted(peers, key=attrgetter("queue.name"))
+            case _:
+                return sorted(peers, key=attrgetter(last_turn))

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,25 +27,25 @@ SQL = statements(__file__)
 _TURN_SECONDS = 0.005
 """How long deliveries may keep the event loop from its acks, timers and signals."""
 
+_QUICK_FAILURE_SECONDS = 1.5
+
 _open_links: weakref.WeakSet[Link] = weakref.WeakSet()
 
 
 class Link:
     """One kombu connection's channels, declarations and consumers."""
 
-    def __init__(self, client: Any, url: str, options: Options) -> None:
+    def __init__(self, client: Any, address: Mapping[str, str], options: Options) -> None:
         self.client = client
         self.channels: set[Channel] = set()
         self.is_open = True
-        self._options = options
+        self.options = options
         self._channel_ids = itertools.count(1)
-        self._database = share_database(url)
+        self._database = share_database(address)
         self._database.has_alternative |= len(client.alt) > 1
         try:
-            try:
-                self._database.fetch_once(SQL["ping"])
-            except DatabaseUnavailable:  # It may only have been a stale pooled connection.
-                self._database.fetch_once(SQL["ping"])
+            with options.timeouts.applied():
+                self._ping()
         except BaseException:
             self._database.leave()
             raise
@@ -52,9 +53,19 @@ class Link:
         self._start_afresh()
         _open_links.add(self)
 
+    def _ping(self) -> None:
+        started_at = time.monotonic()
+        try:
+            self._database.fetch_once(SQL["ping"])
+        except DatabaseUnavailable:
+            # A quick failure may only be a stale pooled connection. A slow one is a timeout.
+            if time.monotonic() - started_at > _QUICK_FAILURE_SECONDS:
+                raise
+            self._database.fetch_once(SQL["ping"])
+
     def _start_afresh(self) -> None:
         self.topology = Topology(self._database)
-        self.publisher = Publisher(self._database, self.topology)
+        self.publisher = Publisher(self._database, self.topology, self.options)
         self._lock = threading.RLock()
         self._intake: Intake | None = None
         self._loop: tuple[Any, socket.socket, socket.socket] | None = None
@@ -66,7 +77,7 @@ class Link:
         """Started on first use: a connection that only publishes needs no thread."""
         with self._lock:
             if self._intake is None:
-                self._intake = Intake(self._database, self.topology, self._options)
+                self._intake = Intake(self._database, self.topology, self.options)
             return self._intake
 
     def channel(self) -> Channel:
@@ -131,8 +142,8 @@ class Link:
             if self._intake:
                 self._intake.close()
             if not (self._intake and self._intake.failure):
-                with suppress(DatabaseUnavailable):  # The holds will run out.
-                    self.topology.let_go()
+                with suppress(DatabaseUnavailable), self.options.timeouts.applied():
+                    self.topology.let_go()  # Failing that, the holds will run out.
         finally:
             if self._leave_if_dropped.detach():
                 self._database.leave()

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pgflowq.broker.leases import DEFAULT_LEASE_SECONDS
+from pgflowq.broker.settings import TRANSPORT_OPTIONS, warn_once
+from pgflowq.broker.timeouts import Timeouts
 from pgflowq.errors import ConfigurationError, choices
 
 _HIGHEST_FIRST = {"highest_first": True, "lowest_first": False}
+_QUEUE_ORDERS = ("round_robin", "priority", "sorted")
 
 
 class Options(NamedTuple):
@@ -17,11 +20,15 @@ class Options(NamedTuple):
     max_lost_leases: int
     highest_first: bool | None
     """None leaves it to each queue: one with a maximum priority was written for RabbitMQ."""
-    queues_in_order: bool
+    priority_steps: tuple[int, ...]
+    queue_order: str
+    key_prefix: str
+    timeouts: Timeouts
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
-    """Other names are passed over: kombu keeps its own here, and so did the last broker."""
+    """Check the options that pgflowq acts on, and warn of those that have no effect."""
+    TRANSPORT_OPTIONS.warn_of_ignored(given)
     written_for_redis = "priority_steps" in given or "queue_order_strategy" in given
     order = given.get("priority_order", "lowest_first" if written_for_redis else None)
     if order is not None and order not in _HIGHEST_FIRST:
@@ -30,20 +37,51 @@ def read_options(given: Mapping[str, Any]) -> Options:
             + choices(str(order), _HIGHEST_FIRST)
         )
     return Options(
-        lease_seconds=_positive(given, "visibility_timeout", DEFAULT_LEASE_SECONDS),
-        polling_interval=_positive(given, "polling_interval", 2),
-        max_lost_leases=int(_positive(given, "max_lost_leases", 5)),
+        lease_seconds=_positive(given, "visibility_timeout") or DEFAULT_LEASE_SECONDS,
+        polling_interval=_positive(given, "polling_interval") or 2,
+        max_lost_leases=int(_positive(given, "max_lost_leases") or 5),
         highest_first=None if order is None else _HIGHEST_FIRST[order],
-        queues_in_order=given.get("queue_order_strategy") == "priority",
+        priority_steps=_priority_steps(given.get("priority_steps") or ()),
+        queue_order=_queue_order(given.get("queue_order_strategy") or "round_robin"),
+        key_prefix=_key_prefix(given.get("global_keyprefix") or ""),
+        timeouts=Timeouts(
+            answer=_positive(given, "socket_timeout"),
+            connect=_positive(given, "socket_connect_timeout"),
+        ),
     )
 
 
-def _positive(given: Mapping[str, Any], name: str, default: float) -> float:
+def _positive(given: Mapping[str, Any], name: str) -> float | None:
+    """The number that is given under `name`, if any."""
     value = given.get(name)
-    if value is None:
-        return default
-    if not isinstance(value, int | float) or not 0 < value < 2**31:
+    if value is not None and not (isinstance(value, int | float) and 0 < value < 2**31):
         raise ConfigurationError(
             f"The transport option {name} takes a number above zero, not {value!r}."
         )
     return value
+
+
+def _priority_steps(steps: object) -> tuple[int, ...]:
+    if not isinstance(steps, list | tuple | range) or not all(isinstance(s, int) for s in steps):
+        raise ConfigurationError(
+            f"The transport option priority_steps takes a list of whole numbers, not {steps!r}."
+        )
+    return tuple(sorted(steps))
+
+
+def _queue_order(strategy: object) -> str:
+    if strategy in _QUEUE_ORDERS:
+        return str(strategy)
+    warn_once(
+        f"The transport option queue_order_strategy cannot be {strategy!r} on pgflowq, so queues "
+        f"take turns. {choices(str(strategy), _QUEUE_ORDERS)}"
+    )
+    return "round_robin"
+
+
+def _key_prefix(prefix: object) -> str:
+    if not isinstance(prefix, str) or not prefix.isprintable():
+        raise ConfigurationError(
+            f"The transport option global_keyprefix takes printable text, not {prefix!r}."
+        )
+    return prefix

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -11,11 +13,12 @@ from kombu.serialization import loads
 from kombu.utils.functional import maybe_list
 
 from pgflowq.broker.envelope import Envelope, pack
+from pgflowq.broker.options import Options
 from pgflowq.broker.receipts import Receipt, receipt_for
+from pgflowq.broker.shared import SharedDatabase
 from pgflowq.broker.topology import Topology
-from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
-from pgflowq.db.transaction import CallerTransaction, caller_transaction
+from pgflowq.db.transaction import caller_transaction
 
 SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.broker")
@@ -25,16 +28,38 @@ ETA_LEAD = timedelta(seconds=5)
 
 _TRANSIENT_DELIVERY = 1
 
+Send = tuple[str, list[Any]]
+"""A statement that puts a message in one queue, and its parameters."""
+
+_held_back: ContextVar[tuple[SharedDatabase, list[Send]] | None] = ContextVar(
+    "pgflowq_held_back", default=None
+)
+
+
+@contextmanager
+def holding_back(database: SharedDatabase) -> Iterator[list[Send]]:
+    """Collect the tasks that are published to `database` inside, for the caller to send."""
+    sends: list[Send] = []
+    token = _held_back.set((database, sends))
+    try:
+        yield sends
+    finally:
+        _held_back.reset(token)
+
 
 class Outgoing:
     """A message on its way to the database."""
 
-    def __init__(self, envelope: Envelope, exchange: str, key: str, max_bytes: int) -> None:
+    def __init__(
+        self, envelope: Envelope, exchange: str, key: str, options: Options, max_bytes: int
+    ) -> None:
         headers, properties = envelope["headers"], envelope["properties"]
         properties["delivery_info"] = {"exchange": exchange, "routing_key": key}
-        self.exchange, self.key = exchange, key
-        self.body = pack(envelope, max_bytes)
-        self.lane = _lane(properties.get("priority"))
+        # With no exchange, the key is a queue's name.
+        prefix = options.key_prefix
+        self.exchange, self.key = (prefix + exchange, key) if exchange else ("", prefix + key)
+        self.body = pack(envelope, prefix, max_bytes)
+        self.lane = _lane(properties.get("priority"), options.priority_steps)
         self.is_task = "task" in headers
         self.is_control = exchange.endswith(".pidbox")
         self.is_reply = "correlation_id" in properties and not (
@@ -61,23 +86,31 @@ class Outgoing:
 class Publisher:
     """Sends each message in one round trip, on our own connection or in the caller's."""
 
-    def __init__(self, database: Database, topology: Topology) -> None:
+    def __init__(self, database: SharedDatabase, topology: Topology, options: Options) -> None:
         self._database = database
         self._topology = topology
+        self._options = options
 
     def publish(self, envelope: Envelope, exchange: str, key: str) -> None:
-        message = Outgoing(envelope, exchange, key, self._database.settings.max_payload_bytes)
+        max_bytes = self._database.settings.max_payload_bytes
+        message = Outgoing(envelope, exchange, key, self._options, max_bytes)
         if message.is_control and "ticket" not in envelope["headers"]:
             self._store_revokes(envelope)
         if not exchange and not message.is_reply:
             # As on Redis, a queue that nobody has declared keeps the message for its consumer.
-            queue = self._topology.require_queue(key)
-            route = None if queue.transient else (key, None, queue.message_ttl)
+            queue = self._topology.require_queue(message.key)
+            route = None if queue.transient else (queue.name, None, queue.message_ttl)
         else:
             route = None
 
-        if message.is_work and (transaction := caller_transaction()):
-            reached = self._send_in(transaction, message, route)
+        held = _held_back.get()
+        if message.is_work and held and held[0].location == self._database.location:
+            held[1].extend(sends := self._sends(message, route))
+            reached = len(sends)
+        elif message.is_work and (transaction := caller_transaction()):
+            for send in (sends := self._sends(message, route)):
+                transaction.fetch(self._database, *send)
+            reached = len(sends)
         else:
             with (
                 receipt_for(message.body) if message.is_task else nullcontext(Receipt()) as receipt
@@ -106,20 +139,14 @@ class Publisher:
         }
         return len(self._database.fetch_once(SQL["route_and_send"], params))
 
-    def _send_in(
-        self, transaction: CallerTransaction, message: Outgoing, route: tuple[Any, ...] | None
-    ) -> int:
+    def _sends(self, message: Outgoing, route: tuple[Any, ...] | None) -> list[Send]:
         # Routes are read on our own connection: the caller's snapshot may predate the bindings.
         routes = (
             [route]
             if route
             else self._database.fetch(SQL["routes"], [message.exchange, message.key])
         )
-        for each in routes:
-            transaction.fetch(
-                self._database, SQL["send"], [*message.send_params(*each), *Receipt()]
-            )
-        return len(routes)
+        return [(SQL["send"], [*message.send_params(*each), *Receipt()]) for each in routes]
 
     def _store_revokes(self, envelope: Envelope) -> None:
         """Keep what a remote-control command revokes, for the workers that do not hear it."""
@@ -128,7 +155,9 @@ class Publisher:
             envelope["body"], content_type, envelope["content-encoding"], accept=[content_type]
         )
         if marks := _revoked_marks(command):
-            self._database.fetch_once(SQL["revoke"], list(map(list, zip(*marks, strict=True))))
+            stamps = [stamp for stamp, _ in marks]
+            values = [self._options.key_prefix + value for _, value in marks]
+            self._database.fetch_once(SQL["revoke"], [stamps, values])
 
 
 def _revoked_marks(command: object) -> list[tuple[str, str]]:
@@ -148,12 +177,14 @@ def _revoked_marks(command: object) -> list[tuple[str, str]]:
     return [(stamp, str(v)) for stamp, values in stamps.items() for v in maybe_list(values) or []]
 
 
-def _lane(priority: object) -> str:
+def _lane(priority: object, steps: Sequence[int]) -> str:
     """Lanes sort as their priorities do. Priority 0 shares that of a plain `pgmq.send`."""
+    level = 0
     with suppress(TypeError, ValueError):
-        if isinstance(priority, int | float | str) and (level := min(int(priority), 255)) > 0:
-            return f"{level:03}"
-    return ""
+        level = int(priority) if isinstance(priority, int | float | str) else 0
+    if steps:
+        level = max((step for step in steps if step <= level), default=steps[0])
+    return f"{min(level, 255):03}" if level > 0 else ""
 
 
 def _due_at(eta: object) -> datetime | None:

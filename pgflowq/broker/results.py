@@ -11,6 +11,8 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from pgflowq.broker.shared import SharedDatabase
+from pgflowq.broker.timeouts import Timeouts
+from pgflowq.db.database import Params, Rows
 from pgflowq.db.statements import statements
 
 SQL = statements(__file__)
@@ -33,20 +35,26 @@ class Reporter(NamedTuple):
 class Results:
     """The table of results."""
 
-    def __init__(self, database: SharedDatabase) -> None:
+    def __init__(self, database: SharedDatabase, timeouts: Timeouts) -> None:
         self.database = database
+        self.timeouts = timeouts
+
+    def fetch(self, statement: str, params: Params) -> Rows:
+        """Run a statement that is safe to repeat, within the backend's socket timeouts."""
+        with self.timeouts.applied():
+            return self.database.fetch(statement, params)
 
     def store(
         self, key: str, value: bytes, succeeded: bool, life: timedelta | None, reporter: Reporter
     ) -> None:
-        self.database.fetch(SQL["store"], [key, value, succeeded, life, _channel(key), *reporter])
+        self.fetch(SQL["store"], [key, value, succeeded, life, _channel(key), *reporter])
         self.database.sweep_if_due()
 
     def read(self, keys: list[str]) -> dict[str, bytes]:
-        return dict(self.database.fetch(SQL["read"], [keys])) if keys else {}
+        return dict(self.fetch(SQL["read"], [keys])) if keys else {}
 
     def forget(self, key: str) -> None:
-        self.database.fetch(SQL["forget"], [key])
+        self.fetch(SQL["forget"], [key])
 
 
 class Watch:

@@ -9,14 +9,17 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
+from urllib.parse import quote, urlencode
 
 import psycopg
 
+from pgflowq.broker.timeouts import connect_options, cut_off_when_late
+from pgflowq.db.connection import Connection
 from pgflowq.db.database import PATIENCE_SECONDS, Database, Params, Rows, patience_of_wait
 from pgflowq.db.statements import statements
 from pgflowq.db.url import resolve_url
@@ -28,6 +31,7 @@ logger = logging.getLogger("pgflowq.broker")
 
 SWEEP_SECONDS = 5.0
 _SWEEP_BATCH = 500
+_LOCATION = ("service", "host", "hostaddr", "port", "dbname")
 
 _lock = threading.RLock()
 _databases: dict[str, SharedDatabase] = {}
@@ -38,12 +42,20 @@ _patience: ContextVar[float] = ContextVar("pgflowq_patience")
 class SharedDatabase(Database):
     """A database that stays open for as long as it has a user."""
 
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, options: Mapping[str, str]) -> None:
+        super().__init__(lambda: _as_url({**connect_options(), **options}))
+        self._key = _as_url(options)
+        self.location = [options.get(name) for name in _LOCATION]
+        """Which database this is, whatever the way of connecting to it."""
         self.sweep_at = 0.0
         self.has_alternative = False
         """Whether kombu has another URL to turn to, if this one raises."""
         self._users = 0
+
+    @contextmanager
+    def connection(self) -> Iterator[Connection]:
+        with super().connection() as connection, cut_off_when_late(connection):
+            yield connection
 
     def fetch_once(self, statement: str, params: Params = None) -> Rows:
         fetch = partial(self._fetch_restoring_tables, statement, params)
@@ -84,7 +96,7 @@ class SharedDatabase(Database):
             self._users -= 1
             if self._users:
                 return
-            del _databases[str(self.url)]
+            del _databases[self._key]
         self.close()
 
     def leave_later(self) -> None:
@@ -99,7 +111,7 @@ class SharedDatabase(Database):
         try:
             if self.fetch_once(SQL["sweep"], [_SWEEP_BATCH]) == [(True,)]:
                 self.sweep_at = time.monotonic() + 0.05
-        except (PgflowqError, psycopg.Error) as error:
+        except PgflowqError as error:
             logger.debug("could not sweep: %s", error)
 
 
@@ -119,16 +131,21 @@ def database_url(url: str | None) -> str:
     return str(resolve_url(None if url == "pgflowq://" else url))
 
 
-def share_database(url: str) -> SharedDatabase:
-    """Become a user of the database at `url`. This does not connect."""
+def share_database(options: Mapping[str, str]) -> SharedDatabase:
+    """Become a user of the database that libpq's `options` lead to. This does not connect."""
+    key = _as_url(options)
     with _lock:
-        if url not in _databases:
-            _databases[url] = SharedDatabase(url)
-        database = _databases[url]
+        if key not in _databases:
+            _databases[key] = SharedDatabase(options)
+        database = _databases[key]
         database._users += 1
         while _abandoned:
             _abandoned.popleft().leave()
         return database
+
+
+def _as_url(options: Mapping[str, str]) -> str:
+    return f"postgresql://?{urlencode(sorted(options.items()), quote_via=quote)}"
 
 
 def _renew_lock() -> None:

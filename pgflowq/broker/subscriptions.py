@@ -25,6 +25,24 @@ class Window:
     unseen: int = 0
     """Taken for the channel's limited consumers, and not yet handed to them."""
     suspect: Delivery | None = None
+    ahead: int = 0
+    """How many messages to take beyond the limit."""
+
+    _sample_size: int = 0
+    _sampled_at: float = field(default_factory=time.monotonic)
+
+    def note_served(self, now: float) -> None:
+        """Follow the channel's pace.
+
+        A consumer that gets through its prefetch count faster than a round trip would spend its
+        time waiting. So one that proves quick has a moment's work read ahead for it.
+        """
+        self._sample_size += 1
+        if (elapsed := now - self._sampled_at) >= _PACE_SAMPLE_SECONDS:
+            pace = self._sample_size / elapsed
+            is_quick = pace >= _SLOWEST_PACE_TO_READ_AHEAD
+            self.ahead = int(pace * _READ_AHEAD_SECONDS) if is_quick else 0
+            self._sample_size, self._sampled_at = 0, now
 
 
 @dataclass(eq=False)
@@ -45,11 +63,8 @@ class Subscription:
     look_at: float = 0.0
     recover_at: float = 0.0
     looked_at: float = 0.0
+    stocked_at: float = 0.0
     served_at: float = 0.0
-
-    _ahead: int = 0
-    _sample_size: int = 0
-    _sampled_at: float = field(default_factory=time.monotonic)
 
     @property
     def is_limited(self) -> bool:
@@ -71,18 +86,20 @@ class Subscription:
         if self.is_limited:
             free = self.window.limit - len(self.window.held) - self.window.unseen
         else:
-            free = 1 - len(self.ready)
-        return max(0, min(free + self._ahead, _MAX_BATCH))
+            free = 1 - (len(self.ready) if self.no_ack else self.window.unseen)
+        return max(0, min(free + self.window.ahead, _MAX_BATCH))
 
     @property
     def is_well_stocked(self) -> bool:
         """Whether it can afford to wait for more room, and so for a larger batch."""
-        capacity = (self.window.limit if self.is_limited else 1) + self._ahead
+        capacity = (self.window.limit if self.is_limited else 1) + self.window.ahead
         return self.room * 2 < min(capacity, _MAX_BATCH)
 
     def stock(self, deliveries: list[Delivery]) -> None:
         self.looked_at = time.monotonic()
-        self.has_read_ahead = self._ahead > 0 or (self.has_read_ahead and bool(self.ready))
+        if deliveries:
+            self.stocked_at = self.looked_at
+        self.has_read_ahead = self.window.ahead > 0 or (self.has_read_ahead and bool(self.ready))
         self.ready.extend(deliveries)
         self.window.unseen += 0 if self.no_ack else len(deliveries)
         for delivery in deliveries:
@@ -90,23 +107,14 @@ class Subscription:
                 self.window.suspect = delivery
 
     def serve(self) -> Delivery:
-        """Hand over the next message.
-
-        A consumer that gets through its prefetch count faster than a round trip would spend its
-        time waiting. So one that proves quick has a moment's work read ahead for it.
-        """
-        now = self.served_at = time.monotonic()
-        self._sample_size += 1
-        if (elapsed := now - self._sampled_at) >= _PACE_SAMPLE_SECONDS:
-            pace = self._sample_size / elapsed
-            is_quick = pace >= _SLOWEST_PACE_TO_READ_AHEAD
-            self._ahead = int(pace * _READ_AHEAD_SECONDS) if is_quick else 0
-            self._sample_size, self._sampled_at = 0, now
+        """Hand over the next message."""
+        self.served_at = time.monotonic()
+        self.window.note_served(self.served_at)
         return self._pop()
 
     def clear(self) -> list[Delivery]:
         """Remove what the consumer has not seen, to be given back."""
-        self._ahead = 0
+        self.window.ahead = 0
         return [self._pop() for _ in range(len(self.ready))]
 
     def _pop(self) -> Delivery:

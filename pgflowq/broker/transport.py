@@ -13,7 +13,9 @@ from kombu.transport import base
 from pgflowq.broker.channel import Channel
 from pgflowq.broker.link import Link
 from pgflowq.broker.options import read_options
+from pgflowq.broker.settings import CONNECTION_ARGUMENTS
 from pgflowq.broker.shared import database_url
+from pgflowq.broker.tls import libpq_options
 from pgflowq.broker.topology import EXCHANGE_KINDS
 from pgflowq.db.url import describe_url
 from pgflowq.errors import DatabaseUnavailable
@@ -32,8 +34,7 @@ class Transport(base.Transport):
     def __init__(self, client: Any, **kwargs: Any) -> None:
         super().__init__(client, **kwargs)
         self.url = _take_url(client)
-        if "celery.worker" in sys.modules:
-            importlib.import_module("pgflowq.broker.consumer")
+        _watch_for_workers()
 
     def driver_version(self) -> str:
         return version("pgflowq")
@@ -44,7 +45,10 @@ class Transport(base.Transport):
         return describe_url(self.url, "pgflowq").replace(":**@", f":{mask}@")
 
     def establish_connection(self) -> Link:
-        return Link(self.client, self.url, read_options(self.client.transport_options))
+        client = self.client
+        _warn_of_arguments(client, "login_method", "credential_provider", "insist", "heartbeat")
+        address = libpq_options(self.url, client.ssl, "broker_use_ssl")
+        return Link(client, address, read_options(client.transport_options))
 
     def verify_connection(self, connection: Link) -> bool:
         return connection.is_open
@@ -70,6 +74,22 @@ class Transport(base.Transport):
         connection.join_event_loop(loop)
 
 
+def _warn_of_arguments(client: Any, *names: str) -> None:
+    CONNECTION_ARGUMENTS.warn_of_ignored({name: getattr(client, name, None) for name in names})
+
+
+def _watch_for_workers() -> None:
+    """Have any Celery worker that starts in this process adapted. Plain kombu has none."""
+    if "celery" in sys.modules:
+        importlib.import_module("celery.signals").worker_init.connect(_adapt_worker)
+
+
+def _adapt_worker(sender: Any, **_: Any) -> None:
+    """The worker's modules are imported only now, since a producer has no use for them."""
+    if sender.app.connection_for_read().transport.driver_type == "pgflowq":
+        importlib.import_module("pgflowq.broker.consumer").adapt_worker(sender)
+
+
 def _take_url(client: Any) -> str:
     """Read the URL of a `kombu.Connection`, and leave its secrets where Celery does not print.
 
@@ -81,6 +101,7 @@ def _take_url(client: Any) -> str:
     stowed = str(client.password)
     if "://" in stowed and describe_url(stowed, "pgflowq") == client.hostname:
         return stowed
+    _warn_of_arguments(client, "userid", "password", "port", "virtual_host")
     url = database_url(client.hostname)
     client.hostname, client.password = describe_url(url, "pgflowq"), url
     return url
@@ -91,3 +112,7 @@ def _join_url(client: Any) -> str:
     login = ":".join(quote(part, safe="") for part in (client.userid, client.password) if part)
     address = quote(client.hostname or "", safe="") + (f":{client.port}" if client.port else "")
     return f"pgflowq://{login and login + '@'}{address}/{quote(client.virtual_host.strip('/'))}"
+
+
+# Under gevent and eventlet, a worker has imported this module when it starts, but has no transport.
+_watch_for_workers()

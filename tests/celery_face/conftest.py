@@ -3,7 +3,13 @@ from contextlib import ExitStack
 import kombu
 import pytest
 
+from pgflowq.broker.settings import warn_once
 from tests.support.celery_site import CelerySite, pgflowq_url
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_warnings():
+    warn_once.cache_clear()
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import kombu
+import psutil
 import psycopg
 import pytest
-from celery import Celery
+from celery import Celery, chord
 
 from pgflowq.db.url import URL_VARIABLE
 from tests.support.celery_site import CelerySite, pgflowq_url
@@ -44,6 +45,31 @@ def test_importing_kombu_registers_the_scheme_and_loads_nothing_heavy():
         assert "celery" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("imports", ["kombu, pgflowq", "pgflowq, kombu"])
+def test_kombu_works_without_celery(url, sql, imports):
+    program = f"""if True:
+        import sys, {imports}
+        with kombu.Connection(sys.argv[1]) as connection:
+            connection.SimpleQueue("jobs").put(1)
+        assert "celery" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", program, pgflowq_url(url)], check=True)
+    assert sql("select count(*) from pgmq.q_jobs") == [(1,)]
+
+
+@pytest.mark.slow
+def test_a_child_of_a_busy_worker_has_one_connection(new_site):
+    site = new_site(broker_transport_options={"socket_timeout": 60})
+    worker = site.start_worker(concurrency=3)
+    chords = [
+        chord([site.add.s(n, 1) | site.add.s(1) for n in range(4)], site.echo.s()).delay()
+        for _ in range(10)
+    ]
+    assert [each.get(timeout=60) for each in chords] == [[2, 3, 4, 5]] * 10
+    children = psutil.Process(worker.popen.pid).children()
+    assert [len(child.net_connections("tcp")) for child in children] == [1, 1, 1]
 
 
 def test_children_of_a_fork_have_their_own_connections(new_site, sql):

@@ -121,7 +121,8 @@ def test_an_ack_goes_by_queue_and_id(connect):
         ({}, {"max_priority": 10}, [10, 2, 0]),
         ({}, {"max_priority": 10, "auto_delete": True}, [10, 2, 0]),
         ({"priority_order": "highest_first"}, {}, [10, 2, 0]),
-        ({"priority_steps": [0, 3, 6, 9]}, {"max_priority": 10}, [0, 2, 10]),
+        ({"priority_steps": [0, 3, 6, 9]}, {"max_priority": 10}, [2, 0, 10]),
+        ({"priority_steps": list(range(10))}, {}, [0, 2, 10]),
     ],
 )
 def test_priorities(connect, options, declared, expected):
@@ -131,20 +132,46 @@ def test_priorities(connect, options, declared, expected):
     assert [m.payload for m in receive(connection, 3, jobs, prefetch_count=3)] == expected
 
 
-@pytest.mark.parametrize(("strategy", "expected"), [(None, "abab"), ("priority", "aabb")])
-def test_queues_take_turns_unless_they_are_ordered(connect, strategy, expected):
-    connection, served = connect(queue_order_strategy=strategy), []
-    for name in "aabb":
-        publish(connection, name, routing_key=name)
+def serve_all(connection, count, names, **options):
+    served = []
 
     def serve(body, message):
         served.append(body)
         message.ack()
 
-    with connection.Consumer([Queue("a"), Queue("b")], callbacks=[serve], prefetch_count=1):
-        for _ in expected:
+    with connection.Consumer(list(map(Queue, names)), callbacks=[serve], **options):
+        for _ in range(count):
             connection.drain_events(timeout=60)
-    assert "".join(served) == expected
+    return " ".join(served)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"), [(None, "b a b a"), ("priority", "b b a a"), ("sorted", "a a b b")]
+)
+def test_queues_take_turns_unless_they_are_ordered(connect, strategy, expected):
+    connection = connect(queue_order_strategy=strategy)
+    for name in "aabb":
+        publish(connection, name, routing_key=name)
+    assert serve_all(connection, 4, "ba", prefetch_count=1) == expected
+
+
+@pytest.mark.parametrize("prefetch_count", [0, 1, 4, 20])
+@pytest.mark.parametrize("strategy", ["round_robin", "priority"])
+def test_a_priority_counts_across_queues(connect, strategy, prefetch_count):
+    connection = connect(queue_order_strategy=strategy)
+    for body in ["a9", "a9", "a9", "b0", "b0", "b0", "a3", "b6"]:
+        publish(connection, body, routing_key=body[0], priority=int(body[1]))
+    served = serve_all(connection, 8, "ab", prefetch_count=prefetch_count)
+    assert served == "b0 b0 b0 a3 b6 a9 a9 a9"
+
+
+def test_the_order_of_priorities_is_logged(connect, caplog):
+    caplog.set_level("INFO", "pgflowq.broker")
+    connect().Consumer([Queue("plain"), Queue("capped", max_priority=9)]).consume()
+    plain, capped = caplog.records
+    assert plain.message == "queue 'plain' serves priority 0 first"
+    assert capped.levelname == "WARNING"
+    assert "'capped' serves the highest priority first" in capped.message
 
 
 def test_expired_messages_are_dropped(connect, sql):

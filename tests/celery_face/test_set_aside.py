@@ -58,6 +58,17 @@ def test_unreadable_messages_are_set_aside_with_their_reason(new_site, sql):
     assert worker.popen.poll() is None
 
 
+@pytest.mark.parametrize(
+    "pool",
+    ["gevent", *(pytest.param(pool, marks=pytest.mark.slow) for pool in ("threads", "solo"))],
+)
+def test_every_pool_sets_an_unknown_task_aside(new_site, sql, pool):
+    site = new_site()
+    site.app.send_task("gone")
+    site.start_worker(pool=pool)
+    assert eventually(lambda: sql(SET_ASIDE)) == [(1, "The worker has no task named 'gone'.")]
+
+
 @pytest.mark.slow
 def test_a_task_that_keeps_killing_its_child_is_set_aside(new_site, sql):
     site = new_site(

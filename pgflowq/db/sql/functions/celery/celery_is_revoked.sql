@@ -1,9 +1,12 @@
--- Whether a stored revoke names a message's task, by its id or by one of its stamps.
+-- Whether a stored revoke names a message's task, by its id or by one of its stamps. A revoke's
+-- value begins with its sender's global_keyprefix, unless it is older than celery_adopt.
 create or replace function pgflowq.celery_is_revoked(store text, message_id bigint, body jsonb)
 returns boolean
 language plpgsql as $$
 declare
     stamps jsonb := body #> '{headers,stamps}';
+    prefix text := coalesce(body ->> 'keyprefix', '');
+    earlier_prefix text := case when body -> 'adopted' is not null then '' end;
     revoked_before timestamptz;
     sent_at timestamptz;
 begin
@@ -16,7 +19,8 @@ begin
             jsonb_array_elements('[]' || value) item
     ) as marks (stamp, value)
     join pgflowq.celery_revokes r
-        on r.stamp = any (array[marks.stamp]) and r.value = any (array[marks.value]);
+        on r.stamp = any (array[marks.stamp])
+        and r.value = any (array[prefix || marks.value, earlier_prefix || marks.value]);
     if revoked_before is null then
         return false;
     end if;

@@ -1,0 +1,205 @@
+"""What becomes of each setting that was written for Redis or RabbitMQ. None is ignored in silence.
+
+A setting either keeps its meaning, because Celery, kombu or pgflowq acts on it, or has advice here,
+which is logged as a warning when the setting is given. A name in neither group is warned of too.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+logger = logging.getLogger("pgflowq.broker")
+
+
+class Advice(NamedTuple):
+    """Why a setting has no effect, and what to do instead."""
+
+    text: str
+    harmless: tuple[object, ...] = ()
+    """The values that need no warning: the default, or one that asks for what happens anyway."""
+
+
+class Settings(NamedTuple):
+    """A family of settings."""
+
+    label: str
+    kept: frozenset[str]
+    advice: Mapping[str, Advice]
+
+    def warn_of_ignored(self, given: Mapping[str, Any]) -> None:
+        """Log each setting that has no effect. Its value may be a secret, so it is left out."""
+        for name, value in given.items():
+            advice = self.advice.get(name, _UNKNOWN)
+            if name not in self.kept and value is not None and value not in advice.harmless:
+                warn_once(f"{self.label} {name} has no effect on pgflowq. {advice.text}")
+
+    def warn_of_ignored_in(self, configuration: Any) -> None:
+        """The same for a Celery configuration, which holds much else and has several spellings."""
+        self.warn_of_ignored({name: configuration.get(name) for name in self.advice})
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """A process makes many connections and backends from one configuration."""
+    logger.warning("%s", message)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _each(names: str, advice: Advice) -> dict[str, Advice]:
+    return dict.fromkeys(names.split(), advice)
+
+
+_UNKNOWN = Advice("pgflowq does not know it. Correct its spelling, or remove it.")
+_IN_THE_URL = Advice("The address and the login come from the URL alone. Put it there.")
+_SENTINEL = Advice("To follow a failover, name each PostgreSQL host in the URL.")
+_CLIENT_NAME = Advice("Add application_name to the URL instead.")
+_POOL_SIZE = Advice("A process opens connections as it needs them, and pools at most ten.")
+_KEEPALIVE = Advice(
+    "TCP keepalives are on. Change them with keepalives, keepalives_idle, keepalives_interval and "
+    "keepalives_count in the URL.",
+    harmless=(True,),
+)
+_HEALTH_CHECK = Advice(
+    "A dead connection is found by TCP keepalives, and by a check after 5 s without an answer."
+)
+_RETRY_ON_TIMEOUT = Advice(
+    "A timeout counts as a lost connection. A publish is retried as task_publish_retry_policy "
+    "says, and the result backend retries for 15 s.",
+    harmless=(False,),
+)
+
+TRANSPORT_OPTIONS = Settings(
+    "The transport option",
+    kept=_names("""
+        visibility_timeout polling_interval max_lost_leases global_keyprefix
+        priority_order priority_steps queue_order_strategy socket_timeout socket_connect_timeout
+        max_retries interval_start interval_step interval_max connect_retries_timeout
+        errback callback
+    """),
+    advice={
+        **_each(
+            "sep unacked_key unacked_index_key unacked_mutex_key unacked_mutex_expire",
+            Advice("It concerns Redis's keys. Use global_keyprefix to keep apps apart."),
+        ),
+        **_each(
+            "unacked_restore_limit unacked_restore_interval unacked_restore_throttle",
+            Advice("A lost worker's messages all return as soon as visibility_timeout has passed."),
+        ),
+        **_each(
+            "fanout_prefix fanout_patterns",
+            Advice("A broadcast reaches the queues that are bound to its exchange.", (True,)),
+        ),
+        **_each("master_name min_other_sentinels sentinel_kwargs", _SENTINEL),
+        **_each("socket_keepalive socket_keepalive_options", _KEEPALIVE),
+        "sentinel_fanout_compat": _SENTINEL,
+        "ack_emulation": Advice("A message is always kept until it is acknowledged.", (True,)),
+        "body_encoding": Advice("A body is always stored as base64.", ("base64",)),
+        "client_name": _CLIENT_NAME,
+        "confirm_publish": Advice("A publish always waits for its commit.", (True,)),
+        "deadletter_queue": Advice("A task that reaches no queue is logged and dropped."),
+        "health_check_interval": _HEALTH_CHECK,
+        "max_connections": _POOL_SIZE,
+        "reauth_check_interval": Advice("PostgreSQL checks a login only when it connects."),
+        "retry_on_timeout": _RETRY_ON_TIMEOUT,
+    },
+)
+
+CONNECTION_ARGUMENTS = Settings(
+    "The connection's",
+    kept=_names("""
+        hostname ssl transport transport_options connect_timeout failover_strategy alternates
+        uri_prefix
+    """),
+    advice={
+        "userid": Advice(f"{_IN_THE_URL.text} Celery calls it broker_user."),
+        "password": Advice(f"{_IN_THE_URL.text} Celery calls it broker_password."),
+        "port": Advice(f"{_IN_THE_URL.text} Celery calls it broker_port."),
+        "virtual_host": Advice(f"{_IN_THE_URL.text} Celery calls it broker_vhost.", ("/",)),
+        "login_method": Advice("The server chooses it. Celery calls it broker_login_method."),
+        "credential_provider": _IN_THE_URL,
+        "insist": Advice("It is an option of AMQP 0-8.", (False,)),
+        # Every Celery worker passes its default.
+        "heartbeat": Advice(f"{_HEALTH_CHECK.text} Celery calls it broker_heartbeat.", (0, 120)),
+    },
+)
+
+QUEUE_ARGUMENTS = Settings(
+    "The queue argument",
+    kept=_names("x-expires x-message-ttl x-max-priority"),
+    advice={
+        **_each("x-max-length x-max-length-bytes x-overflow", Advice("A queue has no limit.")),
+        **_each(
+            "x-dead-letter-exchange x-dead-letter-routing-key",
+            Advice("A message that is rejected or has expired is deleted."),
+        ),
+        "x-queue-type": Advice("A queue is as durable as its database.", ("classic",)),
+    },
+)
+
+WORKER_SETTINGS = Settings(
+    "The setting",
+    kept=_names("""
+        broker_url broker_read_url broker_write_url broker_host broker_transport
+        broker_transport_options broker_use_ssl broker_failover_strategy
+        broker_connection_timeout broker_connection_retry broker_connection_retry_on_startup
+        broker_connection_max_retries broker_channel_error_retry
+        broker_pool_limit broker_pool_acquire_timeout
+    """),
+    advice={
+        "broker_heartbeat_checkrate": _HEALTH_CHECK._replace(harmless=(3,)),
+        "broker_native_delayed_delivery_queue_type": Advice(
+            "A task with an ETA waits in its own queue.", ("quorum",)
+        ),
+        "worker_disable_prefetch": Advice(
+            "Use task_acks_late with worker_prefetch_multiplier = 1.", (False,)
+        ),
+    },
+)
+
+BACKEND_SETTINGS = Settings(
+    "The setting",
+    kept=_names("""
+        result_backend result_backend_transport_options result_backend_thread_safe
+        result_serializer result_accept_content result_compression result_extended result_cache_max
+        result_expires result_chord_expires result_failure_expires result_chord_join_timeout
+        result_backend_always_retry result_backend_max_retries
+        result_backend_base_sleep_between_retries_ms result_backend_max_sleep_between_retries_ms
+        redis_backend_use_ssl redis_socket_timeout redis_socket_connect_timeout
+    """),
+    advice={
+        **_each("redis_host redis_port redis_db redis_username redis_password", _IN_THE_URL),
+        "redis_backend_credential_provider": _IN_THE_URL,
+        "redis_backend_health_check_interval": _HEALTH_CHECK,
+        "redis_client_name": _CLIENT_NAME,
+        "redis_max_connections": _POOL_SIZE,
+        "redis_retry_on_timeout": _RETRY_ON_TIMEOUT,
+        "redis_socket_keepalive": _KEEPALIVE._replace(harmless=(True, False)),
+        "result_chord_retry_interval": Advice("A chord is joined without polling.", (1,)),
+        "result_exchange": Advice("Results are rows, not messages.", ("celeryresults",)),
+        "result_exchange_type": Advice("Results are rows, not messages.", ("direct",)),
+        "result_persistent": Advice("A result is always committed.", (True,)),
+    },
+)
+
+BACKEND_OPTIONS = Settings(
+    "The result backend's transport option",
+    kept=_names("global_keyprefix"),
+    advice={
+        **_each("master_name min_other_sentinels sentinel_kwargs", _SENTINEL),
+        **_each(
+            "retry_policy additional_connection_errors",
+            Advice(
+                "A lost connection is retried for 15 s, and in a task until it is back. "
+                "For longer, use result_backend_always_retry."
+            ),
+        ),
+        "result_chord_ordered": Advice("A chord's results are always in order.", (True,)),
+        "visibility_timeout": Advice("It belongs in broker_transport_options."),
+    },
+)

@@ -1,0 +1,56 @@
+-- Settles earlier deliveries and leases the next messages of some queues, in one round trip and one
+-- commit. The best priority goes first whichever queue has it, and a tie goes to the queue that is
+-- listed first. Besides the messages, it returns a row without one for each lane that has any
+-- waiting, which says how long until the first of them is due.
+create or replace function pgflowq.celery_take_from(
+    settlements jsonb, queues text[], wanted integer, lease_seconds float8,
+    highest_first boolean, takes_suspect boolean
+)
+returns table (
+    queue text, store text, message_id bigint, lease_token integer, lost_leases integer, body text,
+    priority integer, expired boolean, revoked boolean, due_in float8
+)
+language plpgsql security definer as $$
+declare
+    has_revokes boolean := exists (select from pgflowq.celery_revokes);
+    room integer := wanted;
+    taken integer;
+    head record;
+begin
+    if settlements is not null then
+        perform pgflowq.celery_settle(settlements);
+    end if;
+
+    for head in
+        select q.name, place.store, l.lane, l.due_at, own.lane as own_lane
+        from unnest(queues) with ordinality as q (name, position),
+            pgflowq.celery_place(q.name) place,
+            pgflowq.waiting_lanes(place.store, place.prefix) l,
+            substr(l.lane, length(place.prefix) + 1) as own (lane)
+        order by l.lane <> 'suspect', case when highest_first then own.lane end collate "C" desc,
+            own.lane collate "C", q.position
+    loop
+        continue when head.lane = 'suspect' and not takes_suspect;
+        if room > 0 and head.due_at <= clock_timestamp() then
+            return query
+            select head.name, head.store, m.message_id, m.lease_token, m.lost_leases, m.body::text,
+                case when head.own_lane ~ '^[0-9]{3}$' then head.own_lane::integer else 0 end,
+                jsonb_typeof(m.body -> 'expires_at') = 'number'
+                    and m.body -> 'expires_at' < to_jsonb(extract(epoch from now())),
+                has_revokes and pgflowq.celery_is_revoked(head.store, m.message_id, m.body),
+                null::float8
+            from pgflowq.lease_messages(
+                head.store, head.lane, head.due_at,
+                case head.lane when 'suspect' then 1 else room end,
+                make_interval(secs => lease_seconds)
+            ) m;
+            get diagnostics taken = row_count;
+            room := room - taken;
+            takes_suspect := takes_suspect and not (head.lane = 'suspect' and taken > 0);
+        end if;
+        queue := head.name;
+        due_in := extract(epoch from head.due_at) - extract(epoch from clock_timestamp());
+        return next;
+    end loop;
+end
+$$;
