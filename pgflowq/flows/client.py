@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic_core import to_json
 
 from pgflowq.db.database import Database, Rows
 from pgflowq.db.statements import statements
 from pgflowq.db.url import DatabaseUrl
+from pgflowq.errors import DatabaseUnavailable
 from pgflowq.flows.environments import Variant, variant_of
 from pgflowq.flows.watcher import RunWatcher
 
@@ -19,23 +21,44 @@ if TYPE_CHECKING:
 SQL = statements(__file__)
 
 
+class Version(NamedTuple):
+    """Names a version for good, which its id alone does not.
+
+    After a restore, or a failover that lost commits, the database may give an id out again.
+    """
+
+    version_id: int
+    registered_at: datetime
+
+
 class Client:
     def __init__(self, url: DatabaseUrl | None) -> None:
         self.database = Database(url)
         self.watcher = RunWatcher(self.database)
-        self._versions: dict[Flow, int] = {}
-        self._variants: dict[tuple[int, str | None], Variant] = {}
+        self._known: dict[tuple[Flow, str | None], tuple[Version, Variant | None]] = {}
+
+    def version_to_start(self, flow: Flow) -> tuple[Version, Variant | None]:
+        """The flow's version in its app's environment, with the overrides if there are any.
+
+        It is remembered, so the statement that uses it must check that the database still has it.
+        """
+        app = flow._app
+        key = (flow, app._environment if app._environments else None)
+        if not (known := self._known.get(key)):
+            known = self._known[key] = self.database.persist(lambda: self._look_up(*key))
+        return known
+
+    def _look_up(self, flow: Flow, environment: str | None) -> tuple[Version, Variant | None]:
+        version_id = self.version_of(flow)
+        variant = variant_of(self.database, version_id, environment) if environment else None
+        params = [variant.version_id if variant else version_id, flow.name]
+        if not (rows := self.database.fetch_once(SQL["version"], params)):
+            raise DatabaseUnavailable(f'The database lost "{flow.name}" as it was registered.')
+        return Version(*rows[0]), variant
 
     def version_of(self, flow: Flow) -> int:
-        """The id of the flow as this process has it, registered if need be."""
-        return self._versions.get(flow) or self.register([flow])[flow]
-
-    def variant(self, flow: Flow) -> Variant:
-        """The flow under the overrides of its app's environment."""
-        key = (self.version_of(flow), flow._app._environment)
-        if key not in self._variants:
-            self._variants[key] = self.database.persist(lambda: variant_of(self.database, *key))
-        return self._variants[key]
+        """The id that the database has now for this process's flow, registered if need be."""
+        return self.register([flow])[flow]
 
     def register(self, flows: Iterable[Flow]) -> dict[Flow, int]:
         """Register flows with their subflows and queues, all or none."""
@@ -44,12 +67,10 @@ class Client:
         limits = list(ordered[0]._app._limits.values()) if ordered else []
         params = [to_json(graphs).decode(), to_json(limits).decode()]
         ((version_ids,),) = self.database.fetch(SQL["register"], params)
-        versions = dict(zip(ordered, version_ids, strict=True))
-        self._versions.update(versions)
-        return versions
+        return dict(zip(ordered, version_ids, strict=True))
 
     def forget_versions(self) -> None:
-        self._versions.clear()
+        self._known.clear()
 
     def runs(self, flow: str | None, status: str | None, workflow: str | None, limit: int) -> Rows:
         """The ids and flow names of the newest runs."""

@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from pgflowq.db.connection import Connection
 from pgflowq.db.database import Database, Rows, fetch_rows
 from pgflowq.db.statements import statements
-from pgflowq.db.transaction import caller_transaction
+from pgflowq.db.transaction import CallerTransaction, caller_transaction
 from pgflowq.errors import DefinitionError, PayloadError, seconds
 from pgflowq.flows import tracing
 from pgflowq.flows.graph import has_condition
@@ -49,14 +49,14 @@ def start(
     run_ids, calls = _prepare(flow, inputs, options, fields)
     if not calls:
         return []
-    database = flow._app._client.database
-    if caller:
-        results = [caller.fetch(database, SQL["start"], params) for params in calls]
-    elif len(calls) == 1:
-        results = [database.fetch(SQL["start"], calls[0])]
-    else:
-        results = database.persist(lambda: _in_one_transaction(database, calls))
-    return _started(run_ids, results)
+    client = flow._app._client
+    for _ in range(2):
+        version, _variant = client.version_to_start(flow)
+        results = _send(client.database, caller, [[*call, *version] for call in calls])
+        if all(results):
+            return _started(run_ids, results)
+        client.forget_versions()
+    raise _not_visible(flow)
 
 
 async def astart(flow: Flow, inputs: Iterable[Any], options: StartOptions) -> list[str]:
@@ -64,8 +64,18 @@ async def astart(flow: Flow, inputs: Iterable[Any], options: StartOptions) -> li
     if not caller:
         return await asyncio.to_thread(start, flow, inputs, options)
     run_ids, calls = await asyncio.to_thread(_prepare, flow, inputs, options, {})
-    database = flow._app._client.database
-    return _started(run_ids, [await caller.afetch(database, SQL["start"], c) for c in calls])
+    if not calls:
+        return []
+    client = flow._app._client
+    for _ in range(2):
+        version, _variant = await asyncio.to_thread(client.version_to_start, flow)
+        results = [
+            await caller.afetch(client.database, SQL["start"], [*call, *version]) for call in calls
+        ]
+        if all(results):
+            return _started(run_ids, results)
+        client.forget_versions()
+    raise _not_visible(flow)
 
 
 def start_version(
@@ -75,7 +85,7 @@ def start_version(
     shared = to_json({**_shared_fields(options), **fields}).decode()
     run_ids = new_run_ids(len(payloads))
     calls = [[runs, shared] for runs in _batches(run_ids, payloads)]
-    return _started(run_ids, [fetch_rows(connection, SQL["start"], params) for params in calls])
+    return _started(run_ids, [fetch_rows(connection, SQL["start_version"], c) for c in calls])
 
 
 def with_step_names(flow: Flow, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -124,16 +134,16 @@ def encoded_inputs(
 def _prepare(
     flow: Flow, inputs: Iterable[Any], options: StartOptions, fields: Mapping[str, Any]
 ) -> tuple[list[str], list[list[str]]]:
-    """The new runs' ids, and the parameters of each statement that it takes to start them."""
+    """The new runs' ids, and each statement's parameters, less the version."""
     shared = _shared_fields(options) if options else {}
     app = flow._app
     if selection := options and plain_selection(with_step_names(flow, options)):
         shared["selected_steps"] = selected_steps(flow._graph(), selection)
-    variant = app._client.variant(flow) if app._environment and app._environments else None
+    has_overrides = app._environment and app._environments
+    variant = app._client.version_to_start(flow)[1] if has_overrides else None
     payloads = encoded_inputs(flow, inputs, shared.get("selected_steps"), variant)
     if len(payloads) > 1 and "idempotency_key" in shared:
         raise DefinitionError("An idempotency key names one run. Start keyed runs one by one.")
-    shared["version_id"] = variant.version_id if variant else app._client.version_of(flow)
     shared["environment"] = app._environment
     if tracing.is_on():
         shared["trace_context"] = tracing.start_carrier(flow.name, len(payloads))
@@ -195,7 +205,24 @@ def _batches(run_ids: list[str], payloads: list[bytes]) -> Iterator[str]:
         yield f"[{','.join(batch)}]"
 
 
-def _in_one_transaction(database: Database, calls: list[list[str]]) -> list[Rows]:
+def _send(
+    database: Database, caller: CallerTransaction | None, calls: list[list[Any]]
+) -> list[Rows]:
+    if caller:
+        return [caller.fetch(database, SQL["start"], params) for params in calls]
+    if len(calls) == 1:
+        return [database.fetch(SQL["start"], calls[0])]
+    return database.persist(lambda: _in_one_transaction(database, calls))
+
+
+def _not_visible(flow: Flow) -> DefinitionError:
+    return DefinitionError(
+        f'This version of "{flow.name}" is not visible to this transaction. It was registered '
+        "after the snapshot was taken. Run the transaction again."
+    )
+
+
+def _in_one_transaction(database: Database, calls: list[list[Any]]) -> list[Rows]:
     with database.connection() as connection, connection.transaction():
         connection.execute(SQL["end_if_abandoned"])
         return [fetch_rows(connection, SQL["start"], params) for params in calls]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 from pgflowq.broker.queues import ensure_queue
 from pgflowq.db.statements import statements
 from pgflowq.errors import ConfigurationError, choices
 from pgflowq.flows import environments
 from pgflowq.flows.app import App
+from pgflowq.flows.client import Version
 from pgflowq.flows.graph import Graph, StepSpec
 from pgflowq.flows.workflows.definition import Definition
 from pgflowq.flows.workflows.workflow import own_definitions
@@ -17,6 +20,10 @@ from pgflowq.worker.messages import StepFacts
 from pgflowq.worker.pace import Stopwatch
 
 SQL = statements(__file__)
+
+_NO_VERSION = Version(0, datetime.min.replace(tzinfo=UTC))
+_Versions = dict[Version, tuple[Graph, dict[str, int]]]
+"""Each version's graph, and its steps' ids by name."""
 
 
 @dataclass(eq=False)
@@ -54,10 +61,13 @@ class Catalog:
         """Each queue that is served, with its notification channel."""
         self.own_versions: list[int] = []
         self.workflows: list[Definition] = []
+        self.newest_version = _NO_VERSION
+        """Versions commit in order. While the database has this one, every id here is right."""
+        self.on_outdated: Callable[[], None] = lambda: None
+        """Called, on any thread, once it does not: a restore or a failover has lost it."""
         self._app = app
         self._database = app._client.database
         self._chosen_queues = chosen_queues
-        self._seen_versions: list[int] = []
 
     def register(self) -> None:
         """Register the app's flows, once it is clear that the chosen queues are theirs."""
@@ -70,7 +80,7 @@ class Catalog:
         queues.update(*map(environments.overridden_queues, graphs))
         self._database.migrate()
         if not queues.issuperset(self._chosen_queues):
-            queues |= {step.spec["queue"] for step in self._new_steps([]).values()}
+            queues |= {step.spec["queue"] for step in self._steps_of(self._new_versions()).values()}
         for queue in self._chosen_queues:
             if queue not in queues:
                 known = choices(queue, filter(None, queues))
@@ -82,10 +92,13 @@ class Catalog:
 
     def refresh(self) -> None:
         """Learn of the versions that others have registered since."""
-        seen = list(self._seen_versions)
+        newest, versions = self.newest_version, self._new_versions()
+        if newest is not _NO_VERSION and not versions.pop(newest, None):
+            self.on_outdated()
+            return
         steps = {
             step_id: step
-            for step_id, step in self._new_steps(seen).items()
+            for step_id, step in self._steps_of(versions).items()
             if not self._chosen_queues or step.spec["queue"] in self._chosen_queues
         }
         queues = {queue for step in steps.values() if (queue := step.spec["queue"])}
@@ -93,17 +106,21 @@ class Catalog:
             queue: ensure_queue(self._database, queue, "flows")
             for queue in sorted(queues - self.channels.keys())
         }
+        # First, so that no claim has a step that its check does not cover.
+        self.newest_version = max([newest, *versions])
         # Replaced, not changed: the event loop reads them while this runs on another thread.
         if steps:
             self.steps, self.channels = self.steps | steps, self.channels | channels
-        self._seen_versions = seen
 
-    def _new_steps(self, seen: list[int]) -> dict[int, ServedStep]:
-        """The steps that can be served in versions that are not `seen`, which it adds there."""
+    def _new_versions(self) -> _Versions:
+        """The versions of the app's flows, from the newest that is known onwards."""
+        params = [list(self._app._flows), self.newest_version.version_id]
+        rows = self._database.fetch_once(SQL["new_versions"], params)
+        return {Version(*row[:2]): row[2:] for row in rows}
+
+    def _steps_of(self, versions: _Versions) -> dict[int, ServedStep]:
         served: dict[int, ServedStep] = {}
-        rows = self._database.fetch_once(SQL["new_versions"], [list(self._app._flows), seen])
-        for version_id, graph, step_ids in rows:
-            seen.append(version_id)
+        for graph, step_ids in versions.values():
             for step in self._bindable(graph):
                 step_id = step_ids[step.spec["name"]]
                 served[step_id] = step

@@ -78,7 +78,8 @@ class Claimer:
                     continue
                 budgets = self._useful_budgets()
                 if any(budgets) and (queues := self._worth_trying(budgets)):
-                    return await self._claim(SQL["claim"], [], queues, budgets)
+                    await self._claim(SQL["claim"], [], queues, budgets)
+                    return
             self._wake.clear()
             await self._wake.wait()
 
@@ -94,7 +95,8 @@ class Claimer:
             return False
         if not self._due.keys() <= following or not any(budgets := self._useful_budgets()):
             return False
-        await self._claim(SQL["settle_and_claim"], [reports], queues, budgets)
+        if not await self._claim(SQL["settle_and_claim"], [reports], queues, budgets):
+            return False
         # Its own notification is on the way, and the next step's claim will answer it for free.
         if not self._has_left_tasks:
             self._rest_until = time.monotonic() + _REST_SECONDS
@@ -102,8 +104,8 @@ class Claimer:
 
     async def _claim(
         self, statement: str, leading: list[str], queues: list[str], budgets: list[int]
-    ) -> None:
-        """News that comes during the claim puts a queue back on the list."""
+    ) -> bool:
+        """Returns whether it took place. News that comes meanwhile makes a queue due again."""
         for queue in queues:
             self._due.pop(queue, None)
         self.is_claiming = True
@@ -113,7 +115,10 @@ class Claimer:
             asked_at, paces, steps = time.monotonic(), self._paces, self._steps
             lease = f"{self._worker.lease:f} s"
             wishes = [_array(queues), self._budget_of_step, _array(budgets), lease, *self._pin]
-            rows = await self._line.fetch(statement, [*leading, self._worker_id, *wishes])
+            params = [*leading, self._worker_id, *wishes, *self._catalog.newest_version]
+            if not (rows := await self._line.fetch(statement, params)):
+                self._catalog.on_outdated()
+                return False
             assignments, now = [], time.monotonic()
             for job in map(Job._make, rows):
                 if job.token is None:
@@ -124,6 +129,7 @@ class Claimer:
                     assignments.append(Assignment(job, steps[job.step_id], pace, now))
             if assignments:
                 self._on_claimed(assignments, asked_at)
+            return True
         finally:
             self.is_claiming = False
             if unvisited:

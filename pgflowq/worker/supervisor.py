@@ -40,15 +40,18 @@ _CONNECTION_CHECK_SECONDS = 0.2
 def run_worker(app: App, worker: WorkerSettings, app_reference: str | None = None) -> None:
     """Serve an app until told to stop. Spawned children import it by `app_reference`."""
     _allow_descriptors(1024 + worker.concurrency * _DESCRIPTORS_PER_CHILD)
-    app.close()  # Whatever importing the app has opened must not reach the children.
-    close_django_connections()
-    with closing(Forker(app, worker, app_reference)) as forker, closing(app):
-        catalog = Catalog(app, worker.queues)
-        catalog.register()
-        asyncio.run(_supervise(app, worker, catalog, forker))
+    starts_over = True
+    while starts_over:
+        app.close()  # Whatever importing the app has opened must not reach the children.
+        close_django_connections()
+        with closing(Forker(app, worker, app_reference)) as forker, closing(app):
+            catalog = Catalog(app, worker.queues)
+            catalog.register()
+            starts_over = asyncio.run(_supervise(app, worker, catalog, forker))
 
 
-async def _supervise(app: App, worker: WorkerSettings, catalog: Catalog, forker: Forker) -> None:
+async def _supervise(app: App, worker: WorkerSettings, catalog: Catalog, forker: Forker) -> bool:
+    """Returns whether the worker has to register its flows again and start over."""
     supervisor = _Supervisor(app, worker, catalog, forker)
     with ExitStack() as extras:
         if worker.metrics_port is not None:
@@ -57,11 +60,13 @@ async def _supervise(app: App, worker: WorkerSettings, catalog: Catalog, forker:
             steps = catalog.steps.values()
             supervisor.count = extras.enter_context(metering(worker, steps, supervisor.held_tasks))
         await supervisor.run()
+    return supervisor.starts_over
 
 
 class _Supervisor:
     def __init__(self, app: App, worker: WorkerSettings, catalog: Catalog, forker: Forker) -> None:
         self.count: Callable[[list[Assignment]], None] | None = None
+        self.starts_over = False
         self._worker = worker
         self._catalog = catalog
         self._database = database = app._client.database
@@ -104,6 +109,7 @@ class _Supervisor:
         )
         self._scheduler = Scheduler(app, self._id, worker, catalog.workflows)
         database.listener.subscribe("pgflowq_withdrawn", self._leases.check_now)
+        catalog.on_outdated = on_loop(self._start_over)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -243,7 +249,7 @@ class _Supervisor:
         return not (self._pool.held or self._reporter.backlog or self._claimer.is_claiming)
 
     def _hear_signal(self) -> None:
-        if self._draining.is_set():
+        if self._draining.is_set() and not self.starts_over:
             self._hurrying = True
         self._begin_draining("signal it again to stop now")
 
@@ -252,7 +258,13 @@ class _Supervisor:
         self._hurrying = True
         self._begin_draining("it cannot go on")
 
+    def _start_over(self) -> None:
+        if not self._draining.is_set():
+            self._begin_draining("the database has lost flow versions, so it will start over")
+            self.starts_over = True
+
     def _begin_draining(self, why: str) -> None:
+        self.starts_over = False
         if not self._draining.is_set():
             logger.info("worker draining: %s", why)
             self._draining.set()
