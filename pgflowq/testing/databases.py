@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 from pgflowq.db.cluster import temporary_cluster
 from pgflowq.db.connection import Connection
 from pgflowq.db.database import Database
+from pgflowq.db.failures import translated_errors
 from pgflowq.db.statements import statements
 from pgflowq.db.url import URL_VARIABLE
 from pgflowq.errors import ConfigurationError
@@ -41,11 +42,16 @@ class Server:
     @contextmanager
     def _database(self, template: str) -> Iterator[str]:
         name = f"pgflowq_test_{secrets.token_hex(6)}"
-        self._admin.execute(SQL["create"].format(name=name, template=template))
+        self._administer(SQL["create"].format(name=name, template=template))
         try:
             yield name
         finally:
-            self._admin.execute(SQL["drop"].format(name=name))
+            self._administer(SQL["drop"].format(name=name))
+
+    def _administer(self, statement: str) -> None:
+        # Behind a pooler, `Connection.execute` would put it in a transaction, which it refuses.
+        with translated_errors():
+            self._admin.cursor().execute(statement)
 
     def _url_of(self, name: str) -> str:
         # A dbname among the options would win over the path.
