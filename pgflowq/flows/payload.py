@@ -79,9 +79,10 @@ def storable_text(text: str, longest: int) -> str:
 def _misfit(what: str, problem: ErrorDetails) -> str:
     """pydantic describes the JSON that it got, which misleads where JSON itself is the cause."""
     keys, message = problem["loc"], problem["msg"]
-    if keys[-1:] == ("[key]",):
+    if "[key]" in keys[1:]:
+        *to_dict, key = keys[: keys.index("[key]", 1)]
         return (
-            f"{path_to(what, keys[:-2])} has the key {keys[-2]!r:.80}: JSON's keys are text, and "
+            f"{path_to(what, to_dict)} has the key {key!r:.80}: JSON's keys are text, and "
             f"this text does not fit their annotation ({message})"
         )
     if problem["type"] == "set_item_not_hashable":
@@ -189,8 +190,9 @@ def _refuse_flaws(
         raise _too_deep(what, max_nesting)
     holders += (id(value),)
     for key, member in members:
-        if isinstance(key, str) and (flaw := _flaw(key)):
-            raise PayloadError(f"{path_to(what, keys)} has a key that {flaw}.")
+        for part in key if isinstance(key, tuple) else (key,):
+            if isinstance(part, str | bytes) and (flaw := _flaw(part)):
+                raise PayloadError(f"{path_to(what, keys)} has a key that {flaw}.")
         if type(member) not in _ALWAYS_FINE:
             _refuse_flaws(member, what, max_nesting, (*keys, key), holders)
 

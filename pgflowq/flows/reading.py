@@ -44,7 +44,7 @@ class Reader:
 
     def refuse_changes(self, sent: object, arrived: object) -> None:
         if self.can_change:
-            for keys, change in changes(self._annotation, sent, arrived):
+            for keys, change in changes([self._annotation], sent, arrived):
                 raise PayloadError(f"{path_to(self._what, keys)} {change}.")
 
     @cached_property

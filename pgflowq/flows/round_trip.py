@@ -44,27 +44,31 @@ def can_change(annotation: Any) -> bool:
 
 
 def changes(
-    annotation: Any, sent: Any, arrived: Any, keys: tuple[object, ...] = ()
+    annotations: list[Any], sent: Any, arrived: Any, keys: tuple[object, ...] = ()
 ) -> Iterator[Change]:
-    found = alternatives(annotation)
+    """A member has several annotations where its holder is a union, as of two kinds of list."""
+    found = [each for annotation in annotations for each in alternatives(annotation)]
     if Any in found or sent == arrived:
         return
-    fitting = [
-        each for each in found if class_of(each) is not object and isinstance(sent, class_of(each))
-    ]
-    if not fitting:
+    if not (fitting := _fitting(found, sent)):
         return
-    if not any(isinstance(arrived, class_of(each)) for each in fitting) or (
-        type(arrived) is not type(sent) and type(sent) in map(class_of, fitting) and len(found) > 1
-    ):
+    # An instance of a subclass is meant to arrive as the class that the annotation names.
+    exact = [each for each in fitting if class_of(each) is type(sent)]
+    if len(found) > 1 and not _fitting(exact or fitting, arrived):
         yield keys, _becomes(sent, arrived)
-    else:
-        for each in fitting:
-            yield from _member_changes(each, sent, arrived, keys)
+    elif holders := _fitting(fitting, arrived):
+        yield from _member_changes(holders, sent, arrived, keys)
+
+
+def _fitting(found: list[Any], value: object) -> list[Any]:
+    """The alternatives of whose class the value is."""
+    return [
+        each for each in found if (kind := class_of(each)) is not object and isinstance(value, kind)
+    ]
 
 
 def _member_changes(
-    alternative: Any, sent: Any, arrived: Any, keys: tuple[object, ...]
+    holders: list[Any], sent: Any, arrived: Any, keys: tuple[object, ...]
 ) -> Iterator[Change]:
     for name in _fields_outside_init(type(arrived)):
         if getattr(sent, name, _ABSENT) != getattr(arrived, name, _ABSENT):
@@ -73,25 +77,25 @@ def _member_changes(
                 "is a field with init=False, so its value would be lost. Let __init__ take it, "
                 "or give it compare=False if its value does not matter",
             )
-    if isinstance(sent, Mapping | Set) and (lost := _lost_key(alternative, sent, arrived)):
+    if isinstance(sent, Mapping | Set) and (lost := _lost_key(holders, sent, arrived)):
         yield keys, lost
     if isinstance(sent, Set):
         return
     others = dict(members_of(arrived) or ())
     for key, member in members_of(sent) or ():
         if key in others:
-            annotation = member_annotation(alternative, key)
-            yield from changes(annotation, member, others[key], (*keys, key))
+            annotations = [member_annotation(holder, key) for holder in holders]
+            yield from changes(annotations, member, others[key], (*keys, key))
 
 
-def _lost_key(alternative: Any, sent: Any, arrived: Any) -> str | None:
-    found = alternatives(key_annotation(alternative))
+def _lost_key(holders: list[Any], sent: Any, arrived: Any) -> str | None:
+    found = [each for holder in holders for each in alternatives(key_annotation(holder))]
     if Any in found or found == [str]:
         return None
     for key in sent:
         # A model or a dataclass may compare by identity, or by what is never written.
         is_record = isinstance(key, BaseModel) or dataclasses.is_dataclass(key)
-        if not is_record and type(key) in map(class_of, found) and key not in arrived:
+        if not is_record and _fitting(found, key) and key not in arrived:
             if isinstance(sent, Set):
                 return (
                     f"has the item {key!r:.80}, which JSON would change into another type that "

@@ -10,6 +10,7 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime, time, timedelta
 from typing import Any
 
 from pydantic import BaseModel
@@ -22,6 +23,7 @@ LONGEST_NUMBER = 4300
 _TOO_MANY_DIGITS = 10**LONGEST_NUMBER
 _TEXTS = (str, bytes, bytearray)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
+_MINUTE = timedelta(minutes=1)
 _SHORT = frozenset({bool, type(None)})
 
 
@@ -63,6 +65,8 @@ class Scale:
         if (members := members_of(value)) is None:
             if isinstance(value, Iterator):
                 raise Unweighable("is an iterator, which may never end. Make it a list")
+            if isinstance(value, datetime | time) and (value.utcoffset() or _MINUTE) % _MINUTE:
+                raise Unweighable("has an offset with seconds, which JSON cannot hold. Use UTC")
             return 3
         if depth >= self._deepest:
             raise TooDeep

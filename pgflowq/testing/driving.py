@@ -116,7 +116,9 @@ class _Driver:
             )
         while job:
             assignment = Assignment(job, self._catalog.steps[step_id], ALONE, 0)
-            assignment.result = self._attempt(job, StepFacts._make(assignment.step.facts))
+            # No other worker will come, so a call that does not fit fails.
+            facts = StepFacts._make(assignment.step.facts)._replace(may_decline=False)
+            assignment.result = self._attempt(job, facts)
             report = as_report(assignment).decode()
             self._database.fetch_once(SQL["settle"], [f"[{report}]"])
             job = self._claim(step_id, queue)

@@ -45,7 +45,12 @@ class ServedStep:
         has_timeout = spec["timeout"] is not None
         self.facts = tuple(
             StepFacts(
-                self.flow_name, spec["name"], spec["max_attempts"], has_timeout, spec["depends_on"]
+                self.flow_name,
+                spec["name"],
+                spec["max_attempts"],
+                has_timeout,
+                spec["depends_on"],
+                self.may_decline,
             )
         )
         # A claim starts these for good: it takes a limit's slot, or can no longer be cancelled.
