@@ -47,7 +47,7 @@ pay = app.flow("pay")
 
 
 @pay.step(interruptible=False)
-def transfer(payment: Payment, ctx: Context) -> str:
+def transfer(ctx: Context, payment: Payment) -> str:
     """A stand-in for the bank, which would take the key and so pay only once."""
     ctx.logger.info("transferring under the key %s", ctx.idempotency_key)
     return f"{payment.cents} cents to {payment.payee}"
@@ -65,7 +65,7 @@ checks = expense.subflow(check_receipt, over=receipts, name="checks")
 
 
 @expense.step(depends_on=[checks])
-def ask_manager(claim: Input[Claim], checks: list[dict[str, int]], ctx: Context) -> Payment:
+def ask_manager(ctx: Context, claim: Input[Claim], checks: list[dict[str, int]]) -> Payment:
     cents = sum(check["allowed_cents"] for check in checks)
     text = f"{claim.employee} claims {cents} cents. Decide on run {ctx.run_id}."
     notify.apply_async(["manager", text], idempotency_key=ctx.idempotency_key)
@@ -88,6 +88,6 @@ def outcome(decision: Decision | None, pay: dict[str, str] | None) -> str:
 
 
 @expense.on_failure
-def tell_employee(claim: Input[Claim], ctx: Context) -> None:
+def tell_employee(ctx: Context, claim: Input[Claim]) -> None:
     text = f"Your claim has stopped: {ctx.error}"
     notify.apply_async([claim.employee, text], idempotency_key=ctx.idempotency_key)

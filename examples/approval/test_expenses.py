@@ -39,4 +39,4 @@ def test_the_employee_hears_that_the_bank_is_down(pgflowq_database):
 
 
 def test_a_transfer_says_what_it_paid():
-    assert transfer(Payment(payee="me", cents=5), context()) == "5 cents to me"
+    assert transfer(context(), Payment(payee="me", cents=5)) == "5 cents to me"

@@ -106,7 +106,7 @@ def rank_functions(parse: list[Module | None]) -> list[Function]:
 
 
 @census.step(depends_on=[parse])
-def rank_imports(parse: list[Module | None], ctx: Context) -> list[tuple[str, int]]:
+def rank_imports(ctx: Context, parse: list[Module | None]) -> list[tuple[str, int]]:
     if ctx.attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)  # To show that not even this loses a task.
     counts = Counter(name for module in parse if module for name in sorted(module.imports))

@@ -15,14 +15,19 @@ def add(a: int, b: int = 0) -> int: return a + b
 @app.task
 async def greet(ctx: Context, name: str) -> str: return name
 
+@app.task
+def context_last(name: str, ctx: Context) -> None: ...
+
 @flow.map(timeout=1)
 def double(n: int, everything: Input[list[int]]) -> int: return 2 * n + len(everything)
 
 assert_type(add(1), int)
 assert_type(add.delay(1, b=2).get(), int)
 assert_type(greet.delay("a").get(), str)
+assert_type(greet.get_run("id").get(), str)
 assert_type(double(1, []), int)
 add.delay("one")  # type: ignore[arg-type]
+context_last.delay("a")  # type: ignore[call-arg]
 greet.delay()  # type: ignore[call-arg]
 flow.step(max_atempts=2)  # type: ignore[call-overload]
 app.workflow("hourly", add, cron="0 * * * *", input={"a": 1})

@@ -30,7 +30,7 @@ def confirm(order_id: Input[int], charge: int) -> None:
 
 
 @fulfil.on_failure
-def undo(order_id: Input[int], reserve: bool | None, ctx: Context) -> None:
+def undo(ctx: Context, order_id: Input[int], reserve: bool | None) -> None:
     if reserve:
         set_reserved(order_id, False)
     # Not by the step's output: a charge whose answer was lost has none, and was still made.
