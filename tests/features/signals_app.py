@@ -90,3 +90,8 @@ def pack(decision: Shipment):
 @guarded.step(depends_on=["decision", pack])
 def ship(decision: Shipment):
     pass
+
+
+gated = waiting_flow("gated")
+gated.subflow(untyped, input="run", depends_on=["decision"])
+gated.step(depends_on=["decision"])(record)

@@ -16,7 +16,16 @@ from pgflowq import App, PayloadError, RunFailed
 from pgflowq.cli import main
 from pgflowq.flows.payload import decode
 from pgflowq.flows.schemas import adapter_for, schema_of
-from tests.features.signals_app import app, expense, guarded, handed_on, mapped, nested, untyped
+from tests.features.signals_app import (
+    app,
+    expense,
+    gated,
+    guarded,
+    handed_on,
+    mapped,
+    nested,
+    untyped,
+)
 
 APP = "tests.features.signals_app"
 
@@ -116,6 +125,17 @@ def test_a_subflow_asks_again_for_what_only_its_validator_could_refuse():
     run.retry()
     assert child.signal("decision", {"approved": False})
     assert run.get(60) == {"expense": {"record": "somebody"}}
+
+
+def test_a_subflow_that_followed_the_old_signal_waits_for_the_new_one(sql):
+    run = gated.start()
+    fail_by_signal(run, {}, sql)
+    old_child = app.get_run(run.tasks("untyped")[0].child_run_id)
+    run.retry()
+    assert (old_child.status(), run.tasks("untyped")) == ("cancelled", [])
+    run.signal("decision", {"approved": True})
+    app.get_run(run.tasks("untyped")[0].child_run_id).signal("decision", {"approved": True})
+    assert run.get(60) == {"untyped": {"read": True}, "record": "somebody"}
 
 
 def test_a_retry_keeps_a_signal_that_was_not_the_cause():
