@@ -82,6 +82,20 @@ VERSIONS ?= 14:3.11 18:3.13 18:3.11:extension
 test-versions:
 	scripts/test-versions "$(VERSIONS)" $(or $(ARGS),$(QUICK_SUITE))
 
+# The oldest Celery and kombu that pyproject.toml allows, in a virtual environment of their own.
+OLDEST := .venv/oldest-celery
+.PHONY: test-oldest-celery
+
+test-oldest-celery: $(OLDEST)/.installed postgresql
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not slow" tests/celery_face $(ARGS)
+
+$(OLDEST)/.installed: pyproject.toml | $(BIN)/python
+	@echo "Installing pgflowq and Celery 5.3 into $(OLDEST)"
+	@$(BIN)/python -m venv $(OLDEST)
+	@$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[celery]" \
+		celery==5.3.0 kombu==5.3.0 gevent msgpack psutil pytest pytest-timeout pytest-xdist
+	@touch $@
+
 .PHONY: schema schema-release
 
 schema: $(DEVELOPING) postgresql

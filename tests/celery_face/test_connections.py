@@ -131,6 +131,27 @@ def test_a_consumer_keeps_its_message_through_a_lost_connection(connect, sql):
     assert jobs.get(timeout=60).payload == "after"
 
 
+def test_a_consumer_takes_nothing_while_it_has_no_connection_to_renew_on(url, connect, sql, caplog):
+    role = f"crowded_{url.rpartition('/')[2]}"
+    sql(f"create role {role} login")
+    sql("select pgflowq.grant_access(%s::regrole, 'worker')", role)
+    connect().SimpleQueue("jobs").put(1)
+    with kombu.Connection(pgflowq_url(url).replace("postgres@", f"{role}@")) as connection:
+        connection.connect()
+        sql(f"alter role {role} connection limit 1")
+        jobs = connection.SimpleQueue("jobs")
+
+        def has_been_refused():
+            with pytest.raises(jobs.Empty):
+                jobs.get(timeout=0.1)
+            return "too many connections" in caplog.text
+
+        eventually(has_been_refused)
+        assert sql("select read_ct from pgmq.q_jobs") == [(0,)]
+        sql(f"alter role {role} connection limit -1")
+        assert jobs.get(timeout=60).payload == 1
+
+
 def test_a_role_needs_no_right_to_a_table_that_holds_work(url, sql, tmp_path):
     role = f"celery_{url.rpartition('/')[2]}"
     sql(f"""

@@ -99,6 +99,7 @@ class CelerySite:
             print(f"--- {process.name}\n{process.log}")
         self.app.pool.force_close_all()
         self.app.pool._closed = False  # Sites with one URL share it. kombu 5.3 has no close_pool.
+        self.app.pool.setup()
         self.app.close()
 
     def start_worker(self, *arguments, pool="prefork", concurrency=1, wait=True, **settings):
