@@ -1,5 +1,6 @@
 -- Takes over leases that ran out, counting the loss, so that the caller can decide their fate.
 -- They are found apart from the lanes: by their time they would be behind the whole backlog.
+-- The caller may move a message to another lane, so its first is noted for a later replay.
 create or replace function pgflowq.lease_expired(queue text, wanted integer, lease interval)
 returns setof pgflowq.leased_message
 language plpgsql as $$
@@ -8,7 +9,8 @@ begin
         $expired$
         update %1$s m
         set vt = $2 + $3, read_ct = m.read_ct + 1,
-            headers = m.headers || jsonb_build_object('lost', expired.lost_leases)
+            headers = jsonb_build_object('first_lane', m.headers -> 'lane') || m.headers
+                || jsonb_build_object('lost', expired.lost_leases)
         from (
             select ctid,
                 case when headers ->> 'lost' ~ '^[0-9]{1,8}$' then (headers ->> 'lost')::integer + 1

@@ -24,9 +24,7 @@ begin
     select array_agg(case when replay then body end order by set_aside_id),
         array_agg(
             -- The lane of suspects is served first, and a replay has no claim to that.
-            case when headers ->> 'lane' = 'suspect' then pgflowq.celery_priority_lane(body)
-                else coalesce(headers ->> 'lane', '')
-            end
+            coalesce(nullif(coalesce(headers ->> 'first_lane', headers ->> 'lane'), 'suspect'), '')
             order by set_aside_id
         )
     into bodies, lanes
