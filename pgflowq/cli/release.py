@@ -92,7 +92,7 @@ def show(database: Database, which: str, as_json: bool) -> None:
             "Environment": frozen.environment,
             "Cut": frozen.cut_at,
             "Steps": frozen.step_count,
-            "Live workers": frozen.workers,
+            "Serving workers": frozen.workers,
         }
     )
     say()

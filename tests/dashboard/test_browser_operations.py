@@ -100,7 +100,7 @@ def test_a_queue_shows_what_doctor_finds(page, home, url, app, database, sql):
     findings = json.loads(CliRunner().invoke(main, ["doctor", "--json"], env=env).stdout)
     fixes = [each["fix"] for each in findings if each["check"] in ("queues", "tasks")]
     assert len(fixes) == 3
-    for path in ("/queues",):
+    for path in ("/queues", "/"):
         page.goto(home + path)
         for fix in fixes:
             expect(page.locator("main")).to_contain_text(fix.replace("`", ""))

@@ -38,7 +38,7 @@ def test_the_overview_counts_runs_failures_and_waits(client, start_worker, sql):
         assert "median 10 min" in page
     assert "echo 2 0 0" in page
     assert re.search("complain: .*out of paper", page)
-    assert "No worker takes from queue unserved, which has 1 task waiting." in page
+    assert 'Queue "unserved" has no worker, and holds 1 message.' in page
     assert re.search(r":\d+ stopped 0/1 none \(was default\)", words(client.get("/workers")))
 
 
@@ -72,7 +72,7 @@ def test_a_workflow_is_shown_paused_resumed_and_run(client, sql):
     next_firing = f"{workflow.next_fire_at.year}-01-01 00:00:00 UTC"
     fields = {"workflow": "new_year"}
     assert next_firing in words(client.get("/workflows"))
-    assert "Workflow new_year: No live worker fires it." in words(client.get("/"))
+    assert "Workflow new_year: No serving worker fires it." in words(client.get("/"))
     assert next_firing not in words(client.post("/workflows/pause", data=fields))
     assert next_firing in words(client.post("/workflows/resume", data=fields))
 

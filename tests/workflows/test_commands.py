@@ -47,7 +47,7 @@ def test_a_workflows_life(command, sql):
     row = command("workflows").stdout.splitlines()[1]
     assert all(part in row for part in ("nightly", "0 3 * * * (Europe/Paris)", "paused", "started"))
     assert json.loads(command("workflows resume nightly --json").stdout)["next_fire_at"]
-    assert "No live worker fires it" in command("workflows show nightly").stdout
+    assert "No serving worker fires it" in command("workflows show nightly").stdout
 
     assert len(command("workflows backfill nightly 2024-03-30 2024-03-31").stdout.split()) == 2
     slots = (

@@ -71,7 +71,7 @@ def test_a_task_with_a_schedule_is_a_workflow(app):
         "0 9 * * * (Asia/Tokyo)",
     )
     assert f"{listed.next_fire_at:%R %Z}" == "00:00 UTC"
-    assert listed.warning == "No live worker fires it."
+    assert listed.warning == "No serving worker fires it."
 
 
 def test_only_a_changed_recurrence_resets_the_next_firing(sample, rewind):

@@ -199,4 +199,4 @@ def test_old_and_new_code_side_by_side(serve, sample, database, slots, start_wor
     # The deploy is called off, and the old worker's definitions hold again.
     new.signal(signal.SIGTERM)
     eventually(lambda: listed()["changed"] == "every 1h")
-    assert saved.get_workflow(database, "added").warning == "No live worker fires it."
+    assert saved.get_workflow(database, "added").warning == "No serving worker fires it."

@@ -45,7 +45,6 @@ def figures(visit: Visit) -> dict[str, object]:
         "queues": found,
         "findings": findings_by_queue(visit.database, found),
         "workers": workers.list_workers(visit.database),
-        "served": workers.served_queues(visit.database),
     }
 
 

@@ -226,9 +226,11 @@ def _state(
     next_fire_at = None if row["paused"] else saved.next_fire_at
     warning = None
     if awaited_commit:
-        warning = f"Its run is pinned to commit {awaited_commit[:12]}, which no live worker runs."
+        warning = (
+            f"Its run is pinned to commit {awaited_commit[:12]}, which no serving worker runs."
+        )
     elif next_fire_at and not has_worker:
-        warning = "No live worker fires it."
+        warning = "No serving worker fires it."
     elif last_outcome == "refused":
         warning = f"Its last firing was refused: {last_reason}"
     return WorkflowState(
