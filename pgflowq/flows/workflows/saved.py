@@ -169,7 +169,7 @@ def start(database: Database, run: Mapping[str, Any]) -> str:
     if tracing.is_on():
         run = {**run, "trace_context": tracing.start_carrier(run["workflow_name"], 1)}
     params = [to_json([{"run_id": run_id}]).decode(), as_json(run)]
-    _write(database, starting.SQL["start"], params)
+    _write(database, starting.SQL["start_version"], params)
     return run_id
 
 
