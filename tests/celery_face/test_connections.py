@@ -134,7 +134,7 @@ def test_a_consumer_keeps_its_message_through_a_lost_connection(connect, sql):
 def test_a_consumer_takes_nothing_while_it_has_no_connection_to_renew_on(url, connect, sql, caplog):
     role = f"crowded_{url.rpartition('/')[2]}"
     sql(f"create role {role} login")
-    sql("select pgflowq.grant_access(%s::regrole, 'worker')", role)
+    sql("select pgflowq.grant_access(%s, 'worker')", role)
     connect().SimpleQueue("jobs").put(1)
     with kombu.Connection(pgflowq_url(url).replace("postgres@", f"{role}@")) as connection:
         connection.connect()
