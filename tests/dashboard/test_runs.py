@@ -57,7 +57,7 @@ def test_a_step_says_why_it_stands_as_it_does(client, waiting_order, step, expec
 
 
 def test_a_stuck_step_says_what_holds_it(client):
-    assert "No live worker can run it" in words(client.get(f"/runs/{shop.stranded.delay().id}"))
+    assert "No serving worker can run it" in words(client.get(f"/runs/{shop.stranded.delay().id}"))
     later = shop.echo.apply_async([1], countdown=5400)
     assert "Due in 1 h 29 min." in words(client.get(f"/runs/{later.id}"))
     client.post("/queues/pause", data={"queue": "default"})
