@@ -8,7 +8,7 @@ QUICK_SUITE := -n 5 --dist loadfile --no-loadscope-reorder -m "not slow"
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chaos demo test test-slow test-install upstream lint format postgresql
+.PHONY: chaos demo test test-slow test-unusual test-install upstream lint format postgresql
 
 demo: postgresql
 	@$(BIN)/pgflowq demo $(ARGS)
@@ -19,6 +19,16 @@ test: $(DEVELOPING) postgresql
 test-slow: $(DEVELOPING) postgresql
 	$(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)
 	MODEL_EXAMPLES=1000 $(BIN)/pytest --timeout 900 tests/engine/test_model.py
+
+# What goes through pgflowq's own code. PGMQ's functions, which other tests call, fail there.
+MAIN_TESTS := tests/api/test_runs.py tests/features tests/frameworks tests/operations \
+	tests/worker/test_handlers.py tests/cli/test_operator.py \
+	$(patsubst %,tests/workflows/test_%.py,commands environments firing) \
+	$(patsubst %,tests/celery_face/test_%.py,backend tasks transactions) \
+	$(patsubst %,tests/dashboard/test_%.py,operations runs)
+
+test-unusual: $(DEVELOPING) postgresql
+	$(BIN)/pytest $(QUICK_SUITE) --unusual-database $(MAIN_TESTS) $(ARGS)
 
 test-install: postgresql
 	scripts/test-install
