@@ -23,7 +23,7 @@ from pgflowq.runs r
     cross join jsonb_build_object(%(name)s::text, %(payload)s::jsonb) as given (outputs)
 where r.run_id = %(run_id)s and wait.step_name = %(name)s and wait.finished_at is null
     and (v.version_id >= r.version_id or v.version_id in (
-        select unnest(version_ids) from pgflowq.workers where expires_at > now()
+        select unnest(version_ids) from pgflowq.worker_states where is_live
     ))
     and spec ->> 'name' = wait.step_name and spec ->> 'kind' = 'wait'
 order by v.version_id desc;
