@@ -14,7 +14,7 @@ from pgflowq.db.connection import Connection
 from pgflowq.db.database import Database, Rows, fetch_rows
 from pgflowq.db.statements import statements
 from pgflowq.db.transaction import CallerTransaction, caller_transaction
-from pgflowq.errors import DefinitionError, PayloadError, seconds
+from pgflowq.errors import DefinitionError, PayloadError, seconds_to_wait
 from pgflowq.flows import tracing
 from pgflowq.flows.graph import has_condition
 from pgflowq.flows.options import Duration, listed, refuse_unknown
@@ -166,7 +166,7 @@ def _shared_fields(options: StartOptions) -> dict[str, Any]:
             raise DefinitionError(f"priority= takes 0 to 9, higher first, not {priority!r}.")
         shared["priority"] = priority
     if (delay := options.get("start_delay")) is not None:
-        shared["start_delay"] = seconds(delay, "start_delay=")
+        shared["start_delay"] = seconds_to_wait(delay, "start_delay=")
     if (key := options.get("idempotency_key")) is not None:
         if not (isinstance(key, str) and 0 < len(key) <= _LONGEST_KEY and key.isprintable()):
             raise PayloadError(f"An idempotency key is 1 to {_LONGEST_KEY} printable characters.")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
-from pgflowq.errors import DefinitionError, PayloadError, RunNotFound, seconds
+from pgflowq.errors import DefinitionError, PayloadError, RunNotFound, seconds_to_wait
 from pgflowq.flows import starting
 from pgflowq.flows.binding import TaskBinding
 from pgflowq.flows.options import Duration
@@ -61,7 +61,7 @@ class Task(Generic[P, R, F]):
         if sum(when is not None for when in (countdown, eta, options.get("start_delay"))) > 1:
             raise DefinitionError("Give only one of countdown=, eta= and start_delay=.")
         if countdown is not None:
-            options["start_delay"] = seconds(countdown, "countdown=")
+            options["start_delay"] = seconds_to_wait(countdown, "countdown=")
         if eta is not None and (not isinstance(eta, datetime) or eta.utcoffset() is None):
             raise DefinitionError(f"eta= takes a datetime with a time zone, not {eta!r}.")
         fields = {"not_before": eta.astimezone(UTC)} if eta else {}

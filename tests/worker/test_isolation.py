@@ -81,6 +81,11 @@ def test_a_computed_wait_means_then_or_now(path, how, attempt, seconds, as_datet
     assert ran_at >= earliest
 
 
+@pytest.mark.parametrize("option", ["countdown", "start_delay"])
+def test_a_negative_delay_of_a_start_means_now(option):
+    assert handlers.sync_look.apply_async(**{option: -0.5}).get(60)
+
+
 @pytest.mark.parametrize("steer", [Retry, Snooze])
 def test_a_wait_that_has_no_meaning_is_refused(steer):
     with pytest.raises(DefinitionError, match="time zone"):
