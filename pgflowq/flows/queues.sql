@@ -1,0 +1,2 @@
+-- name: create
+select count(pgflowq.ensure_queue(queue, 'flows')) from unnest(%s::text[]) queue;
