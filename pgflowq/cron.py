@@ -1,6 +1,6 @@
 """When a cron expression fires in a time zone.
 
-Its fields give the times on the wall clock. Which instants those are, when the clocks change, is
+croniter finds the times on the wall clock. Which instants those are, when the clocks change, is
 decided here: a fixed time fires once, at its first occurrence or when the gap ends, and an
 expression with a wildcard hour follows real time.
 """
@@ -11,17 +11,23 @@ import datetime as dt
 import difflib
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from pgflowq.cron_fields import Fields, fields_of
 from pgflowq.errors import DefinitionError
 
 __all__ = ["next_occurrence"]
 
 _LONGEST_EXPRESSION = 500
-# Other schedulers draw these at random, but every worker must agree on a slot.
+# croniter would draw these anew each time, so no two workers would agree on a slot.
 _RANDOM_FIELD = re.compile(r"\b[rh]\b", re.IGNORECASE)
+_RANGE = re.compile(r"\b(\w+)-(\w+)(/\d+)?")
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_WEEKDAYS = ["sun", "mon", "tue", "wed", "thu", "fri", "sat"]
+_NUMBERS = {"l": 31} | {
+    name: number for number, name in [*enumerate(_MONTHS, 1), *enumerate(_WEEKDAYS)]
+}
 
 
 def next_occurrence(expression: str, after: datetime, timezone: str = "UTC") -> datetime:
@@ -31,25 +37,20 @@ def next_occurrence(expression: str, after: datetime, timezone: str = "UTC") -> 
     """
     zone = _zone(timezone)
     after = in_utc(after, "after=")
-    fields = _parsed(expression)
-    hours = fields_of(expression)[1]
+    hours = _hour_field(expression)
     follows_real_time = "*" in hours or hours == "0-23"
 
     local = after.astimezone(zone)
     # In the first pass through a repeated hour, earlier times on the clock are still to come.
     to_be_repeated = local.replace(fold=1).astimezone(UTC) - after
     later: list[datetime] = []
-    for wall in fields.times(local.replace(tzinfo=None) - to_be_repeated):
+    for wall in _wall_times(expression, local.replace(tzinfo=None) - to_be_repeated):
         instants = _instants(wall, zone)
         if not follows_real_time:
             instants = instants[:1] or [_end_of_gap(wall, zone)]
         later += [instant for instant in instants if instant > after]
         if instants and instants[0] > after:
             break
-    if not later:
-        raise DefinitionError(
-            f"The cron expression {expression!r} can never occur. Check its day and month."
-        )
     found = min(later).astimezone(zone)
     return found.replace(
         tzinfo=dt.timezone(found.utcoffset() or timedelta(), found.tzname() or ""), fold=0
@@ -77,29 +78,47 @@ def _zone(name: str) -> ZoneInfo:
         ) from None
 
 
-def _parsed(expression: str) -> Fields:
+def _hour_field(expression: str) -> str:
     if not isinstance(expression, str) or len(expression) > _LONGEST_EXPRESSION:
         raise DefinitionError(
             f"A cron expression is text of up to {_LONGEST_EXPRESSION} characters."
         )
-    texts = fields_of(expression)
-    if expression.lstrip().startswith("@") and len(texts) == 1:
-        raise DefinitionError(
-            f"The cron expression {expression!r} is malformed: there is no such alias. "
-            "Use @hourly, @daily, @weekly, @monthly or @yearly."
-        )
-    if len(texts) != 5:
-        for_seconds = " For seconds, use every=." if len(texts) > 5 else ""
+    fields = expression.lower().split()
+    if len(fields) == 1 and fields[0].startswith("@"):
+        return "*" if fields[0] == "@hourly" else "0"
+    if len(fields) != 5:
+        for_seconds = " For seconds, use every=." if len(fields) > 5 else ""
         raise DefinitionError(
             f"The cron expression {expression!r} needs five fields (minute, hour, day of month, "
-            f"month, day of week) and has {len(texts)}.{for_seconds}"
+            f"month, day of week) and has {len(fields)}.{for_seconds}"
         )
     if _RANDOM_FIELD.search(expression):
         raise DefinitionError(f"The cron expression {expression!r} is random. Give a fixed value.")
+    return fields[1]
+
+
+def _wall_times(expression: str, after: datetime) -> Iterator[datetime]:
+    from croniter import CroniterBadDateError, croniter  # Only schedules pay for the import.
+
     try:
-        return Fields(*texts)
+        times = croniter(_RANGE.sub(_single_value, " ".join(expression.lower().split())), after)
     except ValueError as error:
         raise DefinitionError(f"The cron expression {expression!r} is malformed: {error}") from None
+    try:
+        while True:
+            yield times.get_next(datetime)
+    except (CroniterBadDateError, ValueError, OverflowError):
+        raise DefinitionError(
+            f"The cron expression {expression!r} can never occur. Check its day and month."
+        ) from None
+
+
+def _single_value(range: re.Match[str]) -> str:
+    """Write a range of one value as that value, since croniter would read it as the whole field."""
+    first, last = (
+        int(end) if end.isdecimal() else _NUMBERS.get(end, end) for end in range.group(1, 2)
+    )
+    return range[1] if first == last else range[0]
 
 
 def _instants(wall: datetime, zone: ZoneInfo) -> list[datetime]:

@@ -1,5 +1,7 @@
 """Workflows as a client defines, registers and starts them, with no worker."""
 
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import psycopg
@@ -155,3 +157,9 @@ def test_a_wrong_backfill_starts_nothing(sample):
         with pytest.raises(DefinitionError, match=said):
             app._workflows[name].backfill(start, end)
     assert app.list_runs() == []
+
+
+@pytest.mark.slow
+def test_an_app_without_a_cron_expression_does_not_import_croniter():
+    check = "import sys, pgflowq.cli.worker; sys.exit('croniter' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
