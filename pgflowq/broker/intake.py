@@ -45,6 +45,7 @@ class Intake:
         self._options = options
         self._ledger = Ledger(database, options)
         self._subscriptions: list[Subscription] = []
+        self._unstarted: list[Subscription] = []
         self._changed = threading.Condition()
         self._in_flight = threading.Lock()
         self._on_ready: Callable[[], object] | None = None
@@ -72,7 +73,9 @@ class Intake:
             if not queue.expires and not queue.exclusive:
                 queue.held_at = -math.inf  # Its hold was one for a queue that has no consumer.
             self._subscriptions.append(subscription)
-            self.reconsider()
+            self._unstarted.append(subscription)
+            self._upkeep_at = 0.0
+            self._announce()
 
     def unsubscribe(self, subscription: Subscription) -> None:
         subscription.stop_listening()
@@ -101,6 +104,9 @@ class Intake:
     def deliver(self, timeout: float | None = 0) -> bool:
         """Hand one message to its consumer, unless none comes in time."""
         with self._changed:
+            while self._unstarted:
+                self._unstarted.pop().has_started = True
+                self._changed.notify_all()
             if not (waiting := self._with_messages()):
                 if timeout == 0 and self._on_ready:
                     return False
@@ -244,7 +250,8 @@ class Intake:
             return self._ledger.has_unsent and leases_last
 
     def _take_at(self, subscription: Subscription) -> float:
-        if not subscription.room or not (self._on_ready or time.monotonic() < self._attended_until):
+        is_attended = self._on_ready or time.monotonic() < self._attended_until
+        if not (subscription.room and subscription.has_started and is_attended):
             return math.inf
         if subscription.is_well_stocked and self._settle_at < math.inf:
             return max(subscription.look_at, self._settle_at)

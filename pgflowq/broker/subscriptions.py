@@ -57,6 +57,9 @@ class Subscription:
 
     ready: deque[Delivery] = field(default_factory=deque)
     """Taken from the database, and not yet handed to the consumer."""
+    has_started: bool = False
+    """Whether messages have been asked for since it was made. Until then, its channel may be adding
+    other queues, whose priorities must count too."""
     has_backlog: bool = False
     has_read_ahead: bool = False
 

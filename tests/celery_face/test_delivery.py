@@ -130,6 +130,15 @@ def test_a_warm_shutdown_keeps_the_running_task_and_releases_the_rest(new_site, 
     assert [start["worker"] for start in site.starts("prefetched")] == [staying.name] * 2
 
 
+@pytest.mark.parametrize("pool", ["prefork", pytest.param("gevent", marks=pytest.mark.slow)])
+def test_a_worker_that_starts_on_a_backlog_serves_the_best_priority_first(new_site, pool):
+    site = new_site()
+    for queue, priority in [("a", 9), ("b", 0)] * 3:
+        site.note.apply_async(["task"], queue=queue, priority=priority)
+    site.start_worker("-Q", "a,b", "--prefetch-multiplier", "1", pool=pool)
+    assert [start["queue_name"] for start in site.wait_for_starts("task", 6)] == list("bbbaaa")
+
+
 def test_a_revoke_holds_with_no_worker_running(new_site, sql):
     site = new_site()
     by_id = site.note.delay("revoked")
