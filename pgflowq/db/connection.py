@@ -86,7 +86,10 @@ class Connection(psycopg.Connection[TupleRow]):
         if not self._lacks_settings():
             return super().execute(query, params, **options)
         # A pipeline is one transaction and one round trip.
-        with self.pipeline():
+        with self.pipeline() as pipeline:
+            # psycopg would end it with a Sync and then a Flush. If the answer comes in between,
+            # PgBouncer takes a session for the Flush and keeps it until our next statement.
+            pipeline._exit_gen = pipeline._sync_gen  # type: ignore[method-assign]
             super().execute(SQL["set_isolation_for_transaction"])
             super().execute(SQL["set_for_transaction"], [json.dumps(self._settings)])
             return super().execute(query, params, **options)

@@ -1,6 +1,8 @@
 """We depend on none of a database's settings, and leave none of ours on a pooler's session."""
 
+import re
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -60,6 +62,18 @@ def test_the_applications_next_transaction_has_its_own_settings(pooled_url):
         with pytest.raises(PgflowqError):
             ours._client.database.fetch("select 1 / 0")
         assert query(pooled_url, settings) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="psycopg traces only on Linux")
+def test_a_statement_is_one_round_trip_with_nothing_after_it(pooled_url, tmp_path):
+    """For a message after the Sync, PgBouncer would take a session and never give it back."""
+    with Database(pooled_url).connect() as ours, (tmp_path / "trace").open("w+") as trace:
+        ours.pgconn.trace(trace.fileno())
+        ours.execute("select pg_sleep(%s)", [0.05])
+        ours.pgconn.untrace()
+        trace.seek(0)
+        sent = re.findall(r"\tF\t\d+\t(\w+)", trace.read())
+    assert sent[sent.index("Sync") :] == ["Sync"]
 
 
 def test_statements_and_transactions_run_at_read_committed(either_url):
