@@ -36,10 +36,11 @@ def ping(app):
 def test_a_pruned_run_leaves_no_row_in_any_table(app, database, sql, puppet):
     flow = app.flow("busy", max_attempts=1)
     flow.step(lambda: None, name="work", depends_on=[flow.wait_for("approval")])
+    flow.on_failure(lambda: None, name="undo")
     run = flow.start()
     run.signal("approval", True)
     puppet.report(puppet.claim("busy"), "failed", error="no")
-    run.retry()
+    run.retry(force=True)
     puppet.finish("busy")
     assert all(stored(sql).values()), stored(sql)
 

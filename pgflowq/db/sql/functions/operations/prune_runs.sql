@@ -64,6 +64,7 @@ begin
         delete from pgflowq.failed_attempts where run_id = any (doomed);
         delete from pgflowq.signals where run_id = any (doomed);
         delete from pgflowq.past_events where run_id = any (doomed);
+        delete from pgflowq.stopped_runs_with_tasks where run_id = any (doomed);
     end if;
 end
 $$;
