@@ -82,6 +82,11 @@ class CarefulConsumer(Consumer):
             tags = [tag for tag in channel.unsettled() if _never_starts(requests.get(tag))]
             channel.settle(tags, "released")
 
+    def shutdown(self) -> None:
+        """Send the last acks of a gevent worker. Celery 5.3 drops them, and the tasks run again."""
+        self.perform_pending_operations()
+        super().shutdown()
+
 
 def _never_starts(request: Any) -> bool:
     """A request that is gone has ended, and its ack is on the way."""

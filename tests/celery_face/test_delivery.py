@@ -3,6 +3,7 @@
 import signal
 import time
 
+import celery
 import pytest
 from celery.exceptions import TaskRevokedError
 
@@ -169,6 +170,7 @@ def test_a_revoke_holds_with_no_worker_running(new_site, sql):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(celery.VERSION < (5, 5), reason="Celery itself fails the running task")
 def test_a_cold_shutdown_gives_everything_back_at_once(new_site, sql):
     site = new_site(**LATE)
     site.wait_for_gate.delay("running")
