@@ -13,6 +13,7 @@ from pgflowq.db.statements import statements
 from pgflowq.db.url import DatabaseUrl
 from pgflowq.errors import DatabaseUnavailable
 from pgflowq.flows.environments import Variant, variant_of
+from pgflowq.flows.queues import create_many_queues
 from pgflowq.flows.watcher import RunWatcher
 
 if TYPE_CHECKING:
@@ -61,9 +62,10 @@ class Client:
         return self.register([flow])[flow]
 
     def register(self, flows: Iterable[Flow]) -> dict[Flow, int]:
-        """Register flows with their subflows and queues, all or none."""
+        """Register flows with their subflows, all or none, and create their queues."""
         ordered = list(dict.fromkeys(each for flow in flows for each in flow._with_subflows()))
         graphs = [flow._graph() for flow in ordered]
+        create_many_queues(self.database, graphs)
         limits = list(ordered[0]._app._limits.values()) if ordered else []
         params = [to_json(graphs).decode(), to_json(limits).decode()]
         ((version_ids,),) = self.database.fetch(SQL["register"], params)

@@ -1,10 +1,15 @@
 """Flows that are as deep, and have as many queues, as they may."""
 
+from contextlib import closing
+
 import pytest
 
 from pgflowq import App
+from pgflowq.db.cluster import temporary_cluster
 from pgflowq.errors import DefinitionError
+from pgflowq.operations.doctor import examine
 from tests.support.puppet import Puppet
+from tests.support.workers import Worker
 
 DEEPEST = 50
 
@@ -41,3 +46,17 @@ def test_one_more_level_is_refused_at_import(end):
     parent, child = (extra, top) if end == "top" else (leaf, extra)
     with pytest.raises(DefinitionError, match="nest subflows 51 deep, and the limit is 50"):
         parent.subflow(child)
+
+
+@pytest.mark.slow
+def test_a_thousand_steps_have_a_queue_each_within_the_default_room_for_locks():
+    from tests.limits.queues_app import app, fanned
+
+    settings = {"fsync": "off", "max_connections": "100", "max_locks_per_transaction": "64"}
+    with temporary_cluster(loopback=True, settings=settings) as cluster, closing(app):
+        app.configure(database_url=cluster.url())
+        run = fanned.start()
+        with Worker("tests.limits.queues_app:app", cluster.url(), "-c", 1):
+            assert len(run.get(timeout=240)) == 1000
+            findings = dict(examine(app._client.database))
+        assert findings["queues"].level == findings["stalls"].level == "ok"
