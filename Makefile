@@ -18,13 +18,13 @@ test: $(DEVELOPING) postgresql
 
 test-slow: $(DEVELOPING) postgresql
 	$(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)
-	MODEL_EXAMPLES=1000 $(BIN)/pytest --timeout 900 tests/engine/test_model.py
+	MODEL_EXAMPLES=1000 $(BIN)/pytest --timeout 900 tests/schema/engine/test_model.py
 
 # What goes through pgflowq's own code. PGMQ's functions, which other tests call, fail there.
-MAIN_TESTS := tests/api/test_runs.py tests/features tests/frameworks tests/operations \
-	tests/worker/test_handlers.py tests/cli/test_operator.py \
-	$(patsubst %,tests/workflows/test_%.py,commands environments firing) \
-	$(patsubst %,tests/celery_face/test_%.py,backend tasks transactions) \
+MAIN_TESTS := tests/client/test_runs.py tests/api tests/db/test_transactions.py tests/operations \
+	tests/worker/test_handlers.py tests/worker/test_django.py tests/cli/test_operator.py \
+	$(patsubst %,tests/schedules/test_%.py,commands environments firing) \
+	$(patsubst %,tests/broker/test_%.py,backend tasks transactions) \
 	$(patsubst %,tests/dashboard/test_%.py,operations runs)
 
 test-unusual: $(DEVELOPING) postgresql
@@ -97,7 +97,7 @@ OLDEST := .venv/oldest-celery
 .PHONY: test-oldest-celery
 
 test-oldest-celery: $(OLDEST)/.installed postgresql
-	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not slow" tests/celery_face $(ARGS)
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not slow" tests/broker $(ARGS)
 
 $(OLDEST)/.installed: pyproject.toml | $(BIN)/python
 	@echo "Installing pgflowq and Celery 5.3 into $(OLDEST)"
@@ -109,8 +109,8 @@ $(OLDEST)/.installed: pyproject.toml | $(BIN)/python
 .PHONY: schema schema-release
 
 schema: $(DEVELOPING) postgresql
-	$(BIN)/python -m tests.upgrades
+	$(BIN)/python -m tests.schema.upgrades
 
 # Also keeps the checksums and the dump that later versions are held to.
 schema-release: $(DEVELOPING) postgresql
-	$(BIN)/python -m tests.upgrades --release $(ARGS)
+	$(BIN)/python -m tests.schema.upgrades --release $(ARGS)

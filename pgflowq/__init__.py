@@ -28,13 +28,13 @@ from pgflowq.errors import (
 
 if TYPE_CHECKING:
     from pgflowq import cron as cron
+    from pgflowq.api.app import App
+    from pgflowq.api.flow import Flow
+    from pgflowq.api.task import Task
+    from pgflowq.api.workflow import Workflow
+    from pgflowq.client.run import Run
     from pgflowq.db.transaction import transaction
-    from pgflowq.flows.app import App
-    from pgflowq.flows.context import Context, Input
-    from pgflowq.flows.flow import Flow
-    from pgflowq.flows.run import Run
-    from pgflowq.flows.task import Task
-    from pgflowq.flows.workflows.workflow import Workflow
+    from pgflowq.definitions.context import Context, Input
 
 __all__ = [
     "App",
@@ -64,13 +64,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "App": "pgflowq.flows.app",
-    "Context": "pgflowq.flows.context",
-    "Flow": "pgflowq.flows.flow",
-    "Input": "pgflowq.flows.context",
-    "Run": "pgflowq.flows.run",
-    "Task": "pgflowq.flows.task",
-    "Workflow": "pgflowq.flows.workflows.workflow",
+    "App": "pgflowq.api.app",
+    "Context": "pgflowq.definitions.context",
+    "Flow": "pgflowq.api.flow",
+    "Input": "pgflowq.definitions.context",
+    "Run": "pgflowq.client.run",
+    "Task": "pgflowq.api.task",
+    "Workflow": "pgflowq.api.workflow",
     "transaction": "pgflowq.db.transaction",
 }
 

@@ -17,7 +17,7 @@ from tests.support import unusual
 from tests.support.workers import Worker
 
 _database_numbers = itertools.count()
-_SLOWEST_FIRST = ["faults", "workflows", "examples", "celery_face", "worker", "upgrades", "limits"]
+_SLOWEST_FIRST = ["faults", "schedules", "examples", "broker", "worker", "upgrades", "payloads"]
 
 
 def pytest_addoption(parser):

@@ -9,12 +9,11 @@ import psycopg
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.errors import QueueError
+from pgflowq.queue_names import MAX_QUEUE_NAME_LENGTH, is_queue_name
 
 SQL = statements(__file__)
 
-Face = Literal["flows", "celery"]
-
-MAX_QUEUE_NAME_LENGTH = 500
+QueueKind = Literal["flows", "celery"]
 
 
 class MessageRef(NamedTuple):
@@ -24,11 +23,7 @@ class MessageRef(NamedTuple):
     message_id: int
 
 
-def is_queue_name(name: object) -> bool:
-    return isinstance(name, str) and 0 < len(name) <= MAX_QUEUE_NAME_LENGTH and name.isprintable()
-
-
-def ensure_queue(database: Database, name: str, face: Face) -> str:
+def ensure_queue(database: Database, name: str, face: QueueKind) -> str:
     """Create a queue unless it exists, and return the channel that announces its messages."""
     if not is_queue_name(name):
         raise QueueError(

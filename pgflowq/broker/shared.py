@@ -20,7 +20,7 @@ import psycopg
 
 from pgflowq.broker.timeouts import connect_options, cut_off_when_late
 from pgflowq.db.connection import Connection
-from pgflowq.db.database import PATIENCE_SECONDS, Database, Params, Rows, patience_of_wait
+from pgflowq.db.database import RETRY_SECONDS, Database, Params, Rows, retry_seconds_for_wait
 from pgflowq.db.statements import statements
 from pgflowq.db.url import resolve_url
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
@@ -59,16 +59,16 @@ class SharedDatabase(Database):
 
     def fetch_once(self, statement: str, params: Params = None) -> Rows:
         fetch = partial(self._fetch_restoring_tables, statement, params)
-        return self.persist(fetch) if self._must_wait() else fetch()
+        return self.retry(fetch) if self._must_wait() else fetch()
 
-    def persist(self, action: Callable[[], T], patience: float = PATIENCE_SECONDS) -> T:
+    def retry(self, action: Callable[[], T], retry_seconds: float = RETRY_SECONDS) -> T:
         """Inside a task, go on until the database is back.
 
         Celery gives a publish three tries in under a second. Then it fails a task that has done
         its work, drops the rest of its chain and acknowledges it.
         """
         if not self._must_wait():
-            return super().persist(action, _patience.get(patience))
+            return super().retry(action, _patience.get(retry_seconds))
 
         def act() -> T:
             try:
@@ -77,7 +77,7 @@ class SharedDatabase(Database):
                 logger.warning("a task is waiting for the database: %s", error)
                 raise
 
-        return super().persist(act, _patience.get(math.inf))
+        return super().retry(act, _patience.get(math.inf))
 
     def _must_wait(self) -> bool:
         celery_state = sys.modules.get("celery._state")
@@ -119,7 +119,7 @@ class SharedDatabase(Database):
 def waiting_until(deadline: float) -> Iterator[None]:
     """Make the reads inside carry on through an outage until a wait's deadline, and no longer."""
     remaining = None if deadline == math.inf else deadline - time.monotonic()
-    token = _patience.set(patience_of_wait(remaining))
+    token = _patience.set(retry_seconds_for_wait(remaining))
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from pgflowq.cli.options import open_app, open_database_app
-from pgflowq.flows import reports
+from pgflowq.client import reports
 
 _RECENT_RUNS = 30
 
@@ -32,17 +32,23 @@ def completion(context: click.Context, shell: str) -> None:
 def flow_names(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
     # An error would land in the middle of the line that is being typed.
     with suppress(Exception), context:
-        app = open_app(context.params.get("reference"), None)
-        return [name for name in app._flows if name.startswith(begun)]
+        client = open_app(context.params.get("reference"), None)
+        return [name for name in client.app.flows if name.startswith(begun)]
     return []
 
 
 def run_ids(context: click.Context, _: click.Parameter, begun: str) -> list[CompletionItem]:
     with suppress(Exception), context:
-        app = open_database_app(context.params.get("reference"), context.params.get("database_url"))
-        recent = [run.id for run in app.list_runs(limit=_RECENT_RUNS) if run.id.startswith(begun)]
+        client = open_database_app(
+            context.params.get("reference"), context.params.get("database_url")
+        )
+        recent = [
+            run.id
+            for run in client.list_runs(None, None, None, _RECENT_RUNS)
+            if run.id.startswith(begun)
+        ]
         return [
             CompletionItem(run.run_id, help=f"{run.flow_name}, {run.status}")
-            for run in reports.summaries(app._client.database, recent)
+            for run in reports.summaries(client.database, recent)
         ]
     return []

@@ -63,7 +63,7 @@ def migrate(
         return
     if version is not None:
         raise click.UsageError("--from goes with --sql. Without it, the database is asked.")
-    applied = open_database_app(reference, database_url)._client.database.migrate()
+    applied = open_database_app(reference, database_url).database.migrate()
     if as_json:
         print_json({"applied": applied})
         return

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from pgflowq.api.internals import client_of
 from pgflowq.cli import progress
 from pgflowq.cli.exits import Failure
 from pgflowq.cli.output import console, say, text
@@ -61,7 +62,7 @@ def demo(directory: Path, database_url: str | None) -> None:
             cleanup.enter_context(closing(flow.app)).migrate()
             check_workers = cleanup.enter_context(_workers(url))
         run = flow.census.start(directory)
-        progress.follow(run, check=check_workers)
+        progress.follow(client_of(flow.app).database, run, check=check_workers)
         _print_report(run.get()["report"])
     say()
     say(text("The flow is ", "dim"), text(flow.__file__, "dim"))

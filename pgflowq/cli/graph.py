@@ -36,7 +36,7 @@ def graph(subject: str, format_name: str, reference: str | None, database_url: s
             raise click.BadParameter(
                 f"{subject!r} is neither a flow's name nor a run id."
             ) from None
-        diagram = run_diagram(open_database_app(reference, database_url)._client.database, run_id)
+        diagram = run_diagram(open_database_app(reference, database_url).database, run_id)
     else:
         diagram = flow_diagram(open_app(reference, database_url), subject)
     click.echo(FORMATS[format_name](diagram))

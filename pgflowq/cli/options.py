@@ -17,8 +17,8 @@ import click
 from pgflowq.errors import ConfigurationError
 
 if TYPE_CHECKING:
+    from pgflowq.client.client import Client
     from pgflowq.db.database import Database
-    from pgflowq.flows.app import App
 
 Command = Callable[..., None]
 
@@ -39,7 +39,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 def app_reference(given: str | None) -> str:
     """The `module:app` of a command that cannot do without one."""
-    from pgflowq.flows.loading import APP_VARIABLE, configured_app
+    from pgflowq.api.loading import APP_VARIABLE, configured_app
 
     if reference := given or configured_app():
         return reference
@@ -49,25 +49,27 @@ def app_reference(given: str | None) -> str:
     )
 
 
-def open_app(reference: str | None, database_url: str | None) -> App:
+def open_app(reference: str | None, database_url: str | None) -> Client:
     """The named or configured app, or else one with no flows. It closes with the command."""
-    from pgflowq.flows.app import App
-    from pgflowq.flows.loading import configured_app, load_app
+    from pgflowq.api.app import App
+    from pgflowq.api.internals import client_of
+    from pgflowq.api.loading import configured_app, load_app
 
     reference = reference or configured_app()
-    app = load_app(reference) if reference else App()
+    client = client_of(load_app(reference) if reference else App())
     if database_url:
-        app.configure(database_url=database_url)
-    click.get_current_context().call_on_close(app.close)
-    return app
+        client.configure(database_url)
+    click.get_current_context().call_on_close(client.close)
+    return client
 
 
-def open_database_app(reference: str | None, database_url: str | None) -> App:
+def open_database_app(reference: str | None, database_url: str | None) -> Client:
     """An app that is wanted for its database alone.
 
     Given a URL it imports no user code, so that a broken deploy does not lock its operator out.
     """
-    from pgflowq.flows.app import App
+    from pgflowq.api.app import App
+    from pgflowq.api.internals import client_of
 
     if not database_url:
         try:
@@ -75,12 +77,12 @@ def open_database_app(reference: str | None, database_url: str | None) -> App:
         except ConfigurationError as error:
             hint = "With --database-url, this command needs no app."
             raise ConfigurationError(f"{error}\n{hint}") from None
-    app = App(database_url)
-    click.get_current_context().call_on_close(app.close)
-    return app
+    client = client_of(App(database_url))
+    click.get_current_context().call_on_close(client.close)
+    return client
 
 
-def _passing(open: Callable[[str | None, str | None], App | Database]) -> Callable[..., Command]:
+def _passing(open: Callable[[str | None, str | None], Client | Database]) -> Callable[..., Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_options(reference: str | None, database_url: str | None, **rest: Any) -> None:
@@ -95,4 +97,4 @@ def _passing(open: Callable[[str | None, str | None], App | Database]) -> Callab
 with_app = _passing(lambda reference, url: open_app(app_reference(reference), url))
 with_optional_app = _passing(open_app)
 with_database_app = _passing(open_database_app)
-with_database = _passing(lambda reference, url: open_database_app(reference, url)._client.database)
+with_database = _passing(lambda reference, url: open_database_app(reference, url).database)

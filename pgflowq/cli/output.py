@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pgflowq.flows.payload import JsonText
+from pgflowq.payloads.encoding import JsonText
 
 STATUS_STYLES = {
     "created": "dim",

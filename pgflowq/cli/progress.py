@@ -13,11 +13,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from pgflowq.cli.output import STATUS_STYLES, console, duration, inert, remark, status, text
+from pgflowq.client import reports
+from pgflowq.client.reports import RunSummary, StepSummary
+from pgflowq.client.run import Run
 from pgflowq.db.database import Database
 from pgflowq.errors import WaitTimeout
-from pgflowq.flows import reports
-from pgflowq.flows.reports import RunSummary, StepSummary
-from pgflowq.flows.run import Run
 
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ _SKIP_REASONS = {
 
 
 def follow(
+    database: Database,
     run: Run[Any],
     timeout: float | None = None,
     *,
@@ -42,7 +43,7 @@ def follow(
     check: Callable[[], object] = bool,
 ) -> None:
     """Show a run's steps until it ends, calling `check` all the while. `keep` the last frame."""
-    database, out = run._client.database, console(stderr=True)
+    out = console(stderr=True)
     told: dict[str, tuple[object, ...]] = {}
     with Live(console=out, auto_refresh=False, transient=not keep) as live:
         for _ in _frames(timeout, f"Run {run.id} has not ended"):

@@ -10,15 +10,15 @@ from pgflowq.cli.groups import ListingGroup
 from pgflowq.cli.options import json_option, with_database
 from pgflowq.cli.output import console, print_json, print_table, say, shortened, text
 from pgflowq.db.database import Database
-from pgflowq.flows.payload import JsonText
-from pgflowq.operations.queues import face_of, list_queues, pause_queue, purge_queue, resume_queue
-from pgflowq.operations.set_aside import (
-    SetAside,
+from pgflowq.operations.dead_letters import (
+    DeadLetter,
     discard_set_aside,
     list_set_aside,
     replay_set_aside,
 )
+from pgflowq.operations.queues import face_of, list_queues, pause_queue, purge_queue, resume_queue
 from pgflowq.operations.wording import counted
+from pgflowq.payloads.encoding import JsonText
 
 _ID = click.IntRange(1, 2**63 - 1)
 _WHOLE_BODY = 2**31 - 1
@@ -138,7 +138,7 @@ def discard(database: Database, queue: str, ids: tuple[int, ...], yes: bool) -> 
     say(f"Discarded {counted(discard_set_aside(database, queue, ids or None), 'message')}.")
 
 
-def _gist(message: SetAside) -> str | None:
+def _gist(message: DeadLetter) -> str | None:
     """A Celery task as Celery's logs name it, or else the start of the body."""
     if message.task:
         return f"{shortened(message.task, 60)}[{shortened(message.task_id or '', 40)}]"

@@ -7,10 +7,10 @@ import click
 from pgflowq.cli.options import json_option, with_app, with_database
 from pgflowq.cli.output import print_fields, print_json, print_table, say
 from pgflowq.cli.selection import environment_option, use_environment
+from pgflowq.client.client import Client
 from pgflowq.db.database import Database
-from pgflowq.flows import releases
-from pgflowq.flows.app import App
-from pgflowq.flows.checkout import current_checkout
+from pgflowq.releases import releases
+from pgflowq.releases.checkout import current_checkout
 
 
 @click.group()
@@ -22,14 +22,14 @@ def release() -> None:
 @environment_option
 @json_option
 @with_app
-def cut(app: App, environment: str | None, as_json: bool) -> None:
+def cut(client: Client, environment: str | None, as_json: bool) -> None:
     """Freeze the flows as they are. Cutting the same commit again changes nothing.
 
     Without git, set PGFLOWQ_GIT_COMMIT and, if you like, PGFLOWQ_GIT_BRANCH.
     """
-    use_environment(app, environment)
+    use_environment(client, environment)
     checkout = current_checkout()
-    frozen, is_new = releases.cut(app, checkout.commit, checkout.branch)
+    frozen, is_new = releases.cut(client, checkout.commit, checkout.branch)
     if as_json:
         print_json(vars(frozen) | {"is_new": is_new})
     elif is_new:

@@ -22,12 +22,14 @@ from pgflowq.cli.output import (
     shortened,
     status,
 )
-from pgflowq.flows import releases, reports
-from pgflowq.flows.app import App
-from pgflowq.flows.documents import read_document
-from pgflowq.flows.payload import JsonText
-from pgflowq.flows.run import Run
-from pgflowq.flows.states import RunStatus
+from pgflowq.client import reports
+from pgflowq.client.client import Client
+from pgflowq.client.run import Run
+from pgflowq.client.states import RunStatus
+from pgflowq.db.database import Database
+from pgflowq.payloads.encoding import JsonText
+from pgflowq.payloads.files import read_document
+from pgflowq.releases import releases
 
 _PREVIEW = 400
 
@@ -58,7 +60,7 @@ _run_argument = click.argument("run_id", metavar="RUN", shell_complete=run_ids)
 @json_option
 @with_database_app
 def runs(
-    app: App,
+    client: Client,
     flow: str | None,
     wanted: RunStatus | None,
     workflow: str | None,
@@ -66,8 +68,8 @@ def runs(
     as_json: bool,
 ) -> None:
     """List runs, newest first."""
-    found = app.list_runs(flow, wanted, limit, workflow=workflow)
-    listed = reports.summaries(app._client.database, [run.id for run in found])
+    found = client.list_runs(flow, wanted, workflow, limit)
+    listed = reports.summaries(client.database, [run.id for run in found])
     if as_json:
         print_json(listed)
         return
@@ -89,11 +91,11 @@ def runs(
 @click.option("--follow", is_flag=True, help="First show progress until the run ends.")
 @json_option
 @with_database_app
-def show(app: App, run_id: str, follow: bool, as_json: bool) -> None:
+def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
     """Show a run: its steps, input and output, and why it failed."""
-    database, run = app._client.database, app.get_run(run_id)
+    database, run = client.database, client.get_run(run_id)
     if follow:
-        progress.follow(run, keep=False)
+        progress.follow(database, run, keep=False)
     summary = reports.summary(database, run.id)
     details = reports.details(database, run.id)
     steps = reports.steps(database, run.id)
@@ -134,9 +136,9 @@ def show(app: App, run_id: str, follow: bool, as_json: bool) -> None:
 @click.argument("ids", metavar="RUN...", nargs=-1, required=True, shell_complete=run_ids)
 @json_option
 @with_database_app
-def cancel(app: App, ids: tuple[str, ...], as_json: bool) -> None:
+def cancel(client: Client, ids: tuple[str, ...], as_json: bool) -> None:
     """Cancel runs, and stop their handlers."""
-    chosen = [app.get_run(run_id) for run_id in ids]
+    chosen = [client.get_run(run_id) for run_id in ids]
     states = {run.id: "cancelled" if run.cancel() else run.status() for run in chosen}
     if as_json:
         print_json([{"run_id": run_id, "status": state} for run_id, state in states.items()])
@@ -158,7 +160,7 @@ def cancel(app: App, ids: tuple[str, ...], as_json: bool) -> None:
 @json_option
 @with_database_app
 def retry(
-    app: App,
+    client: Client,
     run_id: str,
     force: bool,
     ask_again: bool,
@@ -167,10 +169,10 @@ def retry(
     as_json: bool,
 ) -> None:
     """Take up a failed or cancelled run where it stopped."""
-    run = app.get_run(run_id)
+    run = client.get_run(run_id)
     run.retry(force=force, ask_again=ask_again)
     if wait or timeout is not None:
-        wait_and_print(run, timeout, as_json)
+        wait_and_print(client.database, run, timeout, as_json)
     elif as_json:
         print_json({"run_id": run.id, "status": "started"})
     else:
@@ -183,13 +185,13 @@ def retry(
 @click.argument("payload", metavar="[JSON]", required=False)
 @json_option
 @with_database_app
-def signal(app: App, run_id: str, name: str, payload: str | None, as_json: bool) -> None:
+def signal(client: Client, run_id: str, name: str, payload: str | None, as_json: bool) -> None:
     """Send a run the signal that it waits for.
 
     The payload is null unless it is given. In place of JSON, - reads standard input.
     """
-    run = app.get_run(run_id)
-    longest = app._client.database.settings.max_payload_bytes
+    run = client.get_run(run_id)
+    longest = client.database.payload_limits.max_payload_bytes
     accepted = run.signal(name, given_json(payload, "null", longest))
     if as_json:
         print_json({"run_id": run.id, "accepted": accepted})
@@ -205,10 +207,9 @@ def given_json(argument: str | None, default: str, longest: int) -> JsonText:
     return JsonText(default if argument is None else argument)
 
 
-def wait_and_print(run: Run[Any], timeout: float | None, as_json: bool) -> None:
+def wait_and_print(database: Database, run: Run[Any], timeout: float | None, as_json: bool) -> None:
     """Follow a run to its end and print its output, or fail as it did."""
-    database = run._client.database
-    progress.follow(run, timeout)
+    progress.follow(database, run, timeout)
     (outcome,) = reports.outcomes(database, [run.id])
     if as_json:
         print_json(outcome)

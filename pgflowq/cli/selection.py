@@ -6,11 +6,11 @@ import click
 
 from pgflowq.cli.options import Command
 from pgflowq.cli.output import print_json, print_table, text
+from pgflowq.client.client import Client
+from pgflowq.definitions.graph import Graph
+from pgflowq.definitions.options import check_label
+from pgflowq.definitions.selection import Selection, plan
 from pgflowq.errors import DefinitionError
-from pgflowq.flows.app import App
-from pgflowq.flows.graph import Graph
-from pgflowq.flows.options import check_label
-from pgflowq.flows.selection import Selection, plan
 
 
 def _names(_: click.Context, parameter: click.Parameter, groups: tuple[str, ...]) -> list[str]:
@@ -49,9 +49,9 @@ environment_option = click.option(
 )
 
 
-def use_environment(app: App, name: str | None) -> None:
+def use_environment(client: Client, name: str | None) -> None:
     if name is not None:
-        app._environment = check_label(name, "an environment")
+        client.app.environment = check_label(name, "an environment")
 
 
 def print_plan(graph: Graph, selection: Selection, as_json: bool) -> None:

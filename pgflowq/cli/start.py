@@ -20,11 +20,11 @@ from pgflowq.cli.selection import (
     selection_options,
     use_environment,
 )
-from pgflowq.flows import reports
-from pgflowq.flows.app import App
-from pgflowq.flows.documents import read_document, read_lines
-from pgflowq.flows.launcher import Launcher
-from pgflowq.flows.starting import StartOptions
+from pgflowq.client import reports
+from pgflowq.client.client import Client
+from pgflowq.client.launcher import Launcher
+from pgflowq.client.starting import StartOptions
+from pgflowq.payloads.files import read_document, read_lines
 
 
 @click.command()
@@ -53,7 +53,7 @@ from pgflowq.flows.starting import StartOptions
 @json_option
 @with_optional_app
 def start(
-    app: App,
+    client: Client,
     flow: str,
     input: str | None,
     file: BinaryIO | None,
@@ -72,12 +72,12 @@ def start(
     """
     if sum(source is not None for source in (input, file, lines)) > 1:
         raise click.UsageError("Give only one of JSON, --file and --lines.")
-    use_environment(app, environment)
-    launcher = Launcher(app, flow, options)
+    use_environment(client, environment)
+    launcher = Launcher(client, flow, options)
     if dry_run:
         print_plan(launcher.graph, launcher.selection, as_json)
         return
-    longest = app._client.database.settings.max_payload_bytes
+    longest = client.database.payload_limits.max_payload_bytes
     wait = wait or timeout is not None
     if lines:
         with progress.counting("Checking") as bar:
@@ -86,7 +86,7 @@ def start(
             run_ids = launcher.start(inputs, bar.advance)
         remark(f"Started {len(run_ids):,} {'run' if len(run_ids) == 1 else 'runs'} of {flow}.")
         if wait:
-            _wait_and_print_many(app, run_ids, timeout)
+            _wait_and_print_many(client, run_ids, timeout)
             return
     else:
         if input is None and not file and not sys.stdin.isatty():
@@ -94,7 +94,7 @@ def start(
         document = read_document(file, longest) if file else given_json(input, "{}", longest)
         run_ids = launcher.start([launcher.check(document)])
         if wait:
-            wait_and_print(app.get_run(run_ids[0]), timeout, as_json)
+            wait_and_print(client.database, client.get_run(run_ids[0]), timeout, as_json)
             return
     for run_id in run_ids:
         if as_json:
@@ -103,9 +103,9 @@ def start(
             click.echo(run_id)
 
 
-def _wait_and_print_many(app: App, run_ids: list[str], timeout: float | None) -> None:
+def _wait_and_print_many(client: Client, run_ids: list[str], timeout: float | None) -> None:
     """Print a line of JSON for each run, even if the wait is cut short: it holds the ids."""
-    database = app._client.database
+    database = client.database
     try:
         progress.follow_many(database, run_ids, timeout)
     finally:

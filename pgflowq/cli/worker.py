@@ -17,15 +17,15 @@ from pgflowq.cli.options import (
     open_database_app,
 )
 from pgflowq.cli.selection import environment_option, use_environment
-from pgflowq.flows import releases
-from pgflowq.flows.app import App
-from pgflowq.flows.checkout import current_commit, declared_commit
-from pgflowq.flows.context import WorkerSettings
+from pgflowq.client.client import Client
+from pgflowq.definitions.context import WorkerSettings
+from pgflowq.releases import releases
+from pgflowq.releases.checkout import current_commit, declared_commit
+from pgflowq.releases.worktree import check_is_from_worktree, restart_in_worktree
 from pgflowq.worker import logs
-from pgflowq.worker.child import SHUTDOWN_SIGNALS
-from pgflowq.worker.init import fork_below_init
+from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
+from pgflowq.worker.process.init import fork_below_init
 from pgflowq.worker.supervisor import run_worker
-from pgflowq.worker.worktree import check_is_from_worktree, restart_in_worktree
 
 _DEFAULTS = WorkerSettings()
 _COUNT = click.IntRange(min=1)
@@ -103,14 +103,16 @@ def worker(
             open_database_app(reference, database_url), release, environment
         )
     reference = app_reference(reference)
-    app = open_app(reference, database_url)
-    use_environment(app, environment)
-    check_is_from_worktree(app)
+    client = open_app(reference, database_url)
+    use_environment(client, environment)
+    check_is_from_worktree(client)
     settings |= {"git_commit": current_commit(), "pinned_only": release is not None}
     logs.configure(log_level, log_format)
     names = tuple(name.strip() for group in queues for name in group.split(",") if name.strip())
     _die_on_shutdown_signals()  # Importing the app may have set handlers.
-    run_worker(app, WorkerSettings(names, environment=app._environment, **settings), reference)
+    run_worker(
+        client, WorkerSettings(names, environment=client.app.environment, **settings), reference
+    )
 
 
 def _die_on_shutdown_signals() -> None:
@@ -122,12 +124,12 @@ def _die_on_shutdown_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _enter_release(app: App, which: str, environment: str | None) -> str | None:
+def _enter_release(client: Client, which: str, environment: str | None) -> str | None:
     """Returns the release's environment, once this process runs the release's code."""
-    database = app._client.database
-    flow = next(iter(app._flows), None) if which == "latest" else None
-    release = releases.find_release(database, which, flow, environment or app._environment)
+    database = client.database
+    flow = next(iter(client.app.flows), None) if which == "latest" else None
+    release = releases.find_release(database, which, flow, environment or client.app.environment)
     if declared_commit() != release.git_commit:
-        app.close()
+        client.close()
         restart_in_worktree(release, database.url, [*sys.argv[1:], f"--release={release.id}"])
     return environment or release.environment

@@ -79,7 +79,7 @@ def health(hostname: str | None, reference: str | None, database_url: str | None
     Given a URL, by the option or by PGFLOWQ_DATABASE_URL, it does not import the app.
     """
     url = database_url or (None if reference else os.environ.get(URL_VARIABLE))
-    database = Database(url) if url else open_database_app(reference, None)._client.database
+    database = Database(url) if url else open_database_app(reference, None).database
     hostname = hostname or socket.gethostname()
     with closing(database):
         live = [worker for worker in list_workers(database) if worker.hostname == hostname]

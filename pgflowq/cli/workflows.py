@@ -23,14 +23,15 @@ from pgflowq.cli.output import (
 )
 from pgflowq.cli.runs import given_json, timeout_option, wait_and_print, wait_option
 from pgflowq.cli.selection import dry_run_option, print_plan, selection_options
+from pgflowq.client.client import Client
+from pgflowq.client.versions import variant_of
 from pgflowq.cron import next_occurrence
 from pgflowq.db.database import Database
 from pgflowq.errors import DefinitionError
-from pgflowq.flows import releases
-from pgflowq.flows.app import App
-from pgflowq.flows.checkout import current_commit
-from pgflowq.flows.environments import variant_of
-from pgflowq.flows.workflows import saved
+from pgflowq.releases import releases
+from pgflowq.releases.checkout import current_commit
+from pgflowq.schedules import declaring, saved
+from pgflowq.schedules.planning import new_run
 
 _name_argument = click.argument("name")
 _timezone_option = click.option(
@@ -46,9 +47,9 @@ def workflows() -> None:
 @workflows.command("list")
 @json_option
 @with_database_app
-def list_workflows(app: App, as_json: bool) -> None:
+def list_workflows(client: Client, as_json: bool) -> None:
     """List workflows with their next firing and last result. This is the default."""
-    listed = app.list_workflows()
+    listed = declaring.list_workflows(client)
     if as_json:
         print_json(listed)
         return
@@ -84,9 +85,9 @@ def list_workflows(app: App, as_json: bool) -> None:
 )
 @json_option
 @with_database_app
-def show(app: App, name: str, limit: int, as_json: bool) -> None:
+def show(client: Client, name: str, limit: int, as_json: bool) -> None:
     """Show a workflow, and what became of its latest slots."""
-    database = _knowing(app, name)
+    database = _knowing(client, name)
     workflow = saved.get_workflow(database, name)
     firings = saved.firings(database, name)[:limit]
     if as_json:
@@ -160,12 +161,18 @@ def show(app: App, name: str, limit: int, as_json: bool) -> None:
 @json_option
 @with_optional_app
 def create(
-    app: App, name: str, flow: str, input: str | None, replace: bool, as_json: bool, **options: Any
+    client: Client,
+    name: str,
+    flow: str,
+    input: str | None,
+    replace: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Save a workflow that is in no code. Without --cron or --every it runs on demand."""
-    database = app._client.database
-    options["input"] = given_json(input, "{}", database.settings.max_payload_bytes)
-    saved.create(database, name, app._flows.get(flow, flow), options, replace)
+    database = client.database
+    options["input"] = given_json(input, "{}", database.payload_limits.max_payload_bytes)
+    saved.create(client, name, flow, options, replace)
     _print_state(database, name, "Saved", as_json)
 
 
@@ -173,9 +180,9 @@ def create(
 @_name_argument
 @json_option
 @with_database_app
-def pause(app: App, name: str, as_json: bool) -> None:
+def pause(client: Client, name: str, as_json: bool) -> None:
     """Stop a workflow from firing. That lasts through restarts and deploys."""
-    saved.pause(database := _knowing(app, name), name)
+    saved.pause(database := _knowing(client, name), name)
     _print_state(database, name, "Paused", as_json)
 
 
@@ -183,9 +190,9 @@ def pause(app: App, name: str, as_json: bool) -> None:
 @_name_argument
 @json_option
 @with_database_app
-def resume(app: App, name: str, as_json: bool) -> None:
+def resume(client: Client, name: str, as_json: bool) -> None:
     """Let a workflow go on with its next slot from now."""
-    saved.resume(database := _knowing(app, name), name)
+    saved.resume(database := _knowing(client, name), name)
     _print_state(database, name, "Resumed", as_json)
 
 
@@ -206,13 +213,13 @@ def delete(database: Database, name: str) -> None:
 @json_option
 @with_database_app
 def run(
-    app: App, name: str, wait: bool, timeout: float | None, dry_run: bool, as_json: bool
+    client: Client, name: str, wait: bool, timeout: float | None, dry_run: bool, as_json: bool
 ) -> None:
     """Run a workflow now, and print the run's id."""
-    database = _knowing(app, name)
+    database = _knowing(client, name)
     workflow = saved.find(database, name)
-    environment = app._environment or workflow.usual_environment
-    fields = workflow.definition.new_run(database, environment, current_commit())
+    environment = client.app.environment or workflow.usual_environment
+    fields = new_run(database, workflow.definition, environment, current_commit())
     if dry_run:
         graph = variant_of(database, fields["version_id"], None).graph
         print_plan(graph, workflow.definition.selection, as_json)
@@ -221,7 +228,7 @@ def run(
     if warning := releases.no_worker_warning(database, run_id):
         remark(text(warning, "yellow"))
     if wait or timeout is not None:
-        wait_and_print(app.get_run(run_id), timeout, as_json)
+        wait_and_print(database, client.get_run(run_id), timeout, as_json)
     elif as_json:
         print_json({"run_id": run_id}, one_line=True)
     else:
@@ -234,13 +241,13 @@ def run(
 @click.argument("end")
 @json_option
 @with_database_app
-def backfill(app: App, name: str, start: str, end: str, as_json: bool) -> None:
+def backfill(client: Client, name: str, start: str, end: str, as_json: bool) -> None:
     """Run past slots, once each, and print every slot's run.
 
     START and END are included. They are ISO 8601 dates or times, by default in the workflow's
     time zone.
     """
-    database = _knowing(app, name)
+    database = _knowing(client, name)
     zone = saved.get_workflow(database, name).timezone
     run_ids = saved.backfill(database, name, _moment(start, zone), _moment(end, zone, time.max))
     if as_json:
@@ -273,11 +280,11 @@ def check(expression: str, timezone: str, after: str | None, count: int, as_json
         say(f"{firing:%a %Y-%m-%d %H:%M %z %Z}")
 
 
-def _knowing(app: App, name: str) -> Database:
+def _knowing(client: Client, name: str) -> Database:
     """The app's database, which no worker may yet have told of the workflow."""
-    if workflow := app._workflows.get(name):
-        workflow._declared()
-    return app._client.database
+    if name in client.app.workflows:
+        declaring.declared(client, name)
+    return client.database
 
 
 def _next_firing(workflow: saved.WorkflowState) -> object:

@@ -20,6 +20,9 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from pgflowq import errors
+from pgflowq.api.app import App
+from pgflowq.api.internals import client_of
+from pgflowq.client.client import Client
 from pgflowq.dashboard.access import Access
 from pgflowq.dashboard.pages import (
     overview,
@@ -31,11 +34,10 @@ from pgflowq.dashboard.pages import (
     workers,
     workflows,
 )
-from pgflowq.dashboard.visit import PATIENCE_SECONDS, Visit
+from pgflowq.dashboard.request_context import RETRY_SECONDS, RequestContext
 from pgflowq.db.url import DatabaseUrl
-from pgflowq.flows.app import App
 
-Page = Callable[[Visit], Response]
+Page = Callable[[RequestContext], Response]
 
 _PAGES: dict[str, Page] = {
     "/": overview.show,
@@ -101,7 +103,9 @@ def create_app(
     It serves only its own machine unless it has a `token`, or `behind_login` says that your site
     decides who gets in. It answers to addresses, `localhost` and the names in `allowed_hosts`.
     """
-    dashboard = _Dashboard(App(database_url), Access(token, allowed_hosts, behind_login, read_only))
+    dashboard = _Dashboard(
+        client_of(App(database_url)), Access(token, allowed_hosts, behind_login, read_only)
+    )
     posts = _ACTIONS | _SESSION_ACTIONS
     return Starlette(
         routes=[
@@ -119,13 +123,13 @@ def create_app(
 
 
 class _Dashboard:
-    def __init__(self, app: App, access: Access) -> None:
-        self._app = app
+    def __init__(self, client: Client, access: Access) -> None:
+        self._client = client
         self._access = access
 
     def route(self, path: str, page: Page, method: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            visit = Visit(request, self._app, self._access)
+            visit = RequestContext(request, self._client, self._access)
             self._access.check_origin(request)
             if method == "POST":
                 visit.form = await _read_form(request)
@@ -137,7 +141,7 @@ class _Dashboard:
 
         return Route(path, endpoint, methods=[method])
 
-    def _serve(self, page: Page, visit: Visit) -> Response:
+    def _serve(self, page: Page, visit: RequestContext) -> Response:
         is_action = visit.request.method == "POST"
         if not sessions.is_signed_in(visit):
             return sessions.ask_for_token(visit)
@@ -147,7 +151,7 @@ class _Dashboard:
         if is_action:
             return page(visit)
         # A page, unlike an action, may be tried again on a fresh connection.
-        return visit.database.persist(lambda: page(visit), PATIENCE_SECONDS)
+        return visit.database.retry(lambda: page(visit), RETRY_SECONDS)
 
     def explain(self, request: Request, error: Exception) -> Response:
         cause = None
@@ -165,14 +169,16 @@ class _Dashboard:
             "cause": cause,
             "awaits_database": cause is not None and request.method == "GET",
         }
-        response = Visit(request, self._app, self._access).render("error.html", context, status)
+        response = RequestContext(request, self._client, self._access).render(
+            "error.html", context, status
+        )
         response.headers.update(_HEADERS)
         return response
 
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
         yield
-        self._app.close()
+        self._client.close()
 
 
 class _RevalidatedFiles(StaticFiles):

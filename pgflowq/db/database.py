@@ -19,18 +19,19 @@ from pgflowq.db import migrator
 from pgflowq.db.connection import Connection, reconnect_delays
 from pgflowq.db.failures import translated_errors
 from pgflowq.db.listener import Listener
-from pgflowq.db.settings import Settings, read_settings
 from pgflowq.db.url import DatabaseUrl, resolve_url
 from pgflowq.errors import DatabaseUnavailable
+from pgflowq.payloads.limits import PayloadLimits
 
 T = TypeVar("T")
 Params = Sequence[Any] | Mapping[str, Any] | None
 Rows = list[tuple[Any, ...]]
 
-PATIENCE_SECONDS = 15.0
+RETRY_SECONDS = 15.0
 """How long `Database.fetch` keeps trying a database that it has reached before."""
 
 _ENDLESS_WAIT_PATIENCE_SECONDS = 60.0
+_READ_SETTINGS = f"select {', '.join(PayloadLimits._fields)} from pgflowq.settings"
 _POOL_SIZE = 10
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
@@ -42,7 +43,7 @@ class Database:
     def __init__(self, url: DatabaseUrl | None = None) -> None:
         self.given_url = url
         self._url: DatabaseUrl | None = None
-        self._settings: Settings | None = None
+        self._payload_limits: PayloadLimits | None = None
         self._start_afresh()
         _databases.add(self)
 
@@ -58,11 +59,11 @@ class Database:
         return self._url
 
     @property
-    def settings(self) -> Settings:
-        if self._settings is None:
-            self.persist(self._open_pool)
-        assert self._settings is not None
-        return self._settings
+    def payload_limits(self) -> PayloadLimits:
+        if self._payload_limits is None:
+            self.retry(self._open_pool)
+        assert self._payload_limits is not None
+        return self._payload_limits
 
     @property
     def listener(self) -> Listener:
@@ -80,11 +81,13 @@ class Database:
     def connect(self) -> Connection:
         """Open a connection that the caller owns, to a schema that this code can use."""
         connection = Connection.open(self.url)
-        if self._settings is None:
+        if self._payload_limits is None:
             try:
                 with translated_errors():
                     migrator.prepare(connection)
-                    self._settings = read_settings(connection)
+                    self._payload_limits = PayloadLimits(
+                        *fetch_rows(connection, _READ_SETTINGS, None)[0]
+                    )
             except BaseException:
                 connection.close()
                 raise
@@ -110,24 +113,24 @@ class Database:
             return fetch_rows(connection, statement, params)
 
     def fetch(
-        self, statement: str, params: Params = None, patience: float = PATIENCE_SECONDS
+        self, statement: str, params: Params = None, retry_seconds: float = RETRY_SECONDS
     ) -> Rows:
         """Run a statement that is safe to repeat, carrying on through a lost connection."""
-        return self.persist(lambda: self.fetch_once(statement, params), patience)
+        return self.retry(lambda: self.fetch_once(statement, params), retry_seconds)
 
-    def persist(self, action: Callable[[], T], patience: float = PATIENCE_SECONDS) -> T:
-        """Repeat an action for as long as it loses its connection, up to `patience` seconds.
+    def retry(self, action: Callable[[], T], retry_seconds: float = RETRY_SECONDS) -> T:
+        """Repeat an action for as long as it loses its connection, up to `retry_seconds` seconds.
 
         A database that was never reached may have a wrong URL. Only endless patience waits for it.
         """
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + retry_seconds
         delays = reconnect_delays()
         while True:
             try:
                 return action()
             except DatabaseUnavailable:
                 remaining = deadline - time.monotonic()
-                if remaining <= 0 or (self._settings is None and patience < math.inf):
+                if remaining <= 0 or (self._payload_limits is None and retry_seconds < math.inf):
                     raise
                 time.sleep(min(next(delays), remaining))
 
@@ -200,7 +203,7 @@ class Session:
             connection.close()
 
 
-def patience_of_wait(remaining: float | None) -> float:
+def retry_seconds_for_wait(remaining: float | None) -> float:
     """How long a wait keeps trying. Even one that is up has time to replace a stale connection."""
     return _ENDLESS_WAIT_PATIENCE_SECONDS if remaining is None else max(remaining, 0.1)
 

@@ -19,7 +19,7 @@ from pgflowq.db.statements import statements
 from pgflowq.errors import SchemaError
 
 SQL = statements(__file__)
-SCHEMA_DIRECTORY = Path(__file__).with_name("sql")
+SCHEMA_DIRECTORY = Path(__file__).parents[1] / "schema"
 logger = logging.getLogger("pgflowq.migrator")
 
 _OLDEST_POSTGRESQL = 140000

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from pgflowq.db.carriers import Carrier, source_of
+from pgflowq.db.adapters import ConnectionAdapter, source_of
 from pgflowq.db.database import Database, Rows
 from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from pgflowq.db.statements import statements
@@ -32,7 +32,7 @@ class CallerTransaction:
         self._source = source_of(connection)
         # Most async connections refuse a second statement while one is under way.
         self._turn = asyncio.Lock()
-        if isinstance(self._source, Carrier):
+        if isinstance(self._source, ConnectionAdapter):
             _require_open(self._source)
 
     def fetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
@@ -96,7 +96,7 @@ def caller_transaction(connection: object = None) -> CallerTransaction | None:
     return block._caller if block else None
 
 
-def _require_open(carrier: Carrier) -> None:
+def _require_open(carrier: ConnectionAdapter) -> None:
     with _caller_errors():
         if carrier.commits_at_once():
             raise TransactionError(
@@ -105,13 +105,13 @@ def _require_open(carrier: Carrier) -> None:
             )
 
 
-def _needs_proof(carrier: Carrier, database: Database) -> bool:
+def _needs_proof(carrier: ConnectionAdapter, database: Database) -> bool:
     _require_open(carrier)
     with _caller_errors():
         return carrier.destination() not in _proven.get(database, ())
 
 
-def _prove(carrier: Carrier, database: Database, is_same: bool) -> None:
+def _prove(carrier: ConnectionAdapter, database: Database, is_same: bool) -> None:
     if not is_same:
         raise TransactionError(
             "The connection is to another database than pgflowq's, so the work cannot commit "

@@ -6,11 +6,11 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from pgflowq.client.client import Client
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
-from pgflowq.errors import DefinitionError, RunNotFound, choices
-from pgflowq.flows.app import App
-from pgflowq.flows.graph import Graph, StepSpec, has_condition
+from pgflowq.definitions.graph import Graph, StepSpec, has_condition
+from pgflowq.errors import RunNotFound
 
 SQL = statements(__file__)
 
@@ -49,13 +49,11 @@ _SHAPES = {
 }
 
 
-def flow_diagram(app: App, name: str) -> Diagram:
+def flow_diagram(client: Client, name: str) -> Diagram:
     """The app's flow or, if it has no flows, the version that a start from SQL would get."""
-    if not app._flows:
-        return Diagram(app._client.database.fetch(SQL["flow"], [name])[0][0])
-    if name not in app._flows:
-        raise DefinitionError(f'The app has no flow or task "{name}". {choices(name, app._flows)}')
-    return Diagram(app._flows[name]._graph())
+    if not client.app.flows:
+        return Diagram(client.database.fetch(SQL["flow"], [name])[0][0])
+    return Diagram(client.app.graph_of(client.app.flow_named(name)))
 
 
 def run_diagram(database: Database, run_id: str) -> Diagram:

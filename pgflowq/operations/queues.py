@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pgflowq.broker.queues import Face, ensure_queue
+from pgflowq.broker.queues import QueueKind, ensure_queue
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.errors import QueueError, choices
@@ -18,7 +18,7 @@ _PURGE_BATCH = 1000
 
 class QueueFigures(NamedTuple):
     name: str
-    face: Face
+    face: QueueKind
     paused: bool
     depth: int
     """Messages that are due and wait for a worker."""
@@ -69,16 +69,16 @@ def purge_queue(database: Database, name: str) -> Purged:
     return Purged(runs, messages)
 
 
-def face_of(database: Database, name: str) -> Face:
+def face_of(database: Database, name: str) -> QueueKind:
     """Whose queue it is. An unknown one is refused."""
-    faces: dict[str, Face] = dict(database.fetch(SQL["faces"]))
+    faces: dict[str, QueueKind] = dict(database.fetch(SQL["faces"]))
     if name not in faces:
         known = faces.keys() - {_TRANSIENT_STORE}
         raise QueueError(f'No queue is named "{name}". {choices(name, known)}')
     return faces[name]
 
 
-def _face_of_own_queue(database: Database, name: str) -> Face:
+def _face_of_own_queue(database: Database, name: str) -> QueueKind:
     if name == _TRANSIENT_STORE:
         raise QueueError(
             f'"{name}" carries Celery\'s remote control and replies, so it is never paused or '

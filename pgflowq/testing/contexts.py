@@ -6,8 +6,8 @@ import dataclasses
 import uuid
 from typing import Any
 
-from pgflowq.flows.context import Context, WorkerSettings
-from pgflowq.flows.options import refuse_unknown
+from pgflowq.definitions.context import Context, WorkerSettings
+from pgflowq.definitions.options import refuse_unknown
 
 _FIELDS = [field.name for field in dataclasses.fields(Context) if not field.name.startswith("_")]
 _DERIVED = ["flow_input", "idempotency_key", "logger"]

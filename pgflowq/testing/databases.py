@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
+from pgflowq.api.app import living_clients
 from pgflowq.db.cluster import temporary_cluster
 from pgflowq.db.connection import Connection
 from pgflowq.db.database import Database
@@ -16,7 +17,6 @@ from pgflowq.db.failures import translated_errors
 from pgflowq.db.statements import statements
 from pgflowq.db.url import URL_VARIABLE
 from pgflowq.errors import ConfigurationError
-from pgflowq.flows.app import living_apps
 
 SQL = statements(__file__)
 
@@ -72,12 +72,12 @@ def running_server() -> Iterator[Server]:
 @contextmanager
 def apps_using(url: str) -> Iterator[None]:
     """Move every app to a database, with the apps and programs that are started meanwhile."""
-    own_urls = {app: app._client.database.given_url for app in living_apps}
-    for app in own_urls:
-        app.configure(database_url=url)
+    own_urls = {client: client.database.given_url for client in living_clients}
+    for client in own_urls:
+        client.configure(url)
     try:
         with patch.dict(os.environ, {URL_VARIABLE: url}):
             yield
     finally:
-        for app in list(living_apps):
-            app.configure(database_url=own_urls.get(app, app._client.database.given_url))
+        for client in list(living_clients):
+            client.configure(own_urls.get(client, client.database.given_url))

@@ -14,24 +14,27 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar, Unpack, overload
 
+from pgflowq.api.app import living_clients
+from pgflowq.api.flow import Flow
+from pgflowq.api.internals import handles_on, parts_of
+from pgflowq.api.task import Task
+from pgflowq.client import starting
+from pgflowq.client.client import Client
+from pgflowq.client.run import Run
+from pgflowq.client.starting import StartOptions
 from pgflowq.db.statements import statements
+from pgflowq.definitions.app import AppDefinition
+from pgflowq.definitions.context import WorkerSettings
+from pgflowq.definitions.flow import FlowDefinition, Outputs
+from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError, RunFailed, RunStateError
-from pgflowq.flows import starting
-from pgflowq.flows.app import App, living_apps
-from pgflowq.flows.context import WorkerSettings
-from pgflowq.flows.flow import Flow, Outputs
-from pgflowq.flows.run import Run
-from pgflowq.flows.starting import StartOptions
-from pgflowq.flows.step import Step
-from pgflowq.flows.task import Task
-from pgflowq.testing.enqueueing import flow_of
 from pgflowq.testing.mocks import mocks_by_step, stand_in
-from pgflowq.worker.assignment import Assignment
-from pgflowq.worker.attempt import Attempt, Workbench
 from pgflowq.worker.catalog import Catalog
-from pgflowq.worker.messages import Job, Result, StepFacts
-from pgflowq.worker.pace import ALONE
-from pgflowq.worker.reporter import as_report
+from pgflowq.worker.completer import as_report
+from pgflowq.worker.execution.attempt import Attempt, ExecutionContext
+from pgflowq.worker.in_flight import InFlightTask
+from pgflowq.worker.prefetch import ALONE
+from pgflowq.worker.process.protocol import ClaimedTask, Result, StepFacts
 
 SQL = statements(__file__)
 R = TypeVar("R")
@@ -39,7 +42,7 @@ Mocks = Mapping[Any, Any]
 
 _MOST_SNOOZES = 100
 
-_hooks_called: weakref.WeakKeyDictionary[App, set[object]] = weakref.WeakKeyDictionary()
+_hooks_called: weakref.WeakKeyDictionary[AppDefinition, set[object]] = weakref.WeakKeyDictionary()
 
 
 @overload
@@ -65,23 +68,27 @@ def run(flow: Any, input: Any = None, *, mocks: Mapping[Any, Any] = {}, **option
     if isinstance(flow, Run):
         if input is not None or options:
             raise DefinitionError("This run has been started, so it takes nothing but mocks=.")
-        return _Driver(_flow_of_run(flow), mocks).finish(flow)
-    driver = _Driver(flow_of(flow), mocks)
+        return _Driver(*_parts_of_run(flow), mocks).finish(flow)
+    client, definition = parts_of(flow)
+    driver = _Driver(client, definition, mocks)
     input = {} if input is None and isinstance(flow, Task) else input
-    return driver.finish(flow._runs(starting.start(flow_of(flow), [input], options))[0])  # type: ignore[arg-type]
+    run_ids = starting.start(client, definition, [input], options)  # type: ignore[arg-type]
+    return driver.finish(handles_on(flow, run_ids)[0])
 
 
 class _Driver:
     """Serves one run and its subflows, a task at a time, and leaves all other runs alone."""
 
-    def __init__(self, flow: Flow, mocks: Mocks) -> None:
-        self._app = app = flow._app
+    def __init__(self, client: Client, flow: FlowDefinition, mocks: Mocks) -> None:
+        self._client = client
         self._mocks = mocks_by_step(flow, mocks)
-        self._database = app._client.database
-        self._catalog = Catalog(app, ())
+        self._database = client.database
+        self._catalog = Catalog(client, ())
         self._id = str(uuid.uuid4())
-        worker = WorkerSettings(environment=app._environment)
-        self._bench = Workbench(app, worker, self._database.settings, self._payload, _awaited)
+        worker = WorkerSettings(environment=client.app.environment)
+        self._bench = ExecutionContext(
+            client, worker, self._database.payload_limits, self._payload, _awaited
+        )
         self._snoozes: Counter[object] = Counter()
         # By traceback, which is what a run keeps of an exception, even a subflow's.
         self._errors: dict[str | None, BaseException] = {}
@@ -115,7 +122,7 @@ class _Driver:
                 "run was started by a version of the flow that this code does not fit."
             )
         while job:
-            assignment = Assignment(job, self._catalog.steps[step_id], ALONE, 0)
+            assignment = InFlightTask(job, self._catalog.steps[step_id], ALONE, 0)
             # No other worker will come, so a call that does not fit fails.
             facts = StepFacts._make(assignment.step.facts)._replace(may_decline=False)
             assignment.result = self._attempt(job, facts)
@@ -124,19 +131,19 @@ class _Driver:
             job = self._claim(step_id, queue)
         return True
 
-    def _claim(self, step_id: int, queue: str) -> Job | None:
+    def _claim(self, step_id: int, queue: str) -> ClaimedTask | None:
         if limit := self._catalog.steps[step_id].spec["limit"]:
             self._database.fetch_once(SQL["skip_rate"], [limit])
         params = {"worker": self._id, "pin": self._id, "queue": queue, "step": step_id}
-        jobs = map(Job._make, self._database.fetch_once(SQL["claim"], params))
+        jobs = map(ClaimedTask._make, self._database.fetch_once(SQL["claim"], params))
         return next((job for job in jobs if job.token is not None), None)
 
-    def _attempt(self, job: Job, facts: StepFacts) -> Result:
+    def _attempt(self, job: ClaimedTask, facts: StepFacts) -> Result:
         attempt = Attempt(self._bench, job, facts)
         if attempt.step in self._mocks:
             attempt.handler = stand_in(self._mocks[attempt.step], attempt.step)
         else:
-            _call_start_hooks(self._app, job.queue_name)
+            _call_start_hooks(self._client.app, job.queue_name)
         try:
             is_async = attempt.handler.is_async
             value = _awaited(attempt.acall()) if is_async else copy_context().run(attempt.call)
@@ -149,7 +156,7 @@ class _Driver:
             return result
         return attempt.succeeded(value)
 
-    def _count_snooze(self, job: Job, step: Step) -> None:
+    def _count_snooze(self, job: ClaimedTask, step: Step) -> None:
         task = job.run_id, job.step_id, job.task_index
         self._snoozes[task] += 1
         if self._snoozes[task] > _MOST_SNOOZES:
@@ -162,8 +169,8 @@ class _Driver:
         """With nothing else to do, send a mock's signal, or else let the first timeout pass."""
         waits = self._database.fetch(SQL["waits"], {"run": run.id})
         for run_id, flow_name, name, _ in waits:
-            if (step := self._app._flows[flow_name]._steps.get(name)) in self._mocks:
-                return self._app.get_run(run_id).signal(name, self._mocks[step])
+            if (step := self._client.app.flows[flow_name].steps.get(name)) in self._mocks:
+                return self._client.get_run(run_id).signal(name, self._mocks[step])
         for run_id, flow_name, name, has_timeout in waits:
             if not has_timeout:
                 raise RunStateError(
@@ -180,18 +187,22 @@ class _Driver:
         return payload
 
 
-def _flow_of_run(run: Run[Any]) -> Flow:
-    ((_, name),) = run._fetch("status")
-    for app in living_apps:
-        if app._client is run._client and name in app._flows:
-            return app._flows[name]
-    raise DefinitionError(f'The app that found run {run.id} has no flow "{name}". Import it.')
+def _parts_of_run(run: Run[Any]) -> tuple[Client, FlowDefinition]:
+    for client in living_clients:
+        if client.has_handed_out(run):
+            _, name = client.find_run(run.id)
+            if name not in client.app.flows:
+                raise DefinitionError(
+                    f'The app that found run {run.id} has no flow "{name}". Import it.'
+                )
+            return client, client.app.flows[name]
+    raise DefinitionError(f"The app that found run {run.id} uses another database by now.")
 
 
-def _call_start_hooks(app: App, queue: str) -> None:
+def _call_start_hooks(app: AppDefinition, queue: str) -> None:
     """Call each hook once in this process, and only if a real handler needs it."""
     called = _hooks_called.setdefault(app, set())
-    for hook in app._process_hooks:
+    for hook in app.process_hooks:
         if hook not in called and (hook.queues is None or queue in hook.queues):
             _awaited(hook.function())
             called.add(hook)

@@ -5,17 +5,14 @@ from __future__ import annotations
 from typing import Any
 from unittest.mock import ANY
 
+from pgflowq.api.internals import Startable, handles_on, parts_of
+from pgflowq.client.run import Run
 from pgflowq.db.statements import statements
 from pgflowq.db.transaction import caller_transaction
-from pgflowq.errors import DefinitionError
-from pgflowq.flows.flow import Flow
-from pgflowq.flows.payload import encode
-from pgflowq.flows.run import Run
-from pgflowq.flows.task import Task
+from pgflowq.payloads.encoding import encode
 
 SQL = statements(__file__)
 
-Startable = Flow | Task[..., Any, Any]
 
 _SHOWN_INPUTS = 10
 
@@ -26,7 +23,7 @@ def enqueued(flow: Startable, input: Any = ANY, *, connection: object = None) ->
     With `connection`, or inside `pgflowq.transaction`, it also sees what is not yet committed.
     """
     run_ids = [run_id for run_id, _ in _unfinished(flow, input, connection)]
-    return flow._runs(run_ids)
+    return handles_on(flow, run_ids)
 
 
 def assert_enqueued(flow: Startable, input: Any = ANY, *, connection: object = None) -> Run[Any]:
@@ -43,15 +40,9 @@ def assert_enqueued(flow: Startable, input: Any = ANY, *, connection: object = N
     )
 
 
-def flow_of(startable: Startable) -> Flow:
-    if not isinstance(startable, Flow | Task):
-        raise DefinitionError(f"{startable!r} is no flow or task. Pass the object itself.")
-    return startable.flow if isinstance(startable, Task) else startable
-
-
 def _unfinished(flow: Startable, input: Any, connection: object) -> list[tuple[Any, ...]]:
-    database = flow_of(flow)._app._client.database
-    pattern = None if input is ANY else encode(input, "input", database.settings).decode()
+    database = parts_of(flow)[0].database
+    pattern = None if input is ANY else encode(input, "input", database.payload_limits).decode()
     if caller := caller_transaction(connection):
         return caller.fetch(database, SQL["unfinished"], [flow.name, pattern])
     return database.fetch(SQL["unfinished"], [flow.name, pattern])

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from pgflowq.api.internals import parts_of
+from pgflowq.api.task import Task
+from pgflowq.definitions.flow import FlowDefinition
+from pgflowq.definitions.handler import Handler
+from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError, choices
-from pgflowq.flows.flow import Flow
-from pgflowq.flows.handler import Handler
-from pgflowq.flows.step import Step
-from pgflowq.flows.task import Task
 
 
-def mocks_by_step(flow: Flow, mocks: Mapping[Any, Any]) -> dict[Step, Any]:
+def mocks_by_step(flow: FlowDefinition, mocks: Mapping[Any, Any]) -> dict[Step, Any]:
     by_step = {step: mock for key, mock in mocks.items() for step in _steps_meant(flow, key)}
     for step in by_step:
-        if step.child:
+        if subflow := step.spec["subflow"]:
+            child = next(each for each in flow.with_subflows() if each.name == subflow)
             raise DefinitionError(
                 f'step "{step.name}" is a subflow, which has no handler to replace. Mock its '
-                f'steps, such as "{step.child.name}.{next(iter(step.child._steps))}".'
+                f'steps, such as "{subflow}.{next(iter(child.steps))}".'
             )
     return by_step
 
@@ -37,16 +39,16 @@ def stand_in(mock: Any, step: Step) -> Handler:
     return Handler(constant if is_error or not callable(mock) else mock, f'step "{step.name}"')
 
 
-def _steps_meant(flow: Flow, key: object) -> list[Step]:
+def _steps_meant(flow: FlowDefinition, key: object) -> list[Step]:
     """A key is a step of the flow by name, `"flow.step"`, a function or a Step."""
-    named = {step.name: step for step in flow._all_steps()} | {
+    named = {step.name: step for step in flow.all_steps()} | {
         f"{each.name}.{step.name}": step
-        for each in flow._with_subflows()
-        for step in each._all_steps()
+        for each in flow.with_subflows()
+        for step in each.all_steps()
     }
     if isinstance(key, str) and key in named:
         return [named[key]]
-    key = key._step if isinstance(key, Task) else key
+    key = parts_of(key)[1].steps[key.name] if isinstance(key, Task) else key
     steps = [s for s in named.values() if key is s or (s.handler and key == s.handler.function)]
     if not steps:
         name = str(getattr(key, "__name__", key))

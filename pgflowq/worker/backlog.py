@@ -7,10 +7,10 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from pgflowq.worker.assignment import Assignment
+from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.service import Trouble
 
-Batch = list[Assignment]
+Batch = list[InFlightTask]
 
 _TASKS_PER_BATCH = 1000
 _BYTES_PER_BATCH = 4_000_000
@@ -31,13 +31,13 @@ class Backlog:
     """Keeps results that could not be stored apart from new ones, which do not wait for them."""
 
     def __init__(self) -> None:
-        self._sizes: dict[Assignment, int] = {}
+        self._sizes: dict[InFlightTask, int] = {}
         self._bytes = 0
-        self._new: deque[Assignment] = deque()
+        self._new: deque[InFlightTask] = deque()
         self._retries: deque[Batch] = deque()
         self._is_turn_of_retries = False
         self._behind_locks: dict[str, Batch] = {}
-        self._held_back: dict[Assignment, _Setback] = {}
+        self._held_back: dict[InFlightTask, _Setback] = {}
         self._held_back_bytes = 0
         self._changed = asyncio.Event()
 
@@ -67,7 +67,7 @@ class Backlog:
             return Trouble(setback.since, f"record the result of {task}: {setback.cause}")
         return None
 
-    def is_light(self, assignment: Assignment) -> bool:
+    def is_light(self, assignment: InFlightTask) -> bool:
         """Whether a result is small and has given no trouble, so that storing it will be quick."""
         return self._sizes[assignment] <= _LIGHT_BYTES and assignment not in self._held_back
 
@@ -122,13 +122,13 @@ class Backlog:
         for half in filter(None, [light, heavy]):
             asyncio.get_running_loop().call_later(delay, self._make_due, half)
 
-    def count_failure(self, assignment: Assignment, cause: str) -> int:
+    def count_failure(self, assignment: InFlightTask, cause: str) -> int:
         """Note that a result has failed by itself, and return how often it has."""
         setback = self._hold_back(assignment, cause)
         setback.failed_tries += 1
         return setback.failed_tries
 
-    def wait_for_lock(self, assignment: Assignment) -> None:
+    def wait_for_lock(self, assignment: InFlightTask) -> None:
         """Keep a result, and those of its run that follow, until `unlock` is called."""
         self._hold_back(assignment, "another transaction has locked the run")
         self._behind_locks.setdefault(assignment.job.run_id, []).append(assignment)
@@ -137,7 +137,7 @@ class Backlog:
         self._new += self._behind_locks.pop(run_id)
         self._changed.set()
 
-    def _hold_back(self, assignment: Assignment, cause: str) -> _Setback:
+    def _hold_back(self, assignment: InFlightTask, cause: str) -> _Setback:
         if assignment not in self._held_back:
             self._held_back[assignment] = _Setback(cause)
             self._held_back_bytes += self._sizes[assignment]

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from pgflowq.broker.queues import ensure_queue
+from pgflowq.client.client import Client
+from pgflowq.client.versions import Version
 from pgflowq.db.statements import statements
+from pgflowq.definitions import environments
+from pgflowq.definitions.graph import Graph, StepSpec
+from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import ConfigurationError, choices
-from pgflowq.flows import environments
-from pgflowq.flows.app import App
-from pgflowq.flows.client import Version
-from pgflowq.flows.graph import Graph, StepSpec
-from pgflowq.flows.workflows.definition import Definition
-from pgflowq.flows.workflows.workflow import own_definitions
-from pgflowq.worker.messages import StepFacts
-from pgflowq.worker.pace import Stopwatch
+from pgflowq.schedules.declaring import own_definitions
+from pgflowq.worker.prefetch import Stopwatch
+from pgflowq.worker.process.protocol import StepFacts
 
 SQL = statements(__file__)
 
@@ -58,29 +58,27 @@ class ServedStep:
 
 
 class Catalog:
-    def __init__(self, app: App, chosen_queues: tuple[str, ...]) -> None:
+    def __init__(self, client: Client, chosen_queues: tuple[str, ...]) -> None:
         self.steps: dict[int, ServedStep] = {}
         """By id. One that `may_decline` is also under its negative id, which tells the database
         to offer this worker none of its calls that have been declined."""
         self.channels: dict[str, str] = {}
         """Each queue that is served, with its notification channel."""
         self.own_versions: list[int] = []
-        self.workflows: list[Definition] = []
+        self.workflows: list[WorkflowDefinition] = []
         self.newest_version = _NO_VERSION
         """Versions commit in order. While the database has this one, every id here is right."""
         self.on_outdated: Callable[[], None] = lambda: None
         """Called, on any thread, once it does not: a restore or a failover has lost it."""
-        self._app = app
-        self._database = app._client.database
+        self._client = client
+        self._database = client.database
         self._chosen_queues = chosen_queues
 
     def register(self) -> None:
         """Register the app's flows, once it is clear that the chosen queues are theirs."""
-        flows = self._app._flows.values()
-        if not flows:
-            raise ConfigurationError("The app has no flows or tasks. Import their modules in it.")
-        environments.check_names(self._app)
-        graphs = [flow._graph() for flow in flows]
+        flows = self._client.app.flows.values()
+        self._client.app.check_is_complete()
+        graphs = [self._client.app.graph_of(flow) for flow in flows]
         queues = {step["queue"] for graph in graphs for step in graph["steps"]}
         queues.update(*map(environments.overridden_queues, graphs))
         self._database.migrate()
@@ -90,9 +88,11 @@ class Catalog:
             if queue not in queues:
                 known = choices(queue, filter(None, queues))
                 raise ConfigurationError(f'The app has no queue "{queue}". {known}')
-        self.own_versions = list(self._app._client.register(flows).values())
-        self._database.fetch(SQL["update_limits"], [json.dumps(list(self._app._limits.values()))])
-        self.workflows = own_definitions(self._app)
+        self.own_versions = list(self._client.register(flows).values())
+        self._database.fetch(
+            SQL["update_limits"], [json.dumps(list(self._client.app.limits.values()))]
+        )
+        self.workflows = own_definitions(self._client)
         self.refresh()
 
     def refresh(self) -> None:
@@ -119,7 +119,7 @@ class Catalog:
 
     def _new_versions(self) -> _Versions:
         """The versions of the app's flows, from the newest that is known onwards."""
-        params = [list(self._app._flows), self.newest_version.version_id]
+        params = [list(self._client.app.flows), self.newest_version.version_id]
         rows = self._database.fetch_once(SQL["new_versions"], params)
         return {Version(*row[:2]): row[2:] for row in rows}
 
@@ -134,7 +134,7 @@ class Catalog:
         return served
 
     def _bindable(self, graph: Graph) -> list[ServedStep]:
-        own_steps = {step.name: step for step in self._app._flows[graph["name"]]._all_steps()}
+        own_steps = {step.name: step for step in self._client.app.flows[graph["name"]].all_steps()}
         specs = {spec["name"]: spec for spec in graph["steps"]}
         next_queues: dict[str, set[str]] = {name: set() for name in specs}
         for spec in graph["steps"]:

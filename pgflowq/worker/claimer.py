@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterable
 
 from pgflowq.db.statements import statements
-from pgflowq.flows.context import WorkerSettings
-from pgflowq.worker.assignment import Assignment
+from pgflowq.definitions.context import WorkerSettings
 from pgflowq.worker.catalog import Catalog, ServedStep
-from pgflowq.worker.messages import Job
-from pgflowq.worker.pace import ALONE, OVERLAPPING, Pace
-from pgflowq.worker.service import Line
+from pgflowq.worker.in_flight import InFlightTask
+from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier
+from pgflowq.worker.process.protocol import ClaimedTask
+from pgflowq.worker.service import DedicatedConnection
 
 SQL = statements(__file__)
 
@@ -26,13 +26,13 @@ _REST_SECONDS = 0.003
 class Claimer:
     def __init__(
         self,
-        line: Line,
+        line: DedicatedConnection,
         worker_id: str,
         worker: WorkerSettings,
         catalog: Catalog,
         *,
         budgets: Callable[[bool], list[int]],
-        on_claimed: Callable[[list[Assignment], float], None],
+        on_claimed: Callable[[list[InFlightTask], float], None],
     ) -> None:
         self.is_claiming = False
         self._line = line
@@ -46,7 +46,7 @@ class Claimer:
         self._due: dict[str, list[int]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._steps: dict[int, ServedStep] = {}
-        self._paces: dict[int, Pace] = {}
+        self._paces: dict[int, PrefetchTier] = {}
         self._budget_of_step = "{}"
         self._budgets_in_use: set[int] = set()
         self._retimed: set[int] = set()
@@ -57,7 +57,7 @@ class Claimer:
         self._due[queue] = []
         self._wake.set()
 
-    def notice_results(self, finished: list[Assignment]) -> None:
+    def notice_results(self, finished: list[InFlightTask]) -> None:
         self._retimed.update(assignment.job.step_id for assignment in finished)
 
     def notice_room(self) -> None:
@@ -83,7 +83,7 @@ class Claimer:
             self._wake.clear()
             await self._wake.wait()
 
-    async def settle_and_claim(self, finished: list[Assignment], reports: str) -> bool:
+    async def settle_and_claim(self, finished: list[InFlightTask], reports: str) -> bool:
         """On a quiet worker, record completions and claim what follows in one transaction.
 
         That takes a commit, a notification and a round trip out of each step of a chain.
@@ -120,13 +120,13 @@ class Claimer:
                 self._catalog.on_outdated()
                 return False
             assignments, now = [], time.monotonic()
-            for job in map(Job._make, rows):
+            for job in map(ClaimedTask._make, rows):
                 if job.token is None:
                     del unvisited[job.queue_name]
                     self._plan_next_look(job)
                 else:
                     pace = ALONE if job.lost_leases else paces[job.step_id]
-                    assignments.append(Assignment(job, steps[job.step_id], pace, now))
+                    assignments.append(InFlightTask(job, steps[job.step_id], pace, now))
             if assignments:
                 self._on_claimed(assignments, asked_at)
             return True
@@ -156,7 +156,7 @@ class Claimer:
         )
         return list(itertools.islice(worthwhile, _QUEUES_PER_CLAIM))
 
-    def _plan_next_look(self, row: Job) -> None:
+    def _plan_next_look(self, row: ClaimedTask) -> None:
         queue = row.queue_name
         if timer := self._timers.pop(queue, None):
             timer.cancel()
@@ -188,7 +188,7 @@ class Claimer:
             self._due = {queue: [] for queue in self._due}
 
 
-def _pace_of(step: ServedStep) -> Pace:
+def _pace_of(step: ServedStep) -> PrefetchTier:
     if step.is_async:
         return OVERLAPPING
     return step.stopwatch.pace if step.can_wait else ALONE

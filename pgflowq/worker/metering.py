@@ -6,10 +6,10 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from pgflowq.flows.context import WorkerSettings
+from pgflowq.definitions.context import WorkerSettings
 from pgflowq.operations.metrics import WorkerMetrics, serving
-from pgflowq.worker.assignment import Assignment
 from pgflowq.worker.catalog import ServedStep
+from pgflowq.worker.in_flight import InFlightTask
 
 logger = logging.getLogger("pgflowq.worker")
 
@@ -17,13 +17,13 @@ logger = logging.getLogger("pgflowq.worker")
 @contextmanager
 def metering(
     worker: WorkerSettings, steps: Iterable[ServedStep], held_tasks: Callable[[], int]
-) -> Iterator[Callable[[list[Assignment]], None]]:
+) -> Iterator[Callable[[list[InFlightTask]], None]]:
     """Serve the worker's metrics, and yield the function that counts what it has recorded."""
     metrics = WorkerMetrics(worker.concurrency, held_tasks)
     for step in steps:
         metrics.expect(step.flow_name, step.spec["name"])
 
-    def count(assignments: list[Assignment]) -> None:
+    def count(assignments: list[InFlightTask]) -> None:
         for assignment in assignments:
             step, result = assignment.step, assignment.result
             if result.outcome not in ("released", "declined"):
@@ -35,7 +35,7 @@ def metering(
         yield count
 
 
-def _outcome(assignment: Assignment) -> str:
+def _outcome(assignment: InFlightTask) -> str:
     outcome = assignment.result.outcome
     if outcome == "failed" and assignment.job.attempt < assignment.step.spec["max_attempts"]:
         return "retried"

@@ -23,7 +23,7 @@ class Trouble(NamedTuple):
     unable_to: str
 
 
-class Line:
+class DedicatedConnection:
     """One connection on a thread of its own, so that a service waits for nothing but itself."""
 
     def __init__(self, database: Database, name: str) -> None:

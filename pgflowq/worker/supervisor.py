@@ -11,24 +11,24 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, suppress
 
 from pgflowq.broker.leases import Lease, LeaseKeeper
+from pgflowq.client.client import Client
 from pgflowq.db.loops import on_loop
 from pgflowq.db.url import describe_url
+from pgflowq.definitions.context import WorkerSettings
 from pgflowq.errors import PgflowqError
-from pgflowq.flows.app import App
-from pgflowq.flows.context import WorkerSettings
-from pgflowq.worker import upkeep
-from pgflowq.worker.assignment import Assignment
 from pgflowq.worker.catalog import Catalog
-from pgflowq.worker.child import SHUTDOWN_SIGNALS
 from pgflowq.worker.claimer import Claimer
-from pgflowq.worker.django_connections import close_django_connections
-from pgflowq.worker.firing import Scheduler
-from pgflowq.worker.forker import Forker
-from pgflowq.worker.heartbeat import Heartbeat
-from pgflowq.worker.housekeeping import Housekeeper
-from pgflowq.worker.pool import KILL_AFTER_SECONDS, Pool
-from pgflowq.worker.reporter import Reporter
-from pgflowq.worker.service import Line, Trouble, keep_doing, wait_for
+from pgflowq.worker.completer import Completer
+from pgflowq.worker.dispatcher import KILL_AFTER_SECONDS, Dispatcher
+from pgflowq.worker.execution.django_connections import close_django_connections
+from pgflowq.worker.in_flight import InFlightTask
+from pgflowq.worker.maintenance import upkeep
+from pgflowq.worker.maintenance.heartbeat import Heartbeat
+from pgflowq.worker.maintenance.housekeeping import Housekeeper
+from pgflowq.worker.maintenance.scheduler import Scheduler
+from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
+from pgflowq.worker.process.fork_server import ForkServer
+from pgflowq.worker.service import DedicatedConnection, Trouble, keep_doing, wait_for
 
 logger = logging.getLogger("pgflowq.worker")
 
@@ -37,22 +37,24 @@ _DESCRIPTORS_PER_CHILD = 8
 _CONNECTION_CHECK_SECONDS = 0.2
 
 
-def run_worker(app: App, worker: WorkerSettings, app_reference: str | None = None) -> None:
+def run_worker(client: Client, worker: WorkerSettings, app_reference: str | None = None) -> None:
     """Serve an app until told to stop. Spawned children import it by `app_reference`."""
     _allow_descriptors(1024 + worker.concurrency * _DESCRIPTORS_PER_CHILD)
     starts_over = True
     while starts_over:
-        app.close()  # Whatever importing the app has opened must not reach the children.
+        client.close()  # Whatever importing the app has opened must not reach the children.
         close_django_connections()
-        with closing(Forker(app, worker, app_reference)) as forker, closing(app):
-            catalog = Catalog(app, worker.queues)
+        with closing(ForkServer(client, worker, app_reference)) as forker, closing(client):
+            catalog = Catalog(client, worker.queues)
             catalog.register()
-            starts_over = asyncio.run(_supervise(app, worker, catalog, forker))
+            starts_over = asyncio.run(_supervise(client, worker, catalog, forker))
 
 
-async def _supervise(app: App, worker: WorkerSettings, catalog: Catalog, forker: Forker) -> bool:
+async def _supervise(
+    client: Client, worker: WorkerSettings, catalog: Catalog, forker: ForkServer
+) -> bool:
     """Returns whether the worker has to register its flows again and start over."""
-    supervisor = _Supervisor(app, worker, catalog, forker)
+    supervisor = _Supervisor(client, worker, catalog, forker)
     with ExitStack() as extras:
         if worker.metrics_port is not None:
             from pgflowq.worker.metering import metering
@@ -64,14 +66,16 @@ async def _supervise(app: App, worker: WorkerSettings, catalog: Catalog, forker:
 
 
 class _Supervisor:
-    def __init__(self, app: App, worker: WorkerSettings, catalog: Catalog, forker: Forker) -> None:
-        self.count: Callable[[list[Assignment]], None] | None = None
+    def __init__(
+        self, client: Client, worker: WorkerSettings, catalog: Catalog, forker: ForkServer
+    ) -> None:
+        self.count: Callable[[list[InFlightTask]], None] | None = None
         self.starts_over = False
         self._worker = worker
         self._catalog = catalog
-        self._database = database = app._client.database
+        self._database = database = client.database
         self._id = str(uuid.uuid4())
-        self._lines: list[Line] = []
+        self._lines: list[DedicatedConnection] = []
         self._draining = asyncio.Event()
         self._hurrying = False
         self._progress = asyncio.Event()
@@ -89,10 +93,10 @@ class _Supervisor:
             budgets=self._budgets,
             on_claimed=self._claimed,
         )
-        self._reporter = Reporter(
+        self._reporter = Completer(
             self._report_line, self._line("spare"), self._claimer, self._recorded
         )
-        self._pool = Pool(
+        self._pool = Dispatcher(
             forker,
             worker,
             database,
@@ -102,12 +106,12 @@ class _Supervisor:
             on_failure=self._fail,
         )
         self._housekeeper = Housekeeper(
-            self._line("chores"), app, worker, catalog, self._leases, self._claimer.look_at
+            self._line("chores"), client, worker, catalog, self._leases, self._claimer.look_at
         )
         self._heartbeat = Heartbeat(
             self._line("heartbeat"), self._id, worker, catalog, database.listener
         )
-        self._scheduler = Scheduler(app, self._id, worker, catalog.workflows)
+        self._scheduler = Scheduler(client, self._id, worker, catalog.workflows)
         database.listener.subscribe("pgflowq_withdrawn", self._leases.check_now)
         catalog.on_outdated = on_loop(self._start_over)
 
@@ -148,8 +152,8 @@ class _Supervisor:
     def held_tasks(self) -> int:
         return len(self._pool.held)
 
-    def _line(self, name: str) -> Line:
-        self._lines.append(Line(self._database, name))
+    def _line(self, name: str) -> DedicatedConnection:
+        self._lines.append(DedicatedConnection(self._database, name))
         return self._lines[-1]
 
     def _start(self, what: str, once: Callable[[], Awaitable[None]]) -> None:
@@ -198,18 +202,18 @@ class _Supervisor:
             return []
         return self._pool.budgets(with_async)
 
-    def _claimed(self, assignments: list[Assignment], asked_at: float) -> None:
+    def _claimed(self, assignments: list[InFlightTask], asked_at: float) -> None:
         self._leases.hold([assignment.lease for assignment in assignments], asked_at)
         if self._draining.is_set():
             self._reporter.add([assignment.given_back() for assignment in assignments])
         else:
             self._pool.add(assignments)
 
-    def _finished(self, assignments: list[Assignment]) -> None:
+    def _finished(self, assignments: list[InFlightTask]) -> None:
         self._reporter.add(assignments, len(self._pool.held))
         self._claimer.notice_results(assignments)
 
-    def _recorded(self, assignments: list[Assignment]) -> None:
+    def _recorded(self, assignments: list[InFlightTask]) -> None:
         self._leases.drop(assignment.lease for assignment in assignments)
         self._claimer.notice_room()
         self._progress.set()

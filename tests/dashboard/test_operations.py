@@ -6,8 +6,8 @@ import pytest
 
 from pgflowq.broker.queues import ensure_queue
 from pgflowq.dashboard import create_app
-from pgflowq.flows import releases
 from pgflowq.operations.queues import list_queues
+from pgflowq.releases import releases
 from tests.dashboard import shop
 from tests.dashboard.serving import served, words
 

@@ -10,6 +10,7 @@ import pytest
 from pgflowq.dashboard.pages import runs as runs_page
 from tests.dashboard import shop
 from tests.dashboard.serving import words
+from tests.support.apps import workflow_named
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("worker")
@@ -145,7 +146,7 @@ def test_runs_are_filtered_and_paged(app, client, monkeypatch):
     before = ended(shop.complain.delay("early"))
     between = datetime.now(timezone(timedelta(hours=5))).isoformat()
     newest_first = [ended(shop.complain.delay(words)).id for words in "abc"][::-1]
-    scheduled = ended(app._workflows["new_year"].run_now())
+    scheduled = ended(workflow_named(app, "new_year").run_now())
 
     assert listed(client, flow="complain", since=between, status="") == newest_first
     assert listed(client, status="failed", until=between)[0] == before.id

@@ -8,8 +8,8 @@ from importlib import import_module
 import pytest
 
 from pgflowq.db.url import URL_VARIABLE
-from pgflowq.flows.options import MapOptions
-from pgflowq.flows.workflows.definition import SCHEDULE_OPTIONS
+from pgflowq.definitions.options import MapOptions
+from pgflowq.definitions.workflow import SCHEDULE_OPTIONS
 from tests.docs.pages import PAGES, blocks, name_of
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import pgflowq
 from pgflowq.cli import main
-from pgflowq.flows.options import MapOptions
-from pgflowq.flows.starting import StartOptions
+from pgflowq.client.starting import StartOptions
+from pgflowq.definitions.options import MapOptions
 from tests.docs.pages import PAGES, ROOT, blocks, name_of, prose
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -8,6 +8,7 @@ import pytest
 from pgflowq import App
 from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from tests.docs.pages import ROOT, blocks
+from tests.support.apps import register
 
 PAGE = ROOT / "docs" / "sql.md"
 
@@ -16,7 +17,7 @@ def test_its_statements_run(url, sql):
     app = App(url)
     for name in "site_report", "send_email":
         app.flow(name).wait_for("go")
-    app._client.register(app._flows.values())
+    register(app)
     app.close()
     sql("create table sites (url text)")
     *changes, events = blocks(PAGE, "sql")

@@ -3,7 +3,7 @@
 import multiprocessing
 import sys
 
-from pgflowq.flows.context import WorkerSettings
+from pgflowq.definitions.context import WorkerSettings
 from pgflowq.worker.supervisor import run_worker
 from tests.faults import flows_app
 from tests.support.celery_app import app as celery_app

@@ -8,9 +8,9 @@ import pytest
 
 from pgflowq.db.cluster import temporary_cluster
 from pgflowq.db.database import Database
-from tests.engine.driver import Driver, spec
 from tests.faults import flows_app
 from tests.faults.deployment import APP, Gate
+from tests.schema.engine.driver import Driver, spec
 from tests.support.servers import query
 from tests.support.waiting import eventually
 from tests.support.workers import Worker

@@ -8,7 +8,7 @@ import pytest
 from kombu.exceptions import OperationalError
 
 from pgflowq.db.cluster import temporary_cluster
-from pgflowq.db.database import PATIENCE_SECONDS
+from pgflowq.db.database import RETRY_SECONDS
 from pgflowq.errors import DatabaseUnavailable
 from tests.faults import flows_app
 from tests.faults.deployment import Deployment
@@ -59,7 +59,7 @@ def test_work_and_remote_control_resume_after_a_restart(deployment, server):
 
 
 # The first outlasts Celery's own retries of a publish, and the second a client's patience.
-@pytest.mark.parametrize("seconds", [2, pytest.param(PATIENCE_SECONDS + 5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [2, pytest.param(RETRY_SECONDS + 5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("has_next_link", [True, False], ids=["chain", "single"])
 def test_a_task_that_ends_in_an_outage_keeps_its_result(deployment, server, seconds, has_next_link):
     gate, celery = deployment.new_gate(), deployment.celery
@@ -100,7 +100,7 @@ def test_calls_in_an_outage_carry_on_or_raise_a_clear_error(deployment, server):
         began_at = time.monotonic()
         with pytest.raises(DatabaseUnavailable, match="PostgreSQL is unavailable"):
             result.get(timeout=0.2)
-        assert time.monotonic() - began_at < PATIENCE_SECONDS, "the timeout was not kept"
+        assert time.monotonic() - began_at < RETRY_SECONDS, "the timeout was not kept"
     assert starting.result().get(timeout=60) == "in the dark"
     started = "select count(*) from pgflowq.runs where input ->> 'value' = 'in the dark'"
     assert query(deployment.url, started) == [(1,)]

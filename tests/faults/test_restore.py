@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from pgflowq import App
+from tests.support.apps import flow_named, graph_of
 
 app = App()
 
@@ -39,7 +40,7 @@ def go_back(url, sql):
         with psycopg.connect(url) as connection:
             connection.execute(LOSE_EVERY_VERSION)
             if is_reused:
-                graphs = psycopg.types.json.Jsonb([other._flows["part"]._graph()])
+                graphs = psycopg.types.json.Jsonb([graph_of(flow_named(other, "part"))])
                 registered = connection.execute("select pgflowq.register_flows(%s)", [graphs])
                 assert registered.fetchall() == [([1],)]
 
@@ -72,7 +73,7 @@ def test_a_worker_starts_over_and_runs_no_task_of_the_ids_new_owner(go_back, sta
     worker = start_worker(f"{__name__}:app", "-c", 1)
     assert greet.delay().get(timeout=60) == "hello"
     go_back(is_reused=True)
-    not_ours = other._flows["part"].start({})
+    not_ours = flow_named(other, "part").start({})
     assert greet.delay().get(timeout=60) == "hello"
     assert [task.status for task in not_ours.tasks("part")] == ["queued"]
     assert worker.log.count("lost flow versions") == 1

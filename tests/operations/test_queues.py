@@ -2,9 +2,10 @@ import kombu
 import pytest
 
 from pgflowq.errors import QueueError
-from pgflowq.operations import queues, set_aside
+from pgflowq.operations import dead_letters as set_aside
+from pgflowq.operations import queues
+from pgflowq.operations.dead_letters import discard_set_aside, list_set_aside, replay_set_aside
 from pgflowq.operations.queues import list_queues, pause_queue, purge_queue, resume_queue
-from pgflowq.operations.set_aside import discard_set_aside, list_set_aside, replay_set_aside
 from tests.support.celery_site import CelerySite, pgflowq_url
 from tests.support.waiting import eventually
 

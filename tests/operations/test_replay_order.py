@@ -1,7 +1,7 @@
 import kombu
 import pytest
 
-from pgflowq.operations.set_aside import replay_set_aside
+from pgflowq.operations.dead_letters import replay_set_aside
 from tests.support.celery_site import pgflowq_url
 
 

@@ -3,9 +3,9 @@ from click.testing import CliRunner
 
 from pgflowq.cli import main
 from pgflowq.errors import ConfigurationError
-from pgflowq.flows.releases import list_releases
 from pgflowq.operations.doctor import work
 from pgflowq.operations.workers import drain_workers, list_workers, wait_for_workers
+from pgflowq.releases.releases import list_releases
 
 
 def test_only_live_workers_are_listed_unless_asked(database, sql, new_puppet):

@@ -10,10 +10,10 @@ from starlette.responses import Response
 
 from pgflowq.dashboard import charts, formats
 from pgflowq.dashboard.pages import queues
+from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.dashboard.run_ids import first_id_at
-from pgflowq.dashboard.visit import Visit
 from pgflowq.db.statements import statements
-from pgflowq.flows.workflows import saved
+from pgflowq.schedules import saved
 
 SQL = statements(__file__)
 
@@ -31,7 +31,7 @@ class _Choice(BaseModel):
     span: Literal["5m", "1h", "24h", "7d"] = "1h"
 
 
-def show(visit: Visit) -> Response:
+def show(visit: RequestContext) -> Response:
     span = visit.fields(_Choice).span
     width, count = _SPANS[span]
     with visit.snapshot() as read:

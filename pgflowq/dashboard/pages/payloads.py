@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from pgflowq.dashboard.visit import Read, Visit
+from pgflowq.dashboard.request_context import Read, RequestContext
 from pgflowq.db.statements import statements
 
 SQL = statements(__file__)
@@ -42,7 +42,7 @@ def inline(read: Read, place: Place) -> Preview | None:
     return _preview(read, place, LARGEST_INLINE_BYTES)
 
 
-def preview(visit: Visit) -> Response:
+def preview(visit: RequestContext) -> Response:
     with visit.snapshot() as read:
         found = _preview(read, visit.fields(Place), None)
     if not found:
@@ -50,7 +50,7 @@ def preview(visit: Visit) -> Response:
     return visit.render("preview.html", {"preview": found})
 
 
-def download(visit: Visit) -> Response:
+def download(visit: RequestContext) -> Response:
     place = visit.fields(Place)
     with visit.snapshot() as read:
         rows = read(SQL["payload"], **place.model_dump(), largest=None, characters=2**31 - 1)

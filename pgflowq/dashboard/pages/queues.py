@@ -8,8 +8,9 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from pgflowq.dashboard.visit import Visit
-from pgflowq.operations import queues, set_aside, workers
+from pgflowq.dashboard.request_context import RequestContext
+from pgflowq.operations import dead_letters as set_aside
+from pgflowq.operations import queues, workers
 from pgflowq.operations.doctor.work import findings_by_queue
 from pgflowq.operations.wording import counted
 
@@ -34,11 +35,11 @@ class _Messages(_Queue):
     up_to: _SetAsideId | None = None
 
 
-def show(visit: Visit) -> Response:
+def show(visit: RequestContext) -> Response:
     return visit.render("queues.html", figures(visit))
 
 
-def figures(visit: Visit) -> dict[str, object]:
+def figures(visit: RequestContext) -> dict[str, object]:
     """Every queue, what `doctor` finds in each, and the live workers."""
     found = queues.list_queues(visit.database)
     return {
@@ -48,7 +49,7 @@ def figures(visit: Visit) -> dict[str, object]:
     }
 
 
-def show_set_aside(visit: Visit) -> Response:
+def show_set_aside(visit: RequestContext) -> Response:
     page = visit.fields(_SetAsidePage)
     messages = set_aside.list_set_aside(
         visit.database,
@@ -69,7 +70,7 @@ def show_set_aside(visit: Visit) -> Response:
     )
 
 
-def pause(visit: Visit) -> Response:
+def pause(visit: RequestContext) -> Response:
     name = visit.fields(_Queue).queue
     queues.pause_queue(visit.database, name)
     is_celery = queues.face_of(visit.database, name) == "celery"
@@ -77,21 +78,21 @@ def pause(visit: Visit) -> Response:
     return visit.redirect("/queues", done=done, target=name)
 
 
-def resume(visit: Visit) -> Response:
+def resume(visit: RequestContext) -> Response:
     name = visit.fields(_Queue).queue
     queues.resume_queue(visit.database, name)
     return visit.redirect("/queues", done="resume-queue", target=name)
 
 
-def replay(visit: Visit) -> Response:
+def replay(visit: RequestContext) -> Response:
     return _take(visit, set_aside.replay_set_aside, done="replay")
 
 
-def discard(visit: Visit) -> Response:
+def discard(visit: RequestContext) -> Response:
     return _take(visit, set_aside.discard_set_aside, done="discard")
 
 
-def _take(visit: Visit, take: Callable[..., int], done: str) -> Response:
+def _take(visit: RequestContext, take: Callable[..., int], done: str) -> Response:
     given = visit.fields(_Messages)
     ids = None if given.id is None else [given.id]
     count = take(visit.database, given.queue, ids, up_to=given.up_to)

@@ -8,14 +8,14 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from pgflowq.client.run import Run
 from pgflowq.dashboard import layout
 from pgflowq.dashboard.pages import payloads, step
+from pgflowq.dashboard.request_context import Read, RequestContext
 from pgflowq.dashboard.timeline import Timeline
-from pgflowq.dashboard.visit import Read, Visit
 from pgflowq.db.statements import statements
 from pgflowq.errors import RunNotFound, choices
-from pgflowq.flows.payload import JsonText
-from pgflowq.flows.run import Run
+from pgflowq.payloads.encoding import JsonText
 
 SQL = statements(__file__)
 
@@ -33,7 +33,7 @@ class _Signal(BaseModel):
     payload: str = ""
 
 
-def show(visit: Visit) -> Response:
+def show(visit: RequestContext) -> Response:
     run_id = _run(visit).id
     focus = visit.fields(step.Focus)
     with visit.snapshot() as read:
@@ -63,26 +63,26 @@ def show(visit: Visit) -> Response:
     )
 
 
-def cancel(visit: Visit) -> Response:
+def cancel(visit: RequestContext) -> Response:
     run = _run(visit)
     return visit.redirect(f"/runs/{run.id}", done="cancel" if run.cancel() else "cancel-late")
 
 
-def retry(visit: Visit) -> Response:
+def retry(visit: RequestContext) -> Response:
     run = _run(visit)
     run.retry(**visit.fields(_Retry).model_dump())
     return visit.redirect(f"/runs/{run.id}", done="retry")
 
 
-def signal(visit: Visit) -> Response:
+def signal(visit: RequestContext) -> Response:
     run, given = _run(visit), visit.fields(_Signal)
     payload = JsonText(given.payload.strip() or "null")
     done = "signal" if run.signal(given.step, payload) else "signal-late"
     return visit.redirect(f"/runs/{run.id}", step=given.step, done=done)
 
 
-def _run(visit: Visit) -> Run[Any]:
-    return visit.app.get_run(visit.request.path_params["run_id"])
+def _run(visit: RequestContext) -> Run[Any]:
+    return visit.client.get_run(visit.request.path_params["run_id"])
 
 
 def _timeline(read: Read, run: Any, steps: list[Any]) -> dict[str, Any]:

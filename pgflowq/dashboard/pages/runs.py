@@ -11,11 +11,11 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel
 from starlette.responses import Response
 
+from pgflowq.client.states import RunStatus
+from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.dashboard.run_ids import first_id_at
-from pgflowq.dashboard.visit import Visit
 from pgflowq.db.statements import statements
 from pgflowq.errors import RunNotFound
-from pgflowq.flows.states import RunStatus
 
 SQL = statements(__file__)
 
@@ -42,7 +42,7 @@ class _Filter(BaseModel):
     id: str | None = None
 
 
-def show(visit: Visit) -> Response:
+def show(visit: RequestContext) -> Response:
     chosen = visit.fields(_Filter)
     ids = _ids_meant_by(visit, chosen.id) if chosen.id else None
     if ids and len(ids) == 1:
@@ -71,10 +71,10 @@ def show(visit: Visit) -> Response:
     )
 
 
-def _ids_meant_by(visit: Visit, typed: str) -> list[str]:
+def _ids_meant_by(visit: RequestContext, typed: str) -> list[str]:
     """The run with this id, or the runs whose ids end so. Raises RunNotFound."""
     if not (short := _SHORT_ID.fullmatch(typed.strip().lower())):
-        return [visit.app.get_run(typed).id]
+        return [visit.client.get_run(typed).id]
     with visit.snapshot() as read:
         found = read(SQL["ids_ending_with"], ending=short[1], limit=_PAGE_SIZE)
     if not found:

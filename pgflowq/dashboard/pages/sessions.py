@@ -5,7 +5,7 @@ from __future__ import annotations
 from starlette.responses import RedirectResponse, Response
 
 from pgflowq.dashboard.access import SESSION_COOKIE, SESSION_SECONDS
-from pgflowq.dashboard.visit import PATIENCE_SECONDS, Visit
+from pgflowq.dashboard.request_context import RETRY_SECONDS, RequestContext
 from pgflowq.db.statements import statements
 from pgflowq.errors import PgflowqError
 
@@ -17,21 +17,21 @@ _NOT_RECORDED = (
 )
 
 
-def is_signed_in(visit: Visit) -> bool:
+def is_signed_in(visit: RequestContext) -> bool:
     if not visit.access.needs_session(visit.request):
         return True
     session = visit.access.session_of(visit.request)
     if session is None:
         return False
-    ((has_ended,),) = visit.database.fetch(SQL["has_ended"], [session.id], PATIENCE_SECONDS)
+    ((has_ended,),) = visit.database.fetch(SQL["has_ended"], [session.id], RETRY_SECONDS)
     return not has_ended
 
 
-def go_home(visit: Visit) -> Response:
+def go_home(visit: RequestContext) -> Response:
     return visit.redirect("/")
 
 
-def ask_for_token(visit: Visit, problem: str | None = None) -> Response:
+def ask_for_token(visit: RequestContext, problem: str | None = None) -> Response:
     """The form is shown at the address that was asked for, and leads back to it if it is a page."""
     address = visit.request.url
     asked_for = f"{address.path}?{address.query}".rstrip("?")
@@ -42,7 +42,7 @@ def ask_for_token(visit: Visit, problem: str | None = None) -> Response:
     return response
 
 
-def sign_in(visit: Visit) -> Response:
+def sign_in(visit: RequestContext) -> Response:
     if not visit.access.is_token(visit.form.get("token", "")):
         return ask_for_token(visit, "That is not the token.")
     home, destination = visit.url("/"), visit.form.get("next", "")
@@ -60,11 +60,11 @@ def sign_in(visit: Visit) -> Response:
     return response
 
 
-def sign_out(visit: Visit) -> Response:
+def sign_out(visit: RequestContext) -> Response:
     response = go_home(visit)
     if session := visit.access.session_of(visit.request):
         try:
-            visit.database.fetch(SQL["end"], session, PATIENCE_SECONDS)
+            visit.database.fetch(SQL["end"], session, RETRY_SECONDS)
         except PgflowqError as error:
             visit.access.end_session(session)
             response = ask_for_token(visit, f"{_NOT_RECORDED} The cause: {error}")

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from pgflowq.client.states import TaskStatus
 from pgflowq.dashboard.pages import payloads
 from pgflowq.dashboard.pages.payloads import Place, TaskIndex
-from pgflowq.dashboard.visit import Read
+from pgflowq.dashboard.request_context import Read
 from pgflowq.db.statements import statements
-from pgflowq.flows.states import TaskStatus
 
 SQL = statements(__file__)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from starlette.responses import Response
 
-from pgflowq.dashboard.visit import Visit
+from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.operations.workers import list_workers
 
 _MOST_ENDED = 20
 
 
-def show(visit: Visit) -> Response:
+def show(visit: RequestContext) -> Response:
     workers = list_workers(visit.database, include_ended=True)
     live = [worker for worker in workers if worker.is_live]
     ended = [worker for worker in workers if not worker.is_live]

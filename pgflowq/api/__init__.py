@@ -1,0 +1,1 @@
+"""The classes that users write against: `App`, `Flow`, `Task` and `Workflow`."""

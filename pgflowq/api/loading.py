@@ -1,0 +1,87 @@
+"""Finds the app that a command or a spawned child is meant to use."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import tomllib
+import traceback
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from pgflowq.api.app import App
+from pgflowq.db.url import project_root
+from pgflowq.errors import ConfigurationError
+
+APP_VARIABLE = "PGFLOWQ_APP"
+
+
+def configured_app() -> str | None:
+    """The app named by the environment, or else by `[tool.pgflowq] app` in pyproject.toml."""
+    if reference := os.environ.get(APP_VARIABLE):
+        return reference
+    pyproject = project_root() / "pyproject.toml"
+    if not pyproject.is_file():
+        return None
+    try:
+        settings = tomllib.loads(pyproject.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ConfigurationError(f"{pyproject} cannot be read: {error}") from None
+    reference = settings.get("tool", {}).get("pgflowq", {}).get("app")
+    return None if reference is None else str(reference)
+
+
+def load_app(reference: str) -> App:
+    """Import `module:attribute`, or the one App of `module`, from the current directory first."""
+    module_name, _, attribute = reference.strip().partition(":")
+    module_name = module_name.removeprefix("./").removesuffix(".py").replace("/", ".")
+    if not module_name or module_name.startswith("."):
+        raise ConfigurationError(f'"{reference}" names no app. Write it as module:app.')
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    if (root := str(project_root())) not in sys.path:
+        sys.path.append(root)
+    try:
+        _set_django_up()
+        module = import_module(module_name)
+        _set_django_up()  # The module itself may have named the settings.
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(
+            f"{error.name}."
+        ):
+            raise ConfigurationError(
+                f'There is no module "{module_name}" in {here} or on the Python path.'
+            ) from None
+        raise ConfigurationError(
+            f'"{module_name}" cannot be imported.\n{_located(error)}'
+        ) from error
+
+    apps = {name: value for name, value in vars(module).items() if isinstance(value, App)}
+    if not attribute and len(set(apps.values())) == 1:
+        return next(iter(apps.values()))
+    if app := apps.get(attribute or "app"):
+        return app
+    found = ", ".join(f"{module_name}:{name}" for name in apps) or "none"
+    raise ConfigurationError(f'"{reference}" is no pgflowq App. Apps in that module: {found}.')
+
+
+def _set_django_up() -> None:
+    is_wanted = os.environ.get("DJANGO_SETTINGS_MODULE") and find_spec("django")
+    if is_wanted and not import_module("django.apps").apps.ready:
+        import_module("django").setup()
+
+
+def _located(error: Exception) -> str:
+    """An error with the line that caused it: the last one that is not in a library."""
+    frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
+    said = str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append((error.filename, error.lineno))
+        said = error.msg
+    ours = ("<", f"{Path(__file__).parents[1]}{os.sep}")
+    libraries = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    outside = [frame for frame in frames if not frame[0].startswith(ours)] or frames
+    file, line = ([frame for frame in outside if not frame[0].startswith(libraries)] or outside)[-1]
+    return f"{file}:{line}: {type(error).__name__}: {said}"

@@ -1,0 +1,125 @@
+"""`Task`: a flow of one step that is called like its function."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
+
+from pgflowq.api.flow import Flow
+from pgflowq.client import starting
+from pgflowq.client.run import Run
+from pgflowq.client.starting import StartOptions
+from pgflowq.definitions.binding import TaskBinding
+from pgflowq.definitions.options import Duration
+from pgflowq.definitions.step import Step
+from pgflowq.errors import DefinitionError, PayloadError, RunNotFound, seconds_to_wait
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Task(Generic[P, R, F]):
+    """Made by `@app.task`. `P` is what `delay` takes, `R` the result and `F` the function."""
+
+    def __init__(self, flow: Flow, step: Step, function: F) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.name = step.name
+        self.flow = flow
+        self._client = flow._client
+        self._definition = flow._definition
+        self._step = step
+        self._function = function
+
+    if TYPE_CHECKING:
+        __call__: F
+    else:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            return self._function(*args, **kwargs)
+
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
+        """Have a worker call the function."""
+        options = self._take_connection(kwargs)
+        return self._runs(
+            starting.start(self._client, self._definition, [self._input(args, kwargs)], options)
+        )[0]
+
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
+        """Like `delay`, without blocking the event loop."""
+        options = self._take_connection(kwargs)
+        return self._runs(
+            await starting.astart(
+                self._client, self._definition, [self._input(args, kwargs)], options
+            )
+        )[0]
+
+    def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        countdown: Duration | None = None,
+        eta: datetime | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Run[R]:
+        """Like `delay`, with options. It starts after `countdown`, or at `eta`."""
+        if sum(when is not None for when in (countdown, eta, options.get("start_delay"))) > 1:
+            raise DefinitionError("Give only one of countdown=, eta= and start_delay=.")
+        if countdown is not None:
+            options["start_delay"] = seconds_to_wait(countdown, "countdown=")
+        if eta is not None and (not isinstance(eta, datetime) or eta.utcoffset() is None):
+            raise DefinitionError(f"eta= takes a datetime with a time zone, not {eta!r}.")
+        fields = {"not_before": eta.astimezone(UTC)} if eta else {}
+        input = self._input(args or (), kwargs or {})
+        return self._runs(starting.start(self._client, self._definition, [input], options, fields))[
+            0
+        ]
+
+    def delay_many(
+        self, calls: Iterable[Sequence[Any]], **options: Unpack[StartOptions]
+    ) -> list[Run[R]]:
+        """Start a run for each tuple of arguments, in one transaction."""
+        inputs = (self._input(args, {}) for args in calls)
+        return self._runs(starting.start(self._client, self._definition, inputs, options))
+
+    def get_run(self, id: str | uuid.UUID) -> Run[R]:
+        """The run of this task with this id, as `delay` returned it. Raises RunNotFound.
+
+        Its `get` returns the function's result, where that of `app.get_run(id)` returns a dict
+        that holds the result under the task's name.
+        """
+        run_id, flow_name = self._client.find_run(id)
+        if flow_name != self.name:
+            raise RunNotFound(f'Run {run_id} is of "{flow_name}", not of task "{self.name}".')
+        return self._runs([run_id])[0]
+
+    def __reduce__(self) -> str:
+        """Pickled by name, as its function would be, so that a process pool can call it."""
+        return self._function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    def _take_connection(self, kwargs: dict[str, Any]) -> StartOptions:
+        """`connection=` is the caller's transaction, unless the function would accept it."""
+        if "connection" in kwargs and not cast(TaskBinding, self._step.binding).takes("connection"):
+            return {"connection": kwargs.pop("connection")}
+        return {}
+
+    def _input(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(args, tuple | list):
+            raise PayloadError(
+                f'The arguments of task "{self.name}" are a tuple, not a {type(args).__name__}. '
+                "Write a single one as (value,)."
+            )
+        return cast(TaskBinding, self._step.binding).as_input(args, kwargs)
+
+    def _runs(self, run_ids: list[str]) -> list[Run[R]]:
+        return [self._client.run(run_id, self._result) for run_id in run_ids]
+
+    def _result(self, outputs: dict[str, Any]) -> R:
+        return cast(R, self._definition.typed_outputs(outputs).get(self.name))

@@ -1,0 +1,180 @@
+"""`get()` and `join()`, woken by notification. A wait keeps no state once it has ended."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from celery import states
+from celery.backends.base import BaseKeyValueStoreBackend
+from celery.exceptions import TimeoutError as CeleryTimeoutError
+from celery.result import ResultSet
+from kombu.utils.compat import detect_environment
+
+from pgflowq.broker.backend.results import Results, Watch
+from pgflowq.broker.shared import waiting_until
+
+Meta = dict[str, Any]
+
+_read_ahead: ContextVar[dict[str, bytes | None]] = ContextVar("pgflowq_read_ahead")
+
+
+class WaitingBackend(BaseKeyValueStoreBackend):
+    """The half of the result backend that reads and waits."""
+
+    is_async = True
+    supports_native_join = True
+
+    _results: Results
+    _promised: tuple[Watch, dict[str, list[Any]]] | None = None
+
+    def task_key(self, task_id: str) -> str:
+        return str(self.get_key_for_task(task_id).decode())
+
+    def get(self, key: bytes) -> bytes | None:
+        known = _read_ahead.get({})
+        return known[key.decode()] if key.decode() in known else self.mget([key])[0]
+
+    def mget(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        found = self._results.read([key.decode() for key in keys])
+        return [found.get(key.decode()) for key in keys]
+
+    def wait_for(self, task_id: str, **options: Any) -> Meta:
+        ((_, meta),) = self.get_many([task_id], **options)
+        return meta
+
+    def wait_for_pending(
+        self,
+        result: Any,
+        callback: Any = None,
+        propagate: bool = True,
+        on_interval: Callable[[], object] | None = None,
+        **options: Any,
+    ) -> Any:
+        self._ensure_not_eager()
+
+        def check_parents() -> None:
+            # Celery raises a parent's failure from here, and asks for each member of a group.
+            keys = [
+                self.task_key(leaf.id) for leaf in _leaves(result._parents()) if not leaf._cache
+            ]
+            token = _read_ahead.set(dict.fromkeys(keys) | self._results.read(keys))
+            try:
+                if on_interval:
+                    on_interval()
+            finally:
+                _read_ahead.reset(token)
+
+        meta = result._maybe_set_cache(
+            self.wait_for(result.id, on_interval=check_parents, **options)
+        )
+        if meta["status"] in states.PROPAGATE_STATES:
+            check_parents()
+        return result.maybe_throw(callback=callback, propagate=propagate)
+
+    def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        """Yield a set's members as they end. Celery itself descends into those that are sets."""
+        self._ensure_not_eager()
+        members = {id(member) for member in result.results}
+        waiting = defaultdict(list)
+        for leaf in _leaves(result.results):
+            if not leaf._cache:
+                waiting[leaf.id].append(leaf)
+            elif id(leaf) in members:
+                yield leaf.id, leaf._cache
+
+        subsets = [member for member in result.results if isinstance(member, ResultSet)]
+        for task_id, meta in self.get_many(list(waiting), **options):
+            for leaf in waiting[task_id]:
+                leaf._maybe_set_cache(dict(meta))
+                if id(leaf) in members:
+                    yield task_id, leaf._cache
+                elif meta["status"] in states.PROPAGATE_STATES:
+                    # The rest of its chain may never run, so the failure cannot wait for it.
+                    while subsets:
+                        yield subsets[0].id, subsets.pop(0).results
+        for subset in subsets:
+            yield subset.id, subset.results
+
+    def get_many(
+        self,
+        task_ids: Iterable[str],
+        timeout: float | None = None,
+        interval: float | None = None,
+        on_message: Callable[[Meta], object] | None = None,
+        on_interval: Callable[[], object] | None = None,
+        max_iterations: int | None = None,
+        READY_STATES: frozenset[str] = states.READY_STATES,
+        **_: Any,
+    ) -> Iterator[tuple[str, Meta]]:
+        """Yield each task's id and state as it ends."""
+        interval = interval or 0.5
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        interval_ends_at = time.monotonic() + interval
+        ids = {self.task_key(task_id): task_id for task_id in task_ids}
+        reads_left = max_iterations or math.inf
+        with Watch(self._results, ids) as watch:
+            while watch:
+                now = time.monotonic()
+                with waiting_until(deadline):
+                    changes = watch.changes(min(deadline, interval_ends_at) - now)
+                for key, value in changes.items():
+                    meta = self.decode_result(value)
+                    if on_message:
+                        on_message(meta)
+                    if meta["status"] in READY_STATES:
+                        watch.discard(key)
+                        yield ids[key], meta
+                reads_left -= 1
+                if not watch or not reads_left:
+                    return
+                if now >= min(deadline, interval_ends_at):
+                    if on_interval:
+                        with waiting_until(deadline):
+                            on_interval()
+                    interval_ends_at = time.monotonic() + interval
+                if now >= deadline:
+                    raise CeleryTimeoutError("The operation timed out.")
+
+    def add_pending_result(self, result: Any, weak: bool = False) -> Any:
+        """Under gevent, `result.then(callback)` calls back although nobody waits."""
+        if detect_environment() != "default" and not result._cache:
+            is_first = self._promised is None
+            watch, promised = self._promised = self._promised or (Watch(self._results), {})
+            key = self.task_key(result.id)
+            promised.setdefault(key, []).append(result)
+            watch.add(key)
+            if is_first:
+                threading.Thread(
+                    target=self._keep_promises, args=self._promised, daemon=True
+                ).start()
+        return result
+
+    def remove_pending_result(self, result: Any) -> Any:
+        return result
+
+    def _keep_promises(self, watch: Watch, promised: dict[str, list[Any]]) -> None:
+        with watch:
+            try:
+                while watch:
+                    for key, value in watch.changes(timeout=1).items():
+                        if (meta := self.decode_result(value))["status"] in states.READY_STATES:
+                            watch.discard(key)
+                            for result in promised.pop(key):
+                                if not result._cache:
+                                    result._maybe_set_cache(dict(meta))
+            finally:
+                self._promised = None
+
+
+def _leaves(results: Iterable[Any]) -> Iterator[Any]:
+    for member in results:
+        if isinstance(member, ResultSet):
+            yield from _leaves(member.results)
+        else:
+            yield member

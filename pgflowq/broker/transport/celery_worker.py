@@ -1,0 +1,123 @@
+"""What a Celery worker does differently when pgflowq is its broker."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from celery import signals
+from celery.exceptions import WorkerLostError
+from celery.worker import state
+from celery.worker.consumer import Consumer, Gossip, Mingle
+from kombu.utils.imports import symbol_by_name
+
+from pgflowq.broker.settings import WORKER_SETTINGS
+from pgflowq.broker.transport.channel import Message
+
+Mingle.compatible_transports.add("pgflowq")
+Gossip.compatible_transports.add("pgflowq")
+
+
+class CarefulConsumer(Consumer):
+    """Keeps what Celery would discard, obeys stored revokes, and lets go early at shutdown."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._requests: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        super().__init__(*args, **kwargs)
+        WORKER_SETTINGS.warn_of_ignored_in(self.app.conf)
+
+    def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Message], None]:
+        handle = super().create_task_handler(*args, **kwargs)
+
+        def on_task_received(message: Message) -> None:
+            try:
+                if message.is_revoked:
+                    state.revoked.add(message.headers.get("id") or message.payload["id"])
+                handle(message)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                # Celery takes a task message's shape on trust, and would exit.
+                message.set_aside(f"It is no valid task message: {error!r}.")
+
+        return on_task_received
+
+    def on_decode_error(self, message: Message, exc: Exception) -> None:
+        message.set_aside(f"Its body cannot be decoded: {exc!r}.")
+        super().on_decode_error(message, exc)
+
+    def on_unknown_message(self, body: Any, message: Message) -> None:
+        message.set_aside("It is no task message: it names no task.")
+        super().on_unknown_message(body, message)
+
+    def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
+        message.set_aside(f"The worker has no task named {exc}.")
+        super().on_unknown_task(body, message, exc)
+
+    def on_invalid_task(self, body: Any, message: Message, exc: Exception) -> None:
+        message.set_aside(f"It is no valid task message: {exc!r}.")
+        super().on_invalid_task(body, message, exc)
+
+    def on_request(self, request: Any) -> None:
+        message = request.message
+        self._requests[message.delivery_tag] = request
+        # A copy, since `inspect` reports the original and Celery fixes its keys.
+        request.request_dict["delivery_info"] = request.delivery_info | {
+            name: message.delivery_info[name] for name in ("queue_name", "message_id")
+        }
+        if request.task.acks_late and request.task.reject_on_worker_lost:
+            _count_lost_children(request)
+            if request.chord:
+                # Celery acknowledges a task whose child died after storing its success. This
+                # one may not have told its chord yet, which would then wait for ever.
+                request._success_was_stored = lambda: False
+
+    def stop(self) -> None:
+        """Give back the tasks that will not start, before the wait for those that have."""
+        channel = self.task_consumer and self.task_consumer.channel
+        requests = dict(self._requests)
+        super().stop()
+        if executor := getattr(self.pool, "executor", None):  # Threads queue what they prefetch.
+            executor.shutdown(wait=False, cancel_futures=True)
+        if channel:
+            tags = [tag for tag in channel.unsettled() if _never_starts(requests.get(tag))]
+            channel.settle(tags, "released")
+
+    def shutdown(self) -> None:
+        """Send the last acks of a gevent worker. Celery 5.3 drops them, and the tasks run again."""
+        self.perform_pending_operations()
+        super().shutdown()
+
+
+def _never_starts(request: Any) -> bool:
+    """A request that is gone has ended, and its ack is on the way."""
+    if request is None or request.acknowledged or request.time_start:
+        return False
+    job = request._apply_result and request._apply_result()
+    return job is None
+
+
+def _count_lost_children(request: Any) -> None:
+    """Celery requeues a task whose child died as it does any other, and would do so for ever."""
+    on_failure = request.on_failure
+
+    def note_lost_child(failure: Any, *args: Any, **kwargs: Any) -> Any:
+        error = getattr(failure.exception, "exc", failure.exception)
+        request.message.killed_its_worker = isinstance(error, WorkerLostError)
+        return on_failure(failure, *args, **kwargs)
+
+    request.on_failure = note_lost_child
+
+
+def adapt_worker(worker: Any) -> None:
+    """Mix `CarefulConsumer` into the consumer of a worker that is starting."""
+    chosen = symbol_by_name(worker.consumer_cls)
+    bases = (CarefulConsumer,) if chosen is Consumer else (CarefulConsumer, chosen)
+    worker.consumer_cls = type(chosen.__name__, bases, {})
+
+
+def _pass_request(sender: Any, request: Any, **_: Any) -> None:
+    if isinstance(sender, CarefulConsumer):
+        sender.on_request(request)
+
+
+signals.task_received.connect(_pass_request)

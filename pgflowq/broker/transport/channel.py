@@ -1,0 +1,271 @@
+"""AMQP's channel methods, as kombu calls them. Names get their `global_keyprefix` here."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from amqp.protocol import queue_declare_ok_t
+from kombu.exceptions import ChannelError
+from kombu.transport import base
+
+from pgflowq.broker.settings import QUEUE_ARGUMENTS
+from pgflowq.broker.transport.deliveries import Delivery, Outcome
+from pgflowq.broker.transport.envelope import Envelope
+from pgflowq.broker.transport.subscriptions import Subscription, Window
+
+if TYPE_CHECKING:
+    from pgflowq.broker.transport.connection import Link
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _within_timeouts(method: Method) -> Method:
+    """Hold a method that waits for the database to the connection's socket timeouts."""
+
+    @functools.wraps(method)
+    def call(channel: Channel, *args: Any, **kwargs: Any) -> Any:
+        with channel._link.options.timeouts.applied():
+            return method(channel, *args, **kwargs)
+
+    return cast(Method, call)
+
+
+class Message(base.Message):
+    """A delivery as kombu's consumers see it."""
+
+    def __init__(self, channel: Channel, delivery: Delivery) -> None:
+        envelope, lease = delivery.envelope, delivery.lease
+        properties = envelope["properties"]
+        properties["delivery_tag"] = delivery.tag
+        properties["delivery_info"].update(
+            queue_name=delivery.queue_name,
+            message_id=lease.message_id,
+            lease_token=lease.token,
+            redelivered=lease.token > 1,
+        )
+        super().__init__(
+            channel=channel,
+            body=envelope["body"],
+            content_type=envelope.get("content-type"),
+            content_encoding=envelope.get("content-encoding"),
+            headers=envelope["headers"],
+            properties=properties,
+            delivery_info=properties["delivery_info"],
+            delivery_tag=delivery.tag,
+            postencode="utf-8",
+        )
+        self.is_revoked = delivery.is_revoked
+        self.killed_its_worker = False
+
+    def reject(self, requeue: bool = False) -> None:
+        if requeue and self.killed_its_worker:
+            self.channel.settle([self.delivery_tag], "lost")
+        super().reject(requeue)
+
+    def set_aside(self, reason: str) -> None:
+        """Keep the message out of its queue until it is replayed. A later ack does nothing."""
+        self.channel.settle([self.delivery_tag], "set_aside", reason)
+
+
+class Channel(base.StdChannel):
+    """A set of consumers that share a prefetch count."""
+
+    supports_fanout = True
+
+    def __init__(self, link: Link, channel_id: int) -> None:
+        self.connection: Link | None = link
+        self.channel_id = channel_id
+        self._link = link
+        self._prefix = link.options.key_prefix
+        self._window = Window()
+        self._consumers: dict[str, Subscription] = {}
+
+    @property
+    def closed(self) -> bool:
+        return self.connection is None
+
+    def close(self) -> None:
+        """Send the acks that are waiting, and give back every message that has had none."""
+        if self.closed:
+            return
+        for tag in list(self._consumers):
+            self.basic_cancel(tag)
+        self.connection = None
+        self._link.channels.discard(self)
+        self.basic_recover(requeue=True)
+        self._link.flush_if_reachable()
+
+    def disown(self) -> None:
+        """After a fork, forget the consumers and messages: they are the parent's."""
+        self._window, self._consumers = Window(self._window.limit), {}
+
+    # Declarations
+
+    @_within_timeouts
+    def exchange_declare(
+        self,
+        exchange: str,
+        type: str | None = None,
+        auto_delete: bool = False,
+        passive: bool = False,
+        **_: Any,
+    ) -> None:
+        if not exchange:
+            return
+        name = self._prefix + exchange
+        if not passive:
+            self._link.topology.declare_exchange(name, type or "direct", bool(auto_delete))
+        elif not self._link.topology.has_exchange(name):
+            raise _not_found("exchange", exchange)
+
+    @_within_timeouts
+    def exchange_delete(self, exchange: str, **_: Any) -> None:
+        self._link.topology.delete_exchange(self._prefix + exchange)
+
+    def prepare_queue_arguments(self, arguments: dict[str, Any], **options: Any) -> Any:
+        return base.to_rabbitmq_queue_arguments(arguments, **options)
+
+    @_within_timeouts
+    def queue_declare(
+        self,
+        queue: str = "",
+        passive: bool = False,
+        exclusive: bool = False,
+        auto_delete: bool = False,
+        arguments: dict[str, Any] | None = None,
+        **_: Any,
+    ) -> Any:
+        queue = queue or f"amq.gen-{uuid.uuid4()}"
+        topology, name = self._link.topology, self._prefix + queue
+        if passive:
+            if not topology.find_queue(name):
+                raise _not_found("queue", queue)
+        else:
+            QUEUE_ARGUMENTS.warn_of_ignored(arguments or {})
+            declared = topology.declare_queue(
+                name, exclusive=exclusive, auto_delete=auto_delete, arguments=arguments or {}
+            )
+            if declared.in_use:
+                self._link.intake.reconsider()
+            if declared.transient:  # These are declared over and over, so counting would add up.
+                return queue_declare_ok_t(queue, 0, 0)
+        self._link.flush()
+        return queue_declare_ok_t(queue, topology.queue_length(name), 0)
+
+    @_within_timeouts
+    def queue_bind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
+        if exchange:
+            self._link.topology.bind(
+                self._prefix + queue, self._prefix + exchange, routing_key or ""
+            )
+
+    @_within_timeouts
+    def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
+        self._link.topology.unbind(self._prefix + queue, self._prefix + exchange, routing_key or "")
+
+    @_within_timeouts
+    def queue_purge(self, queue: str, **_: Any) -> int:
+        self._link.flush()
+        return self._link.topology.purge_queue(self._prefix + queue)
+
+    @_within_timeouts
+    def queue_delete(self, queue: str, if_empty: bool = False, **_: Any) -> int:
+        self._link.flush()
+        if if_empty and self._link.topology.queue_length(self._prefix + queue):
+            return 0
+        return self._link.topology.delete_queue(self._prefix + queue)
+
+    def after_reply_message_received(self, queue: str) -> None:
+        self.queue_delete(queue)
+
+    # Publishing
+
+    def prepare_message(
+        self,
+        body: bytes | str,
+        priority: int | None = None,
+        content_type: str | None = None,
+        content_encoding: str | None = None,
+        headers: dict[str, Any] | None = None,
+        properties: dict[str, Any] | None = None,
+    ) -> Envelope:
+        properties = {} if properties is None else properties
+        properties.setdefault("priority", priority or 0)
+        return {
+            "body": body,
+            "content-type": content_type,
+            "content-encoding": content_encoding,
+            "headers": headers or {},
+            "properties": properties,
+        }
+
+    @_within_timeouts
+    def basic_publish(
+        self, message: Envelope, exchange: str = "", routing_key: str = "", **_: Any
+    ) -> None:
+        self._link.publisher.publish(message, exchange or "", routing_key or "")
+
+    # Consuming
+
+    def basic_qos(
+        self, prefetch_size: int = 0, prefetch_count: int = 0, apply_global: bool = False
+    ) -> None:
+        self._link.intake.resize(self._window, prefetch_count or 0)
+
+    @_within_timeouts
+    def basic_consume(
+        self,
+        queue: str,
+        no_ack: bool,
+        callback: Callable[[Message], object],
+        consumer_tag: str = "",
+        **_: Any,
+    ) -> str:
+        tag = consumer_tag or str(uuid.uuid4())
+        self.basic_cancel(tag)
+        self._consumers[tag] = Subscription(
+            self._link.topology.require_queue(self._prefix + queue),
+            self._window,
+            bool(no_ack),
+            deliver=lambda delivery: callback(Message(self, delivery)),
+        )
+        self._link.intake.subscribe(self._consumers[tag])
+        return tag
+
+    def basic_cancel(self, consumer_tag: str) -> None:
+        if subscription := self._consumers.pop(consumer_tag, None):
+            self._link.intake.unsubscribe(subscription)
+
+    @_within_timeouts
+    def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Message | None:
+        source = self._link.topology.require_queue(self._prefix + queue)
+        delivery = self._link.intake.get(source, self._window)
+        if delivery and no_ack:
+            self.basic_ack(delivery.tag)
+        return Message(self, delivery) if delivery else None
+
+    def basic_ack(self, delivery_tag: int, multiple: bool = False) -> None:
+        tags = [tag for tag in self.unsettled() if tag <= delivery_tag] if multiple else None
+        self.settle(tags or [delivery_tag], "done")
+
+    def basic_reject(self, delivery_tag: int, requeue: bool = False) -> None:
+        self.settle([delivery_tag], "released" if requeue else "done")
+
+    def basic_recover(self, requeue: bool = False) -> None:
+        self.settle(self.unsettled(), "released")
+
+    def unsettled(self) -> list[int]:
+        """The tags of the messages that consumers have been handed and have not settled."""
+        return list(self._window.held)
+
+    def settle(self, tags: list[int], outcome: Outcome, reason: str | None = None) -> None:
+        if self._window.held:
+            self._link.intake.settle(self._window, tags, outcome, reason)
+
+
+def _not_found(kind: str, name: str) -> Exception:
+    error: Exception = ChannelError(f"NOT_FOUND - no {kind} {name!r}", reply_code=404)
+    return error

@@ -1,0 +1,357 @@
+"""The thread that does a connection's consuming, so that no consumer waits for the database."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+
+from pgflowq.broker.settings import warn_once
+from pgflowq.broker.shared import SharedDatabase
+from pgflowq.broker.transport.deliveries import Delivery, Ledger, Outcome
+from pgflowq.broker.transport.options import Options
+from pgflowq.broker.transport.subscriptions import Subscription, Window
+from pgflowq.broker.transport.topology import Queue, Topology
+from pgflowq.db.connection import reconnect_delays
+from pgflowq.errors import PgflowqError
+
+logger = logging.getLogger("pgflowq.broker")
+
+_LINGER_SECONDS = 0.005
+"""How long an ack waits for company while its queue has a backlog."""
+
+_UNATTENDED_SECONDS = 0.25
+"""How long messages that were read ahead wait for a consumer that has slowed down."""
+
+_SECONDS_PER_POLLED_QUEUE = 0.05
+_FLUSH_PATIENCE_SECONDS = 10.0
+
+
+class Intake:
+    """Takes messages while consumers have room, and sends their acks in the same round trips.
+
+    Consumers run on the thread that calls `deliver`. A lost connection is ridden out here, so they
+    keep their messages and can still acknowledge them afterwards.
+    """
+
+    def __init__(self, database: SharedDatabase, topology: Topology, options: Options) -> None:
+        self.failure: Exception | None = None
+        """Why the last round trip failed, if it did."""
+        self._database = database
+        self._topology = topology
+        self._options = options
+        self._ledger = Ledger(database, options)
+        self._subscriptions: list[Subscription] = []
+        self._unstarted: list[Subscription] = []
+        self._changed = threading.Condition()
+        self._in_flight = threading.Lock()
+        self._on_ready: Callable[[], object] | None = None
+        self._attended_until = 0.0
+        self._settle_at = math.inf
+        self._upkeep_at = 0.0
+        self._closed_at: float | None = None
+        self._thread = threading.Thread(target=self._run, name="pgflowq-intake", daemon=True)
+        self._thread.start()
+
+    def subscribe(self, subscription: Subscription) -> None:
+        def wake() -> None:
+            if subscription.look_at:
+                with self._changed:
+                    subscription.look_at = 0.0
+                    self._changed.notify_all()
+
+        queue = subscription.queue
+        if not queue.transient:
+            self._log_priority_order(queue)
+        subscription.stop_listening = self._database.listener.subscribe(queue.channel, wake)
+        with self._changed:
+            queue.consumers += 1
+            queue.was_consumed = True
+            if not queue.expires and not queue.exclusive:
+                queue.held_at = -math.inf  # Its hold was one for a queue that has no consumer.
+            self._subscriptions.append(subscription)
+            self._unstarted.append(subscription)
+            self._upkeep_at = 0.0
+            self._announce()
+
+    def unsubscribe(self, subscription: Subscription) -> None:
+        subscription.stop_listening()
+        with self._changed:
+            subscription.queue.consumers -= 1
+            self._subscriptions.remove(subscription)
+            self._give_back(subscription)
+
+    def reconsider(self) -> None:
+        """Have the thread notice a new queue to keep alive, or a new prefetch count."""
+        with self._changed:
+            self._upkeep_at = 0.0
+            self._changed.notify_all()
+
+    def resize(self, window: Window, limit: int) -> None:
+        with self._changed:
+            window.limit = limit
+            self._announce()
+
+    def call_when_ready(self, on_ready: Callable[[], object]) -> None:
+        """Take messages unasked, for an event loop, and call this when there are some."""
+        with self._changed:
+            self._on_ready = on_ready
+            self._announce()
+
+    def deliver(self, timeout: float | None = 0) -> bool:
+        """Hand one message to its consumer, unless none comes in time."""
+        with self._changed:
+            while self._unstarted:
+                self._unstarted.pop().has_started = True
+                self._changed.notify_all()
+            if not (waiting := self._with_messages()):
+                if timeout == 0 and self._on_ready:
+                    return False
+                self._attended_until = math.inf
+                self._changed.notify_all()
+                try:
+                    waiting = self._changed.wait_for(self._with_messages, timeout)
+                finally:
+                    # A caller with a very short timeout gets its message on a later call.
+                    self._attended_until = 0.0 if waiting else time.monotonic() + _LINGER_SECONDS
+                if not waiting:
+                    return False
+            subscription = self._next_to_serve(waiting)
+            delivery = subscription.serve()
+            if subscription.no_ack:
+                self.settle(subscription.window, [delivery.tag], "done")
+            elif not subscription.is_limited:
+                self._changed.notify_all()
+        subscription.deliver(delivery)
+        return True
+
+    def get(self, queue: Queue, window: Window) -> Delivery | None:
+        """Take one message now, on the caller's thread."""
+        with self._in_flight:
+            with self._changed:
+                self._attended_until = 0.0
+                for subscription in self._subscriptions:
+                    if subscription.queue is queue:
+                        self._give_back(subscription)
+            self._ledger.flush()
+            self._ledger.recover(queue)
+            while True:
+                ((deliveries, _),) = self._ledger.take([queue], 1, takes_suspect=True)
+                if deliveries or not self._ledger.has_unsent:
+                    break
+        with self._changed:
+            window.held.update((delivery.tag, delivery) for delivery in deliveries)
+        return next(iter(deliveries), None)
+
+    def settle(
+        self, window: Window, tags: Iterable[int], outcome: Outcome, reason: str | None = None
+    ) -> None:
+        """End deliveries, from any thread. One that has ended already is passed over."""
+        with self._changed:
+            was_full = len(window.held) >= window.limit
+            settle_at = self._settle_at
+            for delivery in [window.held.pop(tag) for tag in tags if tag in window.held]:
+                self._ledger.settle(delivery.lease, outcome, reason)
+                if outcome != "done" or delivery is window.suspect:
+                    self._look_afresh(delivery)
+                    window.suspect = None if delivery is window.suspect else window.suspect
+            busy = [s for s in self._subscriptions if s.window is window and s.has_backlog]
+            linger_until = time.monotonic() + _LINGER_SECONDS if busy else 0.0
+            self._settle_at = min(self._settle_at, linger_until)
+            if window.unseen and was_full and self._on_ready:
+                self._on_ready()
+            # Waking the thread for every ack would cost more than the acks do.
+            is_sooner = self._settle_at < settle_at
+            is_awaited = self._attended_until == math.inf
+            if is_sooner or is_awaited or not all(s.is_well_stocked for s in busy):
+                self._changed.notify_all()
+
+    def flush(self) -> None:
+        """Send the outcomes that are waiting, on the caller's thread."""
+        with self._in_flight:
+            self._ledger.flush()
+
+    def close(self) -> None:
+        """Stop. Outcomes that cannot be sent now are tried for as long as their leases last."""
+        with self._changed:
+            self._closed_at = time.monotonic()
+            self._changed.notify_all()
+        self._thread.join(0 if self.failure else _FLUSH_PATIENCE_SECONDS)
+
+    def _log_priority_order(self, queue: Queue) -> None:
+        is_highest_first = self._ledger.serves_highest_first(queue)
+        if is_highest_first and self._options.highest_first is None:
+            warn_once(
+                f"Queue {queue.name!r} serves the highest priority first, as RabbitMQ does, "
+                "because it has a maximum priority. Redis serves 0 first. To choose, set the "
+                'transport option priority_order to "highest_first" or "lowest_first".'
+            )
+        else:
+            first = "the highest priority" if is_highest_first else "priority 0"
+            logger.info("queue %r serves %s first", queue.name, first)
+
+    def _with_messages(self) -> list[Subscription]:
+        return [subscription for subscription in self._subscriptions if subscription.can_be_served]
+
+    def _announce(self) -> None:
+        self._changed.notify_all()
+        if self._on_ready:
+            self._on_ready()
+
+    def _give_back(self, subscription: Subscription) -> None:
+        if deliveries := subscription.clear():
+            self.settle(subscription.window, [each.tag for each in deliveries], "released")
+
+    def _look_afresh(self, delivery: Delivery) -> None:
+        """Its end may let this connection take a message that nothing will announce."""
+        self._settle_at = self._upkeep_at = 0.0
+        for subscription in self._subscriptions:
+            if subscription.queue.name == delivery.queue_name or delivery.is_suspect:
+                subscription.look_at = subscription.recover_at = 0.0
+
+    def _run(self) -> None:
+        delays = reconnect_delays()
+        while self._wait_for_work():
+            try:
+                with self._in_flight:
+                    self._keep_up()
+                    self._exchange()
+            except Exception as error:  # Consumers would wait for ever on a thread that ended.
+                delay = next(delays)
+                logger.warning(
+                    "cannot consume, and will try again in %g s: %s", delay, error,
+                    exc_info=not isinstance(error, PgflowqError),
+                )  # fmt: skip
+                with self._changed:
+                    self.failure, self._settle_at, self._upkeep_at = error, 0.0, 0.0
+                    for subscription in self._subscriptions:
+                        subscription.look_at = 0.0
+                    self._announce()
+                time.sleep(delay)
+            else:
+                if self.failure:
+                    logger.warning("consuming again")
+                    self.failure, delays = None, reconnect_delays()
+        self._ledger.close()
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            while self._closed_at is None:
+                due_at = min(self._settle_at, self._upkeep_at)
+                for subscription in self._subscriptions:
+                    due_at = min(due_at, self._take_at(subscription), self._stale_at(subscription))
+                if (wait := due_at - time.monotonic()) <= 0:
+                    return True
+                self._changed.wait(wait)
+            leases_last = time.monotonic() < self._closed_at + self._options.lease_seconds
+            return self._ledger.has_unsent and leases_last
+
+    def _take_at(self, subscription: Subscription) -> float:
+        is_attended = self._on_ready or time.monotonic() < self._attended_until
+        if not (subscription.room and subscription.has_started and is_attended):
+            return math.inf
+        if subscription.is_well_stocked and self._settle_at < math.inf:
+            return max(subscription.look_at, self._settle_at)
+        return subscription.look_at
+
+    def _stale_at(self, subscription: Subscription) -> float:
+        is_owed = (self._on_ready or subscription.is_limited) and not subscription.has_read_ahead
+        if is_owed or not subscription.ready:
+            return math.inf
+        return subscription.looked_at + _UNATTENDED_SECONDS
+
+    def _poll_at(self, due_in: float) -> float:
+        interval = max(
+            self._options.polling_interval, len(self._subscriptions) * _SECONDS_PER_POLLED_QUEUE
+        )
+        return time.monotonic() + min(max(due_in, _LINGER_SECONDS), interval)
+
+    def _keep_up(self) -> None:
+        """Renew transient queues, put back what lost consumers held, and sweep."""
+        if time.monotonic() < self._upkeep_at or self._closed_at:
+            return
+        self._upkeep_at = math.inf
+        times = [self._topology.renew_holds()]
+        for subscription in list(self._subscriptions):
+            if subscription.recover_at <= time.monotonic():
+                self._ledger.flush()
+                subscription.recover_at = self._poll_at(self._ledger.recover(subscription.queue))
+            times.append(subscription.recover_at)
+        self._database.sweep_if_due()
+        with self._changed:
+            self._upkeep_at = min(self._upkeep_at, self._database.sweep_at, *times)
+
+    def _exchange(self) -> None:
+        """Send the waiting outcomes, and take messages for the consumers whose turn it is."""
+        with self._changed:
+            now = time.monotonic()
+            for subscription in self._subscriptions:
+                if self._stale_at(subscription) <= now:
+                    self._give_back(subscription)
+            # A look that is nearly due may as well share the round trip.
+            soon = now + _LINGER_SECONDS if self._settle_at <= now else now
+            chosen = self._choose([s for s in self._subscriptions if self._take_at(s) <= soon])
+            self._settle_at = math.inf
+            if chosen:
+                wanted = chosen[0].room
+                takes_suspect = not chosen[0].window.suspect
+            for subscription in chosen:
+                subscription.look_at = self._poll_at(math.inf)
+        if not chosen:
+            self._ledger.flush()
+            return
+
+        taken = self._ledger.take([each.queue for each in chosen], wanted, takes_suspect)
+        count = sum(len(each.deliveries) for each in taken)
+        with self._changed:
+            for subscription, (deliveries, more_in) in zip(chosen, taken, strict=True):
+                subscription.stock(deliveries)
+                subscription.has_backlog = count == wanted and more_in <= 0
+                look_at = 0.0 if subscription.has_backlog else self._poll_at(more_in)
+                subscription.look_at = min(subscription.look_at, look_at)
+                if subscription not in self._subscriptions:
+                    self._give_back(subscription)
+            if self._ledger.has_unsent:
+                self._settle_at = min(self._settle_at, time.monotonic() + _LINGER_SECONDS)
+            if count:
+                self._announce()
+
+    def _choose(self, due: list[Subscription]) -> list[Subscription]:
+        """The one that has waited longest and the others of its channel, in the order of turns.
+
+        As on Redis, priorities then count across their queues. On RabbitMQ they do not, so a
+        queue that serves the highest first takes its turn alone.
+        """
+        if not due:
+            return []
+        first = min(due, key=attrgetter("can_wait", "looked_at"))
+        peers = [s for s in due if s.window is first.window and s.no_ack == first.no_ack]
+        peers = self._in_turn(peers, "stocked_at")
+        if self._ledger.serves_highest_first(peers[0].queue):
+            return peers[:1]
+        by_queue: dict[str, Subscription] = {}
+        for each in peers:
+            if not self._ledger.serves_highest_first(each.queue):
+                by_queue.setdefault(each.queue.name, each)
+        return list(by_queue.values())
+
+    def _next_to_serve(self, waiting: list[Subscription]) -> Subscription:
+        """Channels take turns. Within one, the best priority wins, and then the queues' order."""
+        if len(waiting) == 1:
+            return waiting[0]
+        window = min(waiting, key=attrgetter("can_wait", "served_at")).window
+        peers = self._in_turn([each for each in waiting if each.window is window], "served_at")
+        return min(peers, key=lambda each: (each.can_wait, each.ready[0].rank))
+
+    def _in_turn(self, peers: list[Subscription], last_turn: str) -> list[Subscription]:
+        """Put a channel's consumers in the order of `queue_order_strategy`."""
+        match self._options.queue_order:
+            case "priority":
+                return peers
+            case "sorted":
+                return sorted(peers, key=attrgetter("queue.name"))
+            case _:
+                return sorted(peers, key=attrgetter(last_turn))

@@ -1,0 +1,171 @@
+"""The messages that a connection holds: taking them, keeping their leases and settling them."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pgflowq.broker.leases import Lease, LeaseKeeper
+from pgflowq.broker.transport.envelope import Envelope, unpack
+from pgflowq.broker.transport.options import Options
+from pgflowq.broker.transport.topology import Queue
+from pgflowq.db.database import Database, Rows
+from pgflowq.db.statements import statements
+from pgflowq.errors import DatabaseUnavailable, PayloadError
+
+SQL = statements(__file__)
+logger = logging.getLogger("pgflowq.broker")
+
+Outcome = Literal["done", "released", "set_aside", "lost"]
+
+_SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
+_ADOPTION_BATCH = 500
+_ADOPTION_SHARE = 0.01
+"""The most of its time that a consumer spends on looking for messages to adopt."""
+
+_tags = itertools.count(1)
+
+
+@dataclass(eq=False, slots=True)
+class Delivery:
+    """One delivery of a message. For a transient queue, the lease names the shared store."""
+
+    queue_name: str
+    lease: Lease
+    envelope: Envelope
+    rank: int
+    """Of the messages that are ready in several queues, the lowest rank is served first."""
+    is_suspect: bool
+    is_revoked: bool
+    tag: int = field(default_factory=_tags.__next__)
+
+
+class Taken(NamedTuple):
+    """What one round trip got from one queue."""
+
+    deliveries: list[Delivery]
+    more_in: float
+    """The seconds until there may be more."""
+
+
+class Ledger:
+    """Keeps each lease alive from when it is taken until the database has its outcome."""
+
+    def __init__(self, database: Database, options: Options) -> None:
+        self._database = database
+        self._options = options
+        self._keeper = LeaseKeeper(database, options.lease_seconds, self._report_gone)
+        self._unsent: deque[tuple[Lease, Outcome, str | None]] = deque()
+        self._open: set[Lease] = set()
+        self._adopt_at: dict[str, float] = {}
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def settle(self, lease: Lease, outcome: Outcome, reason: str | None = None) -> None:
+        """Note an outcome. It goes out with the next `take` or `flush`."""
+        self._open.discard(lease)
+        if reason is not None:
+            reason = reason.encode(errors="backslashreplace").decode().replace("\0", r"\0")[:2000]
+            logger.error("message %d of queue %r is set aside: %r", lease[1], lease[0], reason)
+        if outcome == "lost":
+            self._keeper.drop([lease])
+        self._unsent.append((lease, outcome, reason))
+
+    def serves_highest_first(self, queue: Queue) -> bool:
+        chosen = self._options.highest_first
+        return queue.has_max_priority if chosen is None else chosen
+
+    def take(self, queues: Sequence[Queue], wanted: int, takes_suspect: bool) -> list[Taken]:
+        """Lease messages by priority, and within a priority from the earlier of the queues."""
+        if not all(queue.transient for queue in queues):
+            self._require_renewals()
+        highest_first = self.serves_highest_first(queues[0])
+        names = [queue.name for queue in queues]
+        asked_at = time.monotonic()
+        seconds = self._options.lease_seconds
+        rows = self._send(SQL["take"], names, wanted, seconds, highest_first, takes_suspect)
+
+        leases = [Lease(*row[1:4]) for row in rows if row[2] is not None]
+        self._keeper.hold(leases, asked_at)
+        self._open.update(leases)
+        deliveries: dict[str, list[Delivery]] = {name: [] for name in names}
+        more_in = dict.fromkeys(names, math.inf)
+        for name, store, message_id, token, losses, stored, priority, expired, revoked, due in rows:
+            lease = Lease(store, message_id, token)
+            if message_id is None:
+                more_in[name] = min(more_in[name], due)
+            elif expired:
+                self.settle(lease, "done")
+            elif envelope := self._unpack(lease, stored):
+                rank = 0 if highest_first else priority
+                suspect = losses >= _SUSPECT_AFTER_LOSSES and store == name
+                deliveries[name].append(Delivery(name, lease, envelope, rank, suspect, revoked))
+        return [Taken(deliveries[name], more_in[name]) for name in names]
+
+    def flush(self) -> None:
+        if self._unsent:
+            self._send(SQL["settle"])
+
+    def recover(self, queue: Queue) -> float:
+        """Put back what lost consumers held. Returns the seconds until there may be more."""
+        if not self._keeper.may_recover:
+            return 1.0
+        if self._options.key_prefix and not queue.transient and self._adopt(queue):
+            return 0.0
+        params = [queue.name, self._options.max_lost_leases]
+        ((seconds,),) = self._database.fetch_once(SQL["recover"], params)
+        return math.inf if seconds is None else float(seconds)
+
+    def close(self) -> None:
+        self._keeper.close()
+
+    def _require_renewals(self) -> None:
+        """Take no work whose lease cannot be renewed, but let the acks out all the same."""
+        try:
+            self._keeper.connect()
+        except DatabaseUnavailable:
+            self.flush()
+            raise
+
+    def _unpack(self, lease: Lease, stored: str | None) -> Envelope | None:
+        try:
+            return unpack(stored)
+        except PayloadError as error:
+            self.settle(lease, "set_aside", str(error))
+            return None
+
+    def _adopt(self, queue: Queue) -> bool:
+        """Take over what an earlier release sent without the prefix. Says if there may be more."""
+        started_at = time.monotonic()
+        if started_at < self._adopt_at.get(queue.name, 0.0):
+            return False
+        prefix = self._options.key_prefix
+        params = [prefix, queue.name.removeprefix(prefix), _ADOPTION_BATCH]
+        if self._database.fetch_once(SQL["adopt"], params) == [(True,)]:
+            return True
+        # The look reads the whole of the plain queue, which may be another app's long backlog.
+        self._adopt_at[queue.name] = started_at + (time.monotonic() - started_at) / _ADOPTION_SHARE
+        return False
+
+    def _send(self, statement: str, *params: object) -> Rows:
+        """Run a statement whose first parameter is the unsent outcomes. One caller at a time."""
+        batch = [(*lease, outcome, reason) for lease, outcome, reason in self._unsent.copy()]
+        rows = self._database.fetch_once(statement, [json.dumps(batch) if batch else None, *params])
+        self._keeper.drop([self._unsent.popleft()[0] for _ in batch])
+        return rows
+
+    def _report_gone(self, leases: list[Lease]) -> None:
+        for lease in self._open.intersection(leases):
+            logger.warning(
+                "the lease on message %d of queue %r ran out, and another consumer may have it",
+                lease.message_id, lease.queue_name,
+            )  # fmt: skip

@@ -1,0 +1,195 @@
+"""Publishing: what kind of message this is, when it is due, and which queues it reaches."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from datetime import datetime, timedelta
+from typing import Any
+
+from kombu.serialization import loads
+from kombu.utils.functional import maybe_list
+
+from pgflowq.broker.shared import SharedDatabase
+from pgflowq.broker.transport.deduplication import Receipt, receipt_for
+from pgflowq.broker.transport.envelope import Envelope, pack
+from pgflowq.broker.transport.options import Options
+from pgflowq.broker.transport.topology import Topology
+from pgflowq.db.statements import statements
+from pgflowq.db.transaction import caller_transaction
+
+SQL = statements(__file__)
+logger = logging.getLogger("pgflowq.broker")
+
+ETA_LEAD = timedelta(seconds=5)
+"""A worker gets a task this long before its ETA, shows it as scheduled and starts it on time."""
+
+_TRANSIENT_DELIVERY = 1
+
+Send = tuple[str, list[Any]]
+"""A statement that puts a message in one queue, and its parameters."""
+
+_held_back: ContextVar[tuple[SharedDatabase, list[Send]] | None] = ContextVar(
+    "pgflowq_held_back", default=None
+)
+
+
+@contextmanager
+def holding_back(database: SharedDatabase) -> Iterator[list[Send]]:
+    """Collect the tasks that are published to `database` inside, for the caller to send."""
+    sends: list[Send] = []
+    token = _held_back.set((database, sends))
+    try:
+        yield sends
+    finally:
+        _held_back.reset(token)
+
+
+class Outgoing:
+    """A message on its way to the database."""
+
+    def __init__(
+        self, envelope: Envelope, exchange: str, key: str, options: Options, max_bytes: int
+    ) -> None:
+        headers, properties = envelope["headers"], envelope["properties"]
+        properties["delivery_info"] = {"exchange": exchange, "routing_key": key}
+        # With no exchange, the key is a queue's name.
+        prefix = options.key_prefix
+        self.exchange, self.key = (prefix + exchange, key) if exchange else ("", prefix + key)
+        self.body = pack(envelope, prefix, max_bytes)
+        self.lane = _lane(properties.get("priority"), options.priority_steps)
+        self.is_task = "task" in headers
+        self.is_control = exchange.endswith(".pidbox")
+        self.is_reply = "correlation_id" in properties and not (
+            self.is_task or "reply_to" in properties
+        )
+        self.is_persistent = self.is_task or properties.get("delivery_mode") != _TRANSIENT_DELIVERY
+        self.due_at = _due_at(headers.get("eta")) if self.is_task else None
+        expiration = properties.get("expiration")
+        self.own_ttl = None if expiration is None else timedelta(milliseconds=float(expiration))
+
+    @property
+    def is_work(self) -> bool:
+        """Whether it belongs in the caller's transaction. Events, commands and replies do not."""
+        return self.is_persistent and not self.is_control and not self.is_reply
+
+    def send_params(
+        self, queue: str, transient_id: int | None, queue_ttl: timedelta | None
+    ) -> list[Any]:
+        # An expired task still has to reach a worker, which records it and tells its chord.
+        ttls = [] if self.is_task else [ttl for ttl in (self.own_ttl, queue_ttl) if ttl is not None]
+        return [queue, self.body, self.lane, self.due_at, min(ttls, default=None), transient_id]
+
+
+class Publisher:
+    """Sends each message in one round trip, on our own connection or in the caller's."""
+
+    def __init__(self, database: SharedDatabase, topology: Topology, options: Options) -> None:
+        self._database = database
+        self._topology = topology
+        self._options = options
+
+    def publish(self, envelope: Envelope, exchange: str, key: str) -> None:
+        max_bytes = self._database.payload_limits.max_payload_bytes
+        message = Outgoing(envelope, exchange, key, self._options, max_bytes)
+        if message.is_control and "ticket" not in envelope["headers"]:
+            self._store_revokes(envelope)
+        if not exchange and not message.is_reply:
+            # As on Redis, a queue that nobody has declared keeps the message for its consumer.
+            queue = self._topology.require_queue(message.key)
+            route = None if queue.transient else (queue.name, None, queue.message_ttl)
+        else:
+            route = None
+
+        held = _held_back.get()
+        if message.is_work and held and held[0].location == self._database.location:
+            held[1].extend(sends := self._sends(message, route))
+            reached = len(sends)
+        elif message.is_work and (transaction := caller_transaction()):
+            for send in (sends := self._sends(message, route)):
+                transaction.fetch(self._database, *send)
+            reached = len(sends)
+        else:
+            with (
+                receipt_for(message.body) if message.is_task else nullcontext(Receipt()) as receipt
+            ):
+                reached = self._send(message, route, receipt)
+        if message.is_task and not reached:
+            logger.warning(
+                "task %s is dropped: no queue is bound to exchange %r by key %r",
+                envelope["headers"]["task"], exchange, key,
+            )  # fmt: skip
+
+    def _send(self, message: Outgoing, route: tuple[Any, ...] | None, receipt: Receipt) -> int:
+        if route and message.is_persistent:
+            self._database.fetch_once(SQL["send"], [*message.send_params(*route), *receipt])
+            return 1
+        params = {
+            **receipt._asdict(),
+            "exchange": message.exchange,
+            "key": message.key,
+            "body": message.body,
+            "lane": message.lane,
+            "due_at": message.due_at,
+            "can_expire": not message.is_task,
+            "ttl": message.own_ttl,
+            "persistent": message.is_persistent,
+        }
+        return len(self._database.fetch_once(SQL["route_and_send"], params))
+
+    def _sends(self, message: Outgoing, route: tuple[Any, ...] | None) -> list[Send]:
+        # Routes are read on our own connection: the caller's snapshot may predate the bindings.
+        routes = (
+            [route]
+            if route
+            else self._database.fetch(SQL["routes"], [message.exchange, message.key])
+        )
+        return [(SQL["send"], [*message.send_params(*each), *Receipt()]) for each in routes]
+
+    def _store_revokes(self, envelope: Envelope) -> None:
+        """Keep what a remote-control command revokes, for the workers that do not hear it."""
+        content_type = envelope["content-type"]
+        command = loads(
+            envelope["body"], content_type, envelope["content-encoding"], accept=[content_type]
+        )
+        if marks := _revoked_marks(command):
+            stamps = [stamp for stamp, _ in marks]
+            values = [self._options.key_prefix + value for _, value in marks]
+            self._database.fetch_once(SQL["revoke"], [stamps, values])
+
+
+def _revoked_marks(command: object) -> list[tuple[str, str]]:
+    """Each stamp and value that a command to all workers revokes. An id has an empty stamp."""
+    stamps: dict[str, Any]
+    match command:
+        case {"destination": [_, *_]} | {"pattern": str()}:
+            return []
+        case {"method": "revoke" | "terminate", "arguments": {"task_id": task_ids}}:
+            stamps = {"": task_ids}
+        case {"method": "revoke_by_stamped_headers", "arguments": {"headers": dict(stamps)}}:
+            pass
+        case {"method": "revoke_by_stamped_headers", "arguments": {"headers": list(pairs)}}:
+            stamps = dict(pair.partition("=")[::2] for pair in pairs)
+        case _:
+            return []
+    return [(stamp, str(v)) for stamp, values in stamps.items() for v in maybe_list(values) or []]
+
+
+def _lane(priority: object, steps: Sequence[int]) -> str:
+    """Lanes sort as their priorities do. Priority 0 shares that of a plain `pgmq.send`."""
+    level = 0
+    with suppress(TypeError, ValueError):
+        level = int(priority) if isinstance(priority, int | float | str) else 0
+    if steps:
+        level = max((step for step in steps if step <= level), default=steps[0])
+    return f"{min(level, 255):03}" if level > 0 else ""
+
+
+def _due_at(eta: object) -> datetime | None:
+    """An ETA that is unreadable or has no time zone is left to the worker."""
+    with suppress(ValueError, OverflowError):
+        if isinstance(eta, str) and (moment := datetime.fromisoformat(eta)).tzinfo:
+            return moment - ETA_LEAD
+    return None

@@ -1,0 +1,127 @@
+"""What each consumer is waiting for, and how much it has room for."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pgflowq.broker.transport.deliveries import Delivery
+from pgflowq.broker.transport.topology import Queue
+
+_MAX_BATCH = 256
+_PACE_SAMPLE_SECONDS = 0.05
+_READ_AHEAD_SECONDS = 0.02
+_SLOWEST_PACE_TO_READ_AHEAD = 200
+
+
+@dataclass(eq=False)
+class Window:
+    """The deliveries that a channel has not settled, and its limit on them: the prefetch count."""
+
+    limit: int = 0
+    held: dict[int, Delivery] = field(default_factory=dict)
+    unseen: int = 0
+    """Taken for the channel's limited consumers, and not yet handed to them."""
+    suspect: Delivery | None = None
+    ahead: int = 0
+    """How many messages to take beyond the limit."""
+
+    _sample_size: int = 0
+    _sampled_at: float = field(default_factory=time.monotonic)
+
+    def note_served(self, now: float) -> None:
+        """Follow the channel's pace.
+
+        A consumer that gets through its prefetch count faster than a round trip would spend its
+        time waiting. So one that proves quick has a moment's work read ahead for it.
+        """
+        self._sample_size += 1
+        if (elapsed := now - self._sampled_at) >= _PACE_SAMPLE_SECONDS:
+            pace = self._sample_size / elapsed
+            is_quick = pace >= _SLOWEST_PACE_TO_READ_AHEAD
+            self.ahead = int(pace * _READ_AHEAD_SECONDS) if is_quick else 0
+            self._sample_size, self._sampled_at = 0, now
+
+
+@dataclass(eq=False)
+class Subscription:
+    """One consumer of one queue. Its times are monotonic."""
+
+    queue: Queue
+    window: Window
+    no_ack: bool
+    deliver: Callable[[Delivery], object]
+    stop_listening: Callable[[], object] = bool
+
+    ready: deque[Delivery] = field(default_factory=deque)
+    """Taken from the database, and not yet handed to the consumer."""
+    has_started: bool = False
+    """Whether messages have been asked for since it was made. Until then, its channel may be adding
+    other queues, whose priorities must count too."""
+    has_backlog: bool = False
+    has_read_ahead: bool = False
+
+    look_at: float = 0.0
+    recover_at: float = 0.0
+    looked_at: float = 0.0
+    stocked_at: float = 0.0
+    served_at: float = 0.0
+
+    @property
+    def is_limited(self) -> bool:
+        return self.window.limit > 0 and not self.no_ack
+
+    @property
+    def can_wait(self) -> bool:
+        """Remote control cannot: a command has to overtake the tasks that were sent after it."""
+        return not self.queue.name.endswith(".pidbox")
+
+    @property
+    def can_be_served(self) -> bool:
+        is_full = self.is_limited and len(self.window.held) >= self.window.limit
+        return bool(self.ready) and not is_full
+
+    @property
+    def room(self) -> int:
+        """How many messages to take: what the prefetch count allows, and any read-ahead."""
+        if self.is_limited:
+            free = self.window.limit - len(self.window.held) - self.window.unseen
+        else:
+            free = 1 - (len(self.ready) if self.no_ack else self.window.unseen)
+        return max(0, min(free + self.window.ahead, _MAX_BATCH))
+
+    @property
+    def is_well_stocked(self) -> bool:
+        """Whether it can afford to wait for more room, and so for a larger batch."""
+        capacity = (self.window.limit if self.is_limited else 1) + self.window.ahead
+        return self.room * 2 < min(capacity, _MAX_BATCH)
+
+    def stock(self, deliveries: list[Delivery]) -> None:
+        self.looked_at = time.monotonic()
+        if deliveries:
+            self.stocked_at = self.looked_at
+        self.has_read_ahead = self.window.ahead > 0 or (self.has_read_ahead and bool(self.ready))
+        self.ready.extend(deliveries)
+        self.window.unseen += 0 if self.no_ack else len(deliveries)
+        for delivery in deliveries:
+            if delivery.is_suspect:
+                self.window.suspect = delivery
+
+    def serve(self) -> Delivery:
+        """Hand over the next message."""
+        self.served_at = time.monotonic()
+        self.window.note_served(self.served_at)
+        return self._pop()
+
+    def clear(self) -> list[Delivery]:
+        """Remove what the consumer has not seen, to be given back."""
+        self.window.ahead = 0
+        return [self._pop() for _ in range(len(self.ready))]
+
+    def _pop(self) -> Delivery:
+        delivery = self.ready.popleft()
+        self.window.unseen -= not self.no_ack
+        self.window.held[delivery.tag] = delivery
+        return delivery

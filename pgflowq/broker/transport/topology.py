@@ -1,0 +1,184 @@
+"""Queues, exchanges and bindings. They are rows, so every process sees the same ones."""
+
+from __future__ import annotations
+
+import math
+import re
+import secrets
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from pgflowq.broker.queues import ensure_queue
+from pgflowq.db.database import Database
+from pgflowq.db.statements import statements
+from pgflowq.errors import QueueError
+from pgflowq.queue_names import is_queue_name
+
+SQL = statements(__file__)
+
+EXCHANGE_KINDS = frozenset({"direct", "topic", "fanout"})
+
+# How long a transient queue without `expires` outlives a connection that used it and vanished,
+# and how long it waits for its first consumer.
+_LIFE_IN_USE = timedelta(minutes=1)
+_LIFE_UNUSED = timedelta(days=1)
+
+_WILDCARDS = {"*": r"\.[^.]*", "#": r"(\..*)?"}
+
+
+@dataclass(eq=False)
+class Queue:
+    """A queue as one connection knows it."""
+
+    name: str
+    channel: str = ""
+    transient: bool = False
+    exclusive: bool = False
+    auto_delete: bool = False
+    has_max_priority: bool = False
+    expires: timedelta | None = None
+    message_ttl: timedelta | None = None
+    bindings: set[tuple[str, str]] = field(default_factory=set)
+    consumers: int = 0
+    was_consumed: bool = False
+    held_at: float = -math.inf
+
+    @property
+    def in_use(self) -> bool:
+        return self.transient and (self.exclusive or self.consumers > 0)
+
+    @property
+    def life(self) -> timedelta:
+        return self.expires or (_LIFE_IN_USE if self.in_use else _LIFE_UNUSED)
+
+
+class Topology:
+    """Makes one connection's declarations, and keeps the transient queues that it uses alive."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._holder = secrets.token_hex(8)
+        self._queues: dict[str, Queue] = {}
+        self._exchanges: dict[str, tuple[str, bool]] = {}
+        # Keeps a renewal on the intake's thread from bringing back a queue as it is deleted.
+        self._lock = threading.RLock()
+
+    def declare_queue(
+        self, name: str, *, exclusive: bool, auto_delete: bool, arguments: Mapping[str, Any]
+    ) -> Queue:
+        with self._lock:
+            queue = self._queues.get(name) or Queue(name)
+            queue.exclusive, queue.auto_delete = exclusive, auto_delete
+            queue.has_max_priority = bool(arguments.get("x-max-priority"))
+            queue.expires = _milliseconds(arguments.get("x-expires"))
+            queue.message_ttl = _milliseconds(arguments.get("x-message-ttl"))
+            if not (exclusive or auto_delete or queue.expires):
+                queue.channel = ensure_queue(self._database, name, "celery")
+                self._database.fetch_once(SQL["declare_queue"], [name, queue.message_ttl])
+            elif not is_queue_name(name):
+                raise QueueError(f"{name!r} is no queue name: it is too long or not printable.")
+            # `rpc://` declares its queue again for every task.
+            elif time.monotonic() - queue.held_at > min(queue.life.total_seconds() / 10, 1):
+                self._hold(queue, queue.life)
+            self._queues[name] = queue
+            return queue
+
+    def known_queue(self, name: str) -> Queue | None:
+        """The queue if this connection has met it. This asks the database nothing."""
+        return self._queues.get(name)
+
+    def find_queue(self, name: str) -> Queue | None:
+        """The queue if anyone has declared it."""
+        for transient, ttl, channel in self._database.fetch_once(SQL["find_queue"], [name]):
+            return self._queues.setdefault(name, Queue(name, channel, transient, message_ttl=ttl))
+        return None
+
+    def require_queue(self, name: str) -> Queue:
+        """The queue, which is made a durable one if nobody has declared it."""
+        return (
+            self.known_queue(name)
+            or self.find_queue(name)
+            or self.declare_queue(name, exclusive=False, auto_delete=False, arguments={})
+        )
+
+    def queue_length(self, name: str) -> int:
+        return int(self._database.fetch_once(SQL["queue_length"], [name])[0][0])
+
+    def purge_queue(self, name: str) -> int:
+        return int(self._database.fetch_once(SQL["purge_queue"], [name, False])[0][0])
+
+    def delete_queue(self, name: str) -> int:
+        with self._lock:
+            self._queues.pop(name, None)
+            return int(self._database.fetch_once(SQL["purge_queue"], [name, True])[0][0])
+
+    def declare_exchange(self, name: str, kind: str, auto_delete: bool) -> None:
+        if kind not in EXCHANGE_KINDS:
+            raise QueueError(f'Exchange "{name}" has type "{kind}". Use direct, topic or fanout.')
+        if auto_delete or self._exchanges.get(name) != (kind, auto_delete):
+            self._database.fetch_once(SQL["declare_exchange"], [name, kind, auto_delete])
+            self._exchanges[name] = (kind, auto_delete)
+
+    def has_exchange(self, name: str) -> bool:
+        return self._database.fetch_once(SQL["exchange_kind"], [name]) != [(None,)]
+
+    def delete_exchange(self, name: str) -> None:
+        self._exchanges.pop(name, None)
+        self._database.fetch_once(SQL["delete_exchange"], [name])
+
+    def bind(self, name: str, exchange: str, key: str) -> None:
+        with self._lock:
+            self.require_queue(name).bindings.add((exchange, key))
+            self._database.fetch_once(SQL["bind"], [name, exchange, key, topic_pattern(key)])
+
+    def unbind(self, name: str, exchange: str, key: str) -> None:
+        with self._lock:
+            if queue := self.known_queue(name):
+                queue.bindings.discard((exchange, key))
+            self._database.fetch_once(SQL["bind"], [name, exchange, key, None])
+
+    def renew_holds(self) -> float:
+        """Keep the transient queues in use alive. Returns when to do so next."""
+        renew_at = math.inf
+        with self._lock:
+            for queue in [queue for queue in list(self._queues.values()) if queue.in_use]:
+                period = queue.life.total_seconds() / 3
+                if time.monotonic() >= queue.held_at + period:
+                    self._hold(queue, queue.life)
+                renew_at = min(renew_at, queue.held_at + period)
+        return renew_at
+
+    def let_go(self) -> None:
+        """End the holds that are meant to end with the connection."""
+        with self._lock:
+            queues, self._queues = list(self._queues.values()), {}
+            for queue in queues:
+                if queue.exclusive or (queue.auto_delete and queue.was_consumed):
+                    queue.bindings.clear()
+                    self._hold(queue, timedelta(0))
+
+    def _hold(self, queue: Queue, life: timedelta) -> None:
+        params = {"queue": queue.name, "holder": self._holder, "life": life}
+        ((queue.transient, created, queue.channel),) = self._database.fetch_once(
+            SQL["hold_queue"], params | {"ttl": queue.message_ttl}
+        )
+        # It expires during a long outage or pause, and its bindings go with it.
+        for exchange, key in list(queue.bindings) if created else []:
+            if exchange in self._exchanges:
+                self.declare_exchange(exchange, *self._exchanges[exchange])
+            self._database.fetch_once(SQL["bind"], [queue.name, exchange, key, topic_pattern(key)])
+        queue.held_at = time.monotonic()
+
+
+def topic_pattern(binding_key: str) -> str:
+    """A binding key as a regular expression for routing keys with a dot before every word."""
+    words = binding_key.split(".") if binding_key else []
+    return "^" + "".join(_WILDCARDS.get(word) or re.escape(f".{word}") for word in words) + "$"
+
+
+def _milliseconds(value: float | None) -> timedelta | None:
+    return None if value is None else timedelta(milliseconds=float(value))

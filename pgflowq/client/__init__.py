@@ -1,0 +1,1 @@
+"""Registers flows, starts runs, and reads and waits for them."""

@@ -1,0 +1,36 @@
+"""Checks a signal's payload against the steps that will take it.
+
+Their annotations are stored with the flow's graph, so the check needs only the database.
+"""
+
+from __future__ import annotations
+
+from pgflowq.db.database import Database
+from pgflowq.db.statements import statements
+from pgflowq.errors import PayloadError
+from pgflowq.payloads.encoding import decode
+from pgflowq.payloads.schemas import Schema, adapter_for
+
+SQL = statements(__file__)
+
+
+def check_signal(database: Database, run_id: str, name: str, payload: str) -> None:
+    """Raise a PayloadError if a step is certain to refuse the payload, which is JSON.
+
+    A wait can outlast a deploy, and the new code then takes the payload. So it is enough that
+    the payload fits one of the versions that may serve the run.
+    """
+    versions = database.fetch(SQL["schemas"], {"run_id": run_id, "name": name, "payload": payload})
+    misfits = [_misfit(schemas, payload) for (schemas,) in versions]
+    if misfits and all(misfits):
+        raise PayloadError(f'The signal "{name}" was not sent, because {misfits[0]}.')
+
+
+def _misfit(schemas_by_step: dict[str, list[Schema]], payload: str) -> str | None:
+    for step, schemas in schemas_by_step.items():
+        for schema in schemas:
+            try:
+                decode(adapter_for(schema), payload, "payload")
+            except PayloadError as error:
+                return f'step "{step}" cannot take it: {error}'
+    return None

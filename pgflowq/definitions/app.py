@@ -1,0 +1,115 @@
+"""Everything that an app's code has declared: flows, workflows, limits, environments and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from pgflowq.definitions import environments
+from pgflowq.definitions.binding import TaskBinding
+from pgflowq.definitions.context import Context
+from pgflowq.definitions.environments import Layer
+from pgflowq.definitions.flow import FlowDefinition
+from pgflowq.definitions.graph import Graph
+from pgflowq.definitions.limits import Limit
+from pgflowq.definitions.options import check_name
+from pgflowq.definitions.signal_schemas import payload_schemas
+from pgflowq.definitions.workflow import WorkflowDefinition
+from pgflowq.errors import ConfigurationError, DefinitionError, choices
+
+
+class ProcessHook(NamedTuple):
+    function: Callable[[], object]
+    queues: frozenset[str] | None
+
+
+class WorkflowDraft(NamedTuple):
+    """A workflow in the code. Its input is kept apart, since only the database knows its limits."""
+
+    definition: WorkflowDefinition
+    input: object
+
+
+class AppDefinition:
+    def __init__(self, environment: str | None) -> None:
+        self.environment = environment
+        """The environment that this process runs in."""
+        self.environment_layers: list[Layer] = []
+        self.flows: dict[str, FlowDefinition] = {}
+        self.workflows: dict[str, WorkflowDraft] = {}
+        self.limits: dict[str, Limit] = {}
+        self.process_hooks: list[ProcessHook] = []
+        self.task_hooks: list[Callable[[Context], AbstractContextManager[Any]]] = []
+        self.revision = 0
+        """Rises whenever the graph of any flow changes."""
+
+    def new_flow(
+        self, name: str, defaults: Mapping[str, Any], step_queues: bool = False
+    ) -> FlowDefinition:
+        """A flow with a name that is still free. The caller adds it to `flows` once it is valid."""
+        folded = check_name(name, "flow or task").lower()
+        for taken in self.flows:
+            if taken.lower() == folded:
+                raise DefinitionError(
+                    f'The app already has a flow or task "{taken}". Give this one another name.'
+                )
+        return FlowDefinition(
+            name, defaults, step_queues=step_queues, limit_names=self.limits, on_change=self._revise
+        )
+
+    def add_workflow(self, name: str, flow: FlowDefinition, options: Mapping[str, Any]) -> None:
+        definition = WorkflowDefinition.checked(name, flow.name, flow.with_step_names(options))
+        if name in self.workflows:
+            raise DefinitionError(f'The app already has a workflow "{name}". Rename one of them.')
+        self.workflows[name] = WorkflowDraft(definition, options.get("input"))
+
+    def add_environment_layer(self, layer: Layer) -> None:
+        self.environment_layers.append(layer)
+        self._revise()
+
+    def flow_named(self, name: str) -> FlowDefinition:
+        if name not in self.flows:
+            known = choices(name, self.flows)
+            raise DefinitionError(f'The app has no flow or task "{name}". {known}')
+        return self.flows[name]
+
+    def own_workflows(self) -> list[str]:
+        """An app that has an environment keeps to that one's workflows and to those with none."""
+        return [
+            name
+            for name, draft in self.workflows.items()
+            if self.environment is None or draft.definition.environment in (None, self.environment)
+        ]
+
+    def graph_of(self, flow: FlowDefinition) -> Graph:
+        """A flow as plain data, which is what the database stores as a version."""
+        if not flow.steps:
+            raise DefinitionError(f'flow "{flow.name}" has no steps. Add one with @flow.step().')
+        if flow.failure_step:
+            flow.failure_step.spec["depends_on"] = list(flow.steps)
+        for step in flow.all_steps():
+            if step.handler:
+                # Binding also raises what a forward reference has put off.
+                step.spec["needs"] = sorted(step.binding.needed_outputs)
+                if isinstance(step.binding, TaskBinding):
+                    step.spec["arguments"] = step.binding.signature
+            elif step.spec["kind"] == "wait" and (schemas := payload_schemas(flow, step)):
+                step.spec["payload_schemas"] = schemas
+        graph: Graph = {"name": flow.name, "steps": [step.spec for step in flow.all_steps()]}
+        if self.environment_layers:
+            graph["environments"] = environments.overrides_of(flow, self.environment_layers)
+        return graph
+
+    def check_is_complete(self) -> None:
+        """Refuse an app that has no flows, or names one that it lacks, once all is imported."""
+        if not self.flows:
+            raise ConfigurationError("The app has no flows or tasks. Import their modules in it.")
+        used = [
+            self.environment,
+            *(each.definition.environment for each in self.workflows.values()),
+        ]
+        environments.check_names(self.environment_layers, self.flows, used)
+
+    def _revise(self) -> None:
+        self.revision += 1

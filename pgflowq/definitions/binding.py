@@ -1,0 +1,278 @@
+"""Which parameter of a handler gets what, and the arguments that follow for one task."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import GenericAlias
+from typing import Any, NotRequired, Protocol
+
+from pydantic_core import from_json
+from typing_extensions import TypedDict
+
+from pgflowq.definitions.context import Context
+from pgflowq.definitions.graph import Signature, StepSpec, plain_skip_option
+from pgflowq.definitions.handler import Handler, is_context, is_optional, is_run_input
+from pgflowq.errors import DefinitionError, PayloadError, choices
+from pgflowq.payloads.annotations import or_none
+from pgflowq.payloads.reading import members_as_text
+
+Parameter = inspect.Parameter
+Arguments = tuple[list[Any], dict[str, Any]]
+Decoder = Callable[[str | bytes], Any]
+Check = Callable[[object, bytes], None]
+"""Takes a value and its JSON, and raises PayloadError unless a handler would get that value."""
+
+
+class Payloads(Protocol):
+    """One task's data. Each method passes its JSON through a decoder."""
+
+    @property
+    def context(self) -> Context: ...
+    def item(self, decoder: Decoder) -> Any: ...
+    def run_input(self, decoder: Decoder) -> Any: ...
+    def outputs(self, decoder: Decoder, names: list[str] | None) -> Any: ...
+
+
+class StepBinding:
+    """Binds a step's handler: its context, the run's input, its item and its dependencies."""
+
+    def __init__(self, handler: Handler, step: StepSpec, steps: Mapping[str, StepSpec]) -> None:
+        self._handler = handler
+        self._step = step
+        self._contexts: list[str] = []
+        self._inputs: dict[str, Decoder] = {}
+        self._input_checks: list[Check] = []
+        self._item: Parameter | None = None
+        self._dependencies: list[Parameter] = []
+        self._rest: Parameter | None = None
+        self._assign(steps)
+        self._by_name = _Fields(handler, self._dependencies, self._rest, "dependencies")
+        self._positional = [p for p in handler.parameters if p.kind is p.POSITIONAL_ONLY]
+        self._needs_none = [p.name for p in self._dependencies if p.default is p.empty]
+        self._wanted = None if self._rest else [p.name for p in self._dependencies]
+        if self._item:
+            self._decode_item: Decoder = handler.reader(self._item.annotation, "item")
+
+    @property
+    def needed_outputs(self) -> list[str]:
+        """The dependencies whose outputs the handler does not say that it can do without."""
+        return [p.name for p in self._dependencies if not is_optional(p)]
+
+    @cached_property
+    def input_checks(self) -> list[Check]:
+        """What the run's input must pass for this step to accept it."""
+        checks = list(self._input_checks)
+        if self._item and self._step["source"] is None:
+            items = GenericAlias(list, (self._item.annotation,))
+            checks.append(self._handler.reader(items, "input").check)
+        return checks
+
+    def fits(self, step: StepSpec, steps: Mapping[str, StepSpec]) -> bool:
+        """Whether the handler can serve its step as another version of the flow has it."""
+        return (
+            all(step[key] == self._step[key] for key in ("kind", "source", "subflow"))
+            and set(self.needed_outputs) <= set(step["depends_on"])
+            and all(
+                _accepts_none(p) or not plain_skip_option(steps[p.name])
+                for p in self._dependencies
+                if p.name in step["depends_on"]
+            )
+        )
+
+    def may_decline(self, step: StepSpec) -> bool:
+        return False
+
+    def arguments(self, payloads: Payloads) -> Arguments:
+        values: dict[str, Any] = {}
+        if self._dependencies or self._rest:
+            values = dict.fromkeys(self._needs_none) | payloads.outputs(self._by_name, self._wanted)
+        if self._item:
+            values[self._item.name] = payloads.item(self._decode_item)
+        for name, decoder in self._inputs.items():
+            values[name] = payloads.run_input(decoder)
+        for name in self._contexts:
+            values[name] = payloads.context
+        return [values.pop(p.name, p.default) for p in self._positional], values
+
+    def _assign(self, steps: Mapping[str, StepSpec]) -> None:
+        step, owner = self._step, self._handler.owner
+        remaining = []
+        for parameter in self._handler.parameters:
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self._rest = parameter
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                continue
+            elif is_context(parameter):
+                self._contexts.append(parameter.name)
+            elif is_run_input(parameter):
+                self._give_input(parameter)
+            elif step["kind"] == "map" and self._item is None:
+                self._item = parameter
+            elif parameter.name in step["depends_on"]:
+                self._check_can_be_absent(parameter, steps[parameter.name])
+                self._dependencies.append(parameter)
+            else:
+                remaining.append(parameter)
+        if step["kind"] == "map" and self._item is None:
+            raise DefinitionError(f"{owner} is a map, so it needs a parameter for the item.")
+
+        remaining.sort(key=lambda parameter: parameter.default is not parameter.empty)
+        if remaining and step["kind"] == "single" and not step["depends_on"]:
+            self._give_input(remaining.pop(0))
+        if remaining and remaining[0].default is Parameter.empty:
+            name = remaining[0].name
+            way_out = (
+                f'Add "{name}" to depends_on.'
+                if name in steps
+                else "Name it after a dependency, annotate it Input[...] or Context, or give it "
+                f"a default. {choices(name, step['depends_on'])}"
+            )
+            raise DefinitionError(f'{owner} takes "{name}", which nothing provides. {way_out}')
+
+    def _give_input(self, parameter: Parameter) -> None:
+        reader = self._handler.reader(parameter.annotation, "input")
+
+        def or_default(encoded: str | bytes) -> Any:
+            """A run that is started with no input has null."""
+            try:
+                return reader(encoded)
+            except PayloadError:
+                if from_json(encoded) is not None:
+                    raise
+                return parameter.default
+
+        has_default = parameter.default is not parameter.empty
+        decoder = self._inputs[parameter.name] = or_default if has_default else reader
+        self._input_checks.append(lambda sent, text: reader.refuse_changes(sent, decoder(text)))
+
+    def _check_can_be_absent(self, parameter: Parameter, dependency: StepSpec) -> None:
+        if _accepts_none(parameter):
+            return
+        owner, name = self._handler.owner, parameter.name
+        if self._step["kind"] == "failure":
+            raise DefinitionError(
+                f'{owner} takes "{name}", which may not have completed when the run stops. '
+                "Give the parameter a default, or allow None."
+            )
+        if option := plain_skip_option(dependency):
+            raise DefinitionError(
+                f'{owner} takes "{name}", which can be skipped ({option}="skip"). '
+                f'Give the parameter a default, or use {option}="skip-cascade" on "{name}".'
+            )
+
+
+class TaskBinding:
+    """Binds the function of an `@app.task`, whose input is an object of its arguments by name."""
+
+    needed_outputs: tuple[str, ...] = ()
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self._contexts = [p.name for p in handler.parameters if is_context(p)]
+        own = [p for p in handler.parameters if not is_context(p)]
+        self._signature = inspect.Signature(own, __validate_parameters__=False)
+        self._rest = next((p for p in own if p.kind is p.VAR_KEYWORD), None)
+        self._star = next((p for p in own if p.kind is p.VAR_POSITIONAL), None)
+        named = [p for p in own if p is not self._rest]
+        self._decode = _Fields(handler, named, self._rest, "arguments", strict=True)
+        self._positional = [
+            p
+            for p in handler.parameters
+            if p.kind is p.POSITIONAL_ONLY or (self._star and p.kind is p.POSITIONAL_OR_KEYWORD)
+        ]
+        self.input_checks: list[Check] = [self._decode.check]
+        required = {p.name for p in named if p.default is p.empty and p is not self._star}
+        self.signature = Signature(
+            required=sorted(required),
+            optional=sorted({p.name for p in named} - required),
+            takes_others=bool(self._rest),
+        )
+
+    def fits(self, step: StepSpec, steps: Mapping[str, StepSpec]) -> bool:
+        return step["kind"] == "single" and not step["depends_on"]
+
+    def may_decline(self, step: StepSpec) -> bool:
+        """Whether another version of the task allows a call that this function cannot take."""
+        theirs = step.get("arguments", self.signature)
+        return not (
+            set(self.signature["required"]) <= set(theirs["required"])
+            and all(map(self.takes, theirs["required"] + theirs["optional"]))
+            and (self.signature["takes_others"] or not theirs["takes_others"])
+        )
+
+    def takes(self, keyword: str) -> bool:
+        return bool(self._rest) or keyword in self._signature.parameters
+
+    def as_input(self, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The input of a run that calls the function with these arguments."""
+        try:
+            arguments = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise PayloadError(f"{self._handler.owner} cannot be called so: {error}.") from None
+        if self._star and self._star.name in arguments:
+            arguments[self._star.name] = list(arguments[self._star.name])
+        if self._rest:
+            arguments.update(arguments.pop(self._rest.name, {}))
+        return arguments
+
+    def arguments(self, payloads: Payloads) -> Arguments:
+        values: dict[str, Any] = dict(payloads.run_input(self._decode))
+        for name in self._contexts:
+            values[name] = payloads.context
+        args = [values.pop(p.name, p.default) for p in self._positional]
+        if self._star:
+            args += values.pop(self._star.name, ())
+        return args, values
+
+
+class _Fields:
+    """Decodes a JSON object into parameters of the same names, and the rest into `**kwargs`.
+
+    A strict one needs every required parameter, and refuses a key that has no place.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        named: list[Parameter],
+        rest: Parameter | None,
+        what: str,
+        strict: bool = False,
+    ) -> None:
+        fields: dict[str, Any] = {}
+        for p in named:
+            annotation: Any = p.annotation
+            if p.kind is p.VAR_POSITIONAL:
+                fields[p.name] = NotRequired[list[annotation]]
+            else:
+                is_required = strict and p.default is p.empty
+                annotation = or_none(annotation) if p.default is None else annotation
+                fields[p.name] = annotation if is_required else NotRequired[annotation]
+        self._named = handler.reader(TypedDict("Fields", fields), what)  # type: ignore[operator]
+        self._rest = rest and handler.reader(GenericAlias(dict, (str, rest.annotation)), what)
+        self._taken = {p.name for p in (named if strict else handler.parameters) if p is not rest}
+        self._strict = strict
+
+    def __call__(self, encoded: str | bytes) -> dict[str, Any]:
+        values: dict[str, Any] = self._named(encoded)
+        if self._rest:
+            others = (text for key, text in members_as_text(encoded) if key not in self._taken)
+            values |= self._rest(f"{{{','.join(others)}}}")
+        elif self._strict:
+            for key in from_json(encoded):
+                if key not in self._taken:
+                    raise PayloadError(f'There is no argument "{key}". {choices(key, self._taken)}')
+        return values
+
+    def check(self, sent: object, encoded: bytes) -> None:
+        arrived = self(encoded)
+        self._named.refuse_changes(sent, arrived)
+        if self._rest and isinstance(sent, dict):
+            others = {key: value for key, value in sent.items() if key not in self._taken}
+            self._rest.refuse_changes(others, arrived)
+
+
+def _accepts_none(parameter: Parameter) -> bool:
+    return is_optional(parameter) or parameter.annotation in (Any, object)

@@ -1,0 +1,178 @@
+"""Named overrides of input values and step options.
+
+They are stored with a flow's graph, so a release freezes them and a caller without the code has
+them too. A run whose options are overridden runs a version of its own, derived from that graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypedDict, cast
+
+from pydantic_core import from_json, to_json
+
+from pgflowq.definitions.flow import FlowDefinition
+from pgflowq.definitions.graph import Graph, Overrides, StepSpec
+from pgflowq.definitions.options import Duration, check_label, checked_options, listed
+from pgflowq.errors import DefinitionError, choices
+from pgflowq.payloads.encoding import encode
+from pgflowq.payloads.limits import PayloadLimits
+
+_INPUT_LIMITS = PayloadLimits(65_536, 32, 0, 0)
+
+
+class StepOverrides(TypedDict, total=False):
+    max_attempts: int
+    base_delay: Duration
+    max_delay: Duration
+    backoff: Literal["exponential", "fixed"]
+    timeout: Duration | None
+    start_delay: Duration | None
+    interruptible: bool
+    queue: str
+    limit: str | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of `app.environment`. With no `flows`, it is for all of the app's."""
+
+    environment: str
+    flows: list[str]
+    input: dict[str, Any]
+    options: dict[str, Any]
+    steps: dict[str, dict[str, Any]]
+
+
+class Variant(NamedTuple):
+    """A version of a flow as an environment runs it."""
+
+    version_id: int
+    graph: Graph
+    input: dict[str, Any]
+
+    def overridden(self, input: bytes) -> bytes:
+        """An input with the environment's values. Only an object, or none at all, can take them."""
+        if not self.input or not input.startswith((b"{", b"null")):
+            return input
+        own = b"" if input == b"null" else input[1:-1].strip()
+        # The later of two equal keys wins. Parsing the input would round its numbers.
+        return b"{%s,%s" % (own, to_json(self.input)[1:]) if own else to_json(self.input)
+
+
+def make_layer(
+    limit_names: Collection[str],
+    name: str,
+    flows: Sequence[object],
+    input: Mapping[str, Any],
+    steps: Mapping[str, StepOverrides],
+    options: StepOverrides,
+) -> Layer:
+    owner = f'environment "{check_label(name, "an environment")}"'
+    if not isinstance(input, Mapping):
+        raise DefinitionError(f"{owner}: input= takes a dict of values, not {input!r}.")
+    if not isinstance(steps, Mapping) or not all(isinstance(s, Mapping) for s in steps.values()):
+        raise DefinitionError(
+            f'{owner}: steps= takes options by step: {{"load": {{"timeout": 5}}}}'
+        )
+    return Layer(
+        name,
+        [str(getattr(flow, "name", flow)) for flow in listed(flows)],
+        from_json(encode(dict(input), f"{owner}: input", _INPUT_LIMITS)),
+        _checked(limit_names, options, owner),
+        {
+            step: _checked(limit_names, given, f'{owner}, step "{step}"')
+            for step, given in steps.items()
+        },
+    )
+
+
+def check_names(
+    layers: list[Layer], all_flows: Mapping[str, FlowDefinition], used: list[str | None]
+) -> None:
+    """Refuse what names no flow, step or environment. `used` are the environments in use."""
+    for layer in layers:
+        owner = f'environment "{layer.environment}"'
+        for name in layer.flows:
+            if name not in all_flows:
+                raise DefinitionError(
+                    f'{owner} names no flow: "{name}". {choices(name, all_flows)}'
+                )
+        flows = [all_flows[name] for name in layer.flows or all_flows]
+        known = {step.name for flow in flows for step in flow.all_steps() if step.handler}
+        for name in layer.steps.keys() - known:
+            raise DefinitionError(
+                f'{owner} overrides "{name}", which is no step with a handler. '
+                + choices(str(name), known)
+            )
+    declared = {layer.environment for layer in layers}
+    for environment in used:
+        if declared and environment is not None and environment not in declared:
+            raise undeclared_environment(environment, sorted(declared))
+
+
+def overrides_of(flow: FlowDefinition, layers: list[Layer]) -> dict[str, Overrides]:
+    """What each of the app's environments changes in a flow. A later layer wins."""
+    environments: dict[str, Overrides] = {}
+    for layer in layers:
+        overrides = environments.setdefault(layer.environment, {"input": {}, "steps": {}})
+        if layer.flows and flow.name not in layer.flows:
+            continue
+        overrides["input"] |= {
+            key: value for key, value in layer.input.items() if _takes(flow, key)
+        }
+        for step in flow.all_steps():
+            if step.handler and (options := layer.options | layer.steps.get(step.name, {})):
+                overrides["steps"].setdefault(step.name, {}).update(options)
+    return environments
+
+
+def overridden_queues(graph: Graph) -> set[str]:
+    return {
+        options["queue"]
+        for overrides in graph.get("environments", {}).values()
+        for options in overrides["steps"].values()
+        if "queue" in options
+    }
+
+
+def derived_graph(graph: Graph, environment: str) -> Graph:
+    changes = graph["environments"][environment]["steps"]
+    steps = [_changed(step, changes.get(step["name"], {})) for step in graph["steps"]]
+    return {"name": graph["name"], "steps": steps, "environment": environment}
+
+
+def _changed(step: StepSpec, options: Mapping[str, Any]) -> StepSpec:
+    if "base_delay" in options:
+        options = {"max_delay": max(step["max_delay"], options["base_delay"]), **options}
+    return cast(StepSpec, {**step, **options})
+
+
+def _takes(flow: FlowDefinition, key: str) -> bool:
+    """A task refuses an argument that it does not have, so it gets only the values for its own."""
+    return all(
+        any(p.name == key or p.kind is p.VAR_KEYWORD for p in step.handler.parameters)
+        for step in flow.steps.values()
+        if step.handler and step.takes_arguments
+    )
+
+
+def _checked(limit_names: Collection[str], options: StepOverrides, owner: str) -> dict[str, Any]:
+    checked = checked_options(options, StepOverrides, owner)
+    for option in ("queue", "max_delay"):
+        if option in checked and checked[option] is None:
+            del checked[option]
+    if (limit := checked.get("limit")) is not None and limit not in limit_names:
+        raise DefinitionError(
+            f'{owner} names the limit "{limit}". Declare it first with app.limit(). '
+            + choices(str(limit), limit_names)
+        )
+    return checked
+
+
+def undeclared_environment(name: str, declared: list[str]) -> DefinitionError:
+    return DefinitionError(
+        f'There is no environment "{name}". Declare it with app.environment(). '
+        + choices(name, declared)
+    )

@@ -1,0 +1,260 @@
+"""A flow's steps and the edges between them, checked as each step is added."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any, cast
+
+from pydantic_core import to_json
+
+from pgflowq.definitions.graph import Kind, StepSpec, has_condition
+from pgflowq.definitions.handler import Handler, UnresolvedAnnotation, may_be_array
+from pgflowq.definitions.options import (
+    DEFAULTS,
+    Dependency,
+    GraphOptions,
+    StepOptions,
+    SubflowOptions,
+    check_name,
+    checked_options,
+    listed,
+)
+from pgflowq.definitions.step import Step, name_of
+from pgflowq.errors import DefinitionError, PayloadError, choices
+
+Outputs = dict[str, Any]
+
+_LONGEST_RETRY_DELAY = 3600.0
+# The engine recurses for each level, and PostgreSQL's default stack can run out at about 70.
+_DEEPEST_SUBFLOW = 50
+
+
+class FlowDefinition:
+    """What a `Flow` or a `Task` has been told. A task is a flow of one step."""
+
+    def __init__(
+        self,
+        name: str,
+        defaults: Mapping[str, Any],
+        *,
+        step_queues: bool,
+        limit_names: Collection[str],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.name = name
+        self.steps: dict[str, Step] = {}
+        """Each comes after its dependencies. The failure handler is not among them."""
+        self.failure_step: Step | None = None
+        self.subflows: dict[str, FlowDefinition] = {}
+        """The flows that its steps run, by the flows' names."""
+        self._parents: set[FlowDefinition] = set()
+        self._defaults = defaults
+        self._step_queues = step_queues
+        self._limit_names = limit_names
+        self._on_change = on_change
+        self._specs: dict[str, StepSpec] = {}
+        self._names_by_lower_case: dict[str, str] = {}
+
+    def add_handler(
+        self,
+        function: Callable[..., Any],
+        kind: Kind,
+        options: Mapping[str, Any],
+        allowed: type,
+        source: Dependency = None,
+        takes_arguments: bool = False,
+    ) -> Step:
+        """Add a step that calls a function. `allowed` is the TypedDict of its options."""
+        if not callable(function):
+            raise DefinitionError(f"{function!r} is no function. To name a step, use name=.")
+        name = options.get("name", getattr(function, "__name__", None))
+        owner = f'{"task" if takes_arguments else "step"} "{name}"'
+        checked = checked_options(options, allowed, owner)
+        if kind == "failure":
+            checked |= {"depends_on": list(self.steps), "when_exhausted": "fail"}
+        step = Step(
+            self.name,
+            self._spec(name, kind, checked, source),
+            self._specs,
+            made_from=function,
+            handler=Handler(function, owner),
+            retry_on=checked.get("retry_on", self._defaults.get("retry_on")),
+            takes_arguments=takes_arguments,
+        )
+        # Binding checks the parameters now, unless an annotation names what is defined later.
+        with suppress(UnresolvedAnnotation):
+            _ = step.binding
+        return self._add(step)
+
+    def add_subflow(
+        self,
+        child: FlowDefinition,
+        made_from: object,
+        input: Dependency,
+        over: Dependency,
+        options: Mapping[str, Any],
+    ) -> Step:
+        name = options.get("name", child.name)
+        owner = f'step "{name}"'
+        if self in child.with_subflows():
+            raise DefinitionError(f'{owner} would make flow "{self.name}" run itself.')
+        above = _count_levels(self, lambda flow: flow._parents)
+        below = _count_levels(child, lambda flow: flow.subflows.values())
+        if (depth := above + 1 + below) > _DEEPEST_SUBFLOW:
+            raise DefinitionError(
+                f'{owner} of flow "{self.name}" would nest subflows {depth} deep, and the limit is '
+                f"{_DEEPEST_SUBFLOW}. Make some of them steps of one flow."
+            )
+        checked = checked_options(options, SubflowOptions, owner)
+        dependencies = checked.get("depends_on", [])
+        if input is not None and over is not None:
+            raise DefinitionError(f"{owner} takes input= or over=, not both.")
+        if input is None and over is None and len(dependencies) > 1:
+            raise DefinitionError(f"{owner} has several dependencies. Name one as its input=.")
+        source = over or input or next(iter(dependencies), None)
+        spec = self._spec(name, "single" if over is None else "map", checked, source)
+        spec.update({"subflow": child.name, "queue": None, "limit": None, "interruptible": True})
+        self.subflows[child.name] = child
+        child._parents.add(self)
+        return self._add(Step(self.name, spec, self._specs, made_from))
+
+    def add_wait(self, name: str, timeout: object, options: Mapping[str, Any]) -> Step:
+        owner = f'step "{name}"'
+        checked = checked_options(options, GraphOptions, owner)
+        checked |= checked_options({"timeout": timeout}, StepOptions, owner)
+        spec = self._spec(name, "wait", checked)
+        spec.update({"queue": None, "limit": None})
+        return self._add(Step(self.name, spec, self._specs))
+
+    def all_steps(self) -> list[Step]:
+        """The steps, and then the failure handler if there is one."""
+        return [*self.steps.values(), *filter(None, [self.failure_step])]
+
+    def step_named(self, name: str) -> Step:
+        if self.failure_step and self.failure_step.name == name:
+            return self.failure_step
+        return self.steps[name]
+
+    def steps_meant_by(self, dependency: Any) -> list[Step]:
+        """The steps that a dependency may mean. Other decorators may have wrapped a function."""
+
+        def steps_of(meant: object) -> list[Step]:
+            return [step for step in self.steps.values() if meant in (step, step.made_from)]
+
+        if isinstance(dependency, str) and dependency in self.steps:
+            return [self.steps[dependency]]
+        return steps_of(dependency) or steps_of(inspect.unwrap(dependency, stop=steps_of))
+
+    def with_subflows(self) -> list[FlowDefinition]:
+        """This flow and all that it runs, each after those that it runs."""
+        below = (flow for child in self.subflows.values() for flow in child.with_subflows())
+        return list(dict.fromkeys([*below, self]))
+
+    def with_step_names(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Options whose `steps=` holds only names, where it may have held functions."""
+        if not options.get("steps"):
+            return options
+        names = {step.handler.function: step.name for step in self.steps.values() if step.handler}
+        return {**options, "steps": [names.get(s) or name_of(s) for s in listed(options["steps"])]}
+
+    def typed_outputs(self, outputs: Outputs) -> Outputs:
+        """A run's output, with each value as its step's return annotation where it fits that."""
+        for name, output in outputs.items():
+            if step := self.steps.get(name):
+                with suppress(PayloadError):
+                    outputs[name] = step.output_reader(to_json(output))
+        return outputs
+
+    def _add(self, step: Step) -> Step:
+        if step.spec["kind"] == "failure":
+            self.failure_step = step
+        else:
+            self.steps[step.name] = step
+            self._specs[step.name] = step.spec
+        self._names_by_lower_case[step.name.lower()] = step.name
+        self._on_change()
+        return step
+
+    def _spec(
+        self, name: str, kind: Kind, options: Mapping[str, Any], source: Dependency = None
+    ) -> StepSpec:
+        check_name(name, "step")
+        owner = f'step "{name}"'
+        if taken := self._names_by_lower_case.get(name.lower()):
+            raise DefinitionError(
+                f'flow "{self.name}" already has a step "{taken}". Pass another name=.'
+            )
+        source_step = None if source in (None, "run") else self._find(source, owner)
+        dependencies = [self._find(given, owner) for given in options.get("depends_on", ())]
+        if source_step:
+            dependencies.insert(0, source_step)
+            if kind == "map" and not may_be_array(source_step.output_type):
+                raise DefinitionError(
+                    f'{owner} maps over "{source_step.name}", which is annotated to return no '
+                    "array. Make it return a list, or use a plain step."
+                )
+
+        spec = {**DEFAULTS, **self._defaults, **options}
+        del spec["retry_on"]
+        own_queue = f"{self.name}__{name}" if self._step_queues else self.name
+        if spec["max_delay"] is None:
+            spec["max_delay"] = max(_LONGEST_RETRY_DELAY, spec["base_delay"])
+        spec |= {
+            "name": name,
+            "kind": kind,
+            "depends_on": list(dict.fromkeys(step.name for step in dependencies)),
+            "source": source_step and source_step.name,
+            "subflow": None,
+            "queue": spec["queue"] or own_queue.lower(),
+        }
+        if kind != "map" and spec["when_item_exhausted"] != "fail":
+            raise DefinitionError(f"{owner} has no items, so when_item_exhausted= means nothing.")
+        if spec["limit"] is not None and spec["limit"] not in self._limit_names:
+            raise DefinitionError(
+                f'{owner} names the limit "{spec["limit"]}". Declare it first with app.limit(). '
+                + choices(str(spec["limit"]), self._limit_names)
+            )
+        _check_condition_keys(cast(StepSpec, spec), owner)
+        return cast(StepSpec, spec)
+
+    def _find(self, dependency: Dependency, owner: str) -> Step:
+        matches = self.steps_meant_by(dependency)
+        if len(matches) == 1:
+            return matches[0]
+        name = getattr(dependency, "__name__", None) or getattr(dependency, "name", dependency)
+        if matches:
+            names = ", ".join(step.name for step in matches)
+            raise DefinitionError(f'{owner} depends on "{name}", which is {names}. Use a name.')
+        raise DefinitionError(
+            f'{owner} depends on "{name}", which is no step of flow "{self.name}" so far. '
+            f"Define a step before its dependents. {choices(str(name), self.steps)}"
+        )
+
+
+def _count_levels(
+    flow: FlowDefinition, next_level: Callable[[FlowDefinition], Collection[FlowDefinition]]
+) -> int:
+    """How many levels of flows lie beyond this one, going up or going down."""
+    count, level = 0, {flow}
+    while level := {each for flow in level for each in next_level(flow)}:
+        count += 1
+    return count
+
+
+def _check_condition_keys(step: StepSpec, owner: str) -> None:
+    if not step["depends_on"] or not has_condition(step):
+        return
+    known = [*step["depends_on"], "run"]
+    for option, pattern in (("if_", step["if_"]), ("if_not", step["if_not"])):
+        if pattern is not None and not isinstance(pattern, dict):
+            raise DefinitionError(
+                f'{owner}: {option}= takes a dict by dependency, such as {{"{known[0]}": ...}}.'
+            )
+        for key in pattern or ():
+            if key not in known:
+                raise DefinitionError(
+                    f'{owner}: {option}= looks at "{key}", which is neither a dependency nor '
+                    f'"run", the run\'s input. {choices(key, known)}'
+                )

@@ -1,0 +1,83 @@
+"""One step of a flow: its place in the graph, and the code that serves it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from pgflowq.definitions.binding import StepBinding, TaskBinding
+from pgflowq.definitions.graph import StepSpec
+from pgflowq.definitions.handler import Handler
+from pgflowq.errors import PayloadError
+from pgflowq.payloads.annotations import or_none
+from pgflowq.payloads.encoding import encode
+from pgflowq.payloads.limits import PayloadLimits
+from pgflowq.payloads.reading import Reader
+
+
+@dataclass(eq=False)
+class Step:
+    """A step has a `handler`, unless it runs a subflow or waits for a signal."""
+
+    flow_name: str
+    spec: StepSpec
+    flow_specs: Mapping[str, StepSpec]
+    """The specs of all its flow's steps, by name."""
+    made_from: object = None
+    """The function or the subflow that was given for it, by which dependents may name it."""
+    handler: Handler | None = None
+    retry_on: Callable[[BaseException], bool] | None = None
+    takes_arguments: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spec["name"]
+
+    @cached_property
+    def binding(self) -> StepBinding | TaskBinding:
+        assert self.handler
+        if self.takes_arguments:
+            return TaskBinding(self.handler)
+        return StepBinding(self.handler, self.spec, self.flow_specs)
+
+    @property
+    def output_type(self) -> Any:
+        returned: Any = self.handler.returns if self.handler else Any
+        if self.spec["subflow"]:
+            returned = dict[str, Any]
+        if self.spec["kind"] != "map":
+            return returned
+        if self.spec["when_item_exhausted"] == "skip":
+            returned = or_none(returned)
+        return list[returned]
+
+    @cached_property
+    def output_reader(self) -> Reader:
+        return Reader(self.output_type, TypeAdapter(self.output_type), self.name)
+
+    def encode_result(self, result: object, settings: PayloadLimits) -> bytes:
+        """What its handler has returned, as JSON. Raises PayloadError if that would change it."""
+        encoded = encode(result, "the output", settings)
+        if (reader := self._result_reader).can_change:
+            try:
+                arrived = reader(encoded)
+            except PayloadError:  # A result need not fit its annotation. It is read as plain JSON.
+                return encoded
+            reader.refuse_changes(result, arrived)
+        return encoded
+
+    @cached_property
+    def _result_reader(self) -> Reader:
+        assert self.handler
+        return self.handler.reader(self.handler.returns, "the output")
+
+    def __repr__(self) -> str:
+        return f"<Step {self.flow_name}.{self.name}>"
+
+
+def name_of(step: object) -> str:
+    return str(getattr(step, "name", None) or getattr(step, "__name__", step))

@@ -1,0 +1,152 @@
+"""A workflow as plain data: its options, checked, and the run that follows from them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from datetime import UTC, datetime
+from typing import Any, Literal, Self, TypedDict
+
+from pydantic_core import to_json
+
+from pgflowq.cron import next_occurrence
+from pgflowq.definitions.options import Duration, TaskOptions, check_label, one_of, refuse_unknown
+from pgflowq.definitions.recurrence import Recurrence, interval_seconds, interval_text
+from pgflowq.definitions.selection import Selection, plain_selection
+from pgflowq.errors import DefinitionError
+from pgflowq.payloads.encoding import encode
+from pgflowq.payloads.limits import PayloadLimits
+
+
+class FiringOptions(TypedDict, total=False):
+    overlap: Literal["skip", "allow"]
+    catch_up: Literal["one", "none", "all"]
+
+
+class CronOptions(FiringOptions, total=False):
+    cron: str | None
+    timezone: str
+
+
+class IntervalOptions(FiringOptions, total=False):
+    every: Duration | str | None
+
+
+class RunOptions(Selection, total=False):
+    input: Any
+    environment: str | None
+    release: int | str | None
+
+
+class CronWorkflowOptions(RunOptions, CronOptions): ...
+
+
+class IntervalWorkflowOptions(RunOptions, IntervalOptions): ...
+
+
+class CronTaskOptions(TaskOptions, CronOptions): ...
+
+
+class IntervalTaskOptions(TaskOptions, IntervalOptions): ...
+
+
+SCHEDULE_OPTIONS = CronOptions.__annotations__.keys() | IntervalOptions.__annotations__.keys()
+
+
+@dataclass(frozen=True)
+class WorkflowDefinition:
+    """Its fields are columns of pgflowq.workflows."""
+
+    workflow_name: str
+    flow_name: str
+    version_id: int | None
+    input: str
+    """JSON."""
+    selection: Selection
+    environment: str | None
+    release: str | None
+    cron: str | None
+    timezone: str
+    every_seconds: float | None
+    overlap: str
+    catch_up: str
+
+    @classmethod
+    def checked(cls, name: str, flow_name: str, options: Mapping[str, Any]) -> Self:
+        """A definition from a user's options, checked as far as it can be with no database.
+
+        It has no input yet: the limits on that are the database's.
+        """
+        owner = f'workflow "{check_label(name, "a workflow")}"'
+        refuse_unknown(options, SCHEDULE_OPTIONS | RunOptions.__annotations__.keys(), owner)
+        given = {option: value for option, value in options.items() if value is not None}
+        cron, timezone = given.get("cron"), given.get("timezone", "UTC")
+        try:
+            if cron is not None and "every" in given:
+                raise DefinitionError("Give cron= or every=, not both.")
+            if cron is not None:
+                next_occurrence(cron, datetime.now(UTC), timezone)
+            elif timezone != "UTC":
+                raise DefinitionError("Only a cron= expression has a timezone=.")
+            if "environment" in given:
+                check_label(given["environment"], "an environment")
+            return cls(
+                workflow_name=name,
+                flow_name=flow_name,
+                version_id=None,
+                input="{}",
+                selection=plain_selection(given),
+                environment=given.get("environment"),
+                release=release_reference(given["release"]) if "release" in given else None,
+                cron=cron and " ".join(cron.lower().split()),
+                timezone=timezone,
+                every_seconds=interval_seconds(given["every"], "every=")
+                if "every" in given
+                else None,
+                overlap=one_of("skip", "allow")(given.get("overlap", "skip"), "overlap="),
+                catch_up=one_of("one", "none", "all")(given.get("catch_up", "one"), "catch_up="),
+            )
+        except DefinitionError as error:
+            raise DefinitionError(f"{owner}: {error}") from None
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: row[field.name] for field in fields(cls)})
+
+    def with_input(self, input: object, limits: PayloadLimits) -> Self:
+        encoded = encode({} if input is None else input, "input", limits)
+        return replace(self, input=encoded.decode())
+
+    def as_row(self, now: datetime) -> str:
+        """What the database stores, with the first firing that a new recurrence would have."""
+        digest = hashlib.sha256(json.dumps(vars(self), sort_keys=True).encode()).hexdigest()
+        recurrence = self.recurrence(anchor=now)
+        first = recurrence and recurrence.after(now)
+        return as_json(vars(self) | {"digest": digest, "next_fire_at": first})
+
+    def recurrence(self, anchor: datetime | None) -> Recurrence | None:
+        if anchor and (self.cron or self.every_seconds):
+            return Recurrence(self.cron, self.timezone, self.every_seconds, anchor)
+        return None
+
+    @property
+    def recurrence_text(self) -> str:
+        if self.every_seconds:
+            return f"every {interval_text(self.every_seconds)}"
+        return f"{self.cron} ({self.timezone})" if self.cron else "on demand"
+
+
+def as_json(fields: Mapping[str, Any]) -> str:
+    """A workflow's or a run's fields, of which `input` is JSON already."""
+    others = to_json({name: value for name, value in fields.items() if name != "input"}).decode()
+    return f'{others[:-1]},"input":{fields["input"]}}}'
+
+
+def release_reference(which: object) -> str:
+    reference = str(which).strip().lower()
+    if not re.fullmatch("latest|[0-9]{1,18}", reference):
+        raise DefinitionError(f'A release is "latest" or an id, such as 7, not {which!r}.')
+    return reference

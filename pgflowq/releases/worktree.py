@@ -1,0 +1,88 @@
+"""Serving a release: the worker starts itself again, in a git worktree of the release's commit.
+
+A new interpreter is the only way to be rid of all the current code, some of which may have been
+imported to find the database.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pgflowq.client.client import Client
+from pgflowq.db.url import URL_VARIABLE, DatabaseUrl
+from pgflowq.errors import ConfigurationError
+from pgflowq.releases.checkout import COMMIT_VARIABLE, GitError, changed_files, git
+from pgflowq.releases.releases import Release
+
+_WORKTREE_VARIABLE = "PGFLOWQ_SERVED_WORKTREE"
+
+
+def restart_in_worktree(release: Release, url: DatabaseUrl, arguments: Sequence[str]) -> NoReturn:
+    """Become `pgflowq` with these arguments, at the same place in the release's worktree."""
+    try:
+        root = Path(git("rev-parse", "--show-toplevel")).resolve()
+        worktree = _worktree(release.git_commit)
+    except GitError as error:
+        raise GitError(
+            f"Release {release.id} needs commit {release.git_commit}. {error} Run the worker in a "
+            f"clone that has it, or in a copy of its code with {COMMIT_VARIABLE} set to it."
+        ) from None
+
+    # An editable install or PYTHONPATH would otherwise lead back to the current code.
+    paths = [Path(entry).resolve() for entry in sys.path]
+    moved = [worktree / path.relative_to(root) for path in paths if path.is_relative_to(root)]
+    given = [
+        Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(":") if entry
+    ]
+    variables = {
+        COMMIT_VARIABLE: release.git_commit,
+        _WORKTREE_VARIABLE: str(worktree),
+        "PYTHONPATH": ":".join(str(path) for path in moved + given if path.exists()),
+    }
+    if isinstance(url, str):
+        variables[URL_VARIABLE] = url
+    os.chdir(worktree / Path.cwd().resolve().relative_to(root))
+    os.execve(sys.executable, [sys.executable, "-m", "pgflowq", *arguments], os.environ | variables)
+
+
+def check_is_from_worktree(client: Client) -> None:
+    """Refuse to pass off an installed copy of the app as the release."""
+    if not (worktree := os.environ.get(_WORKTREE_VARIABLE)):
+        return
+    modules = [
+        inspect.getmodule(step.handler.function)
+        for flow in client.app.flows.values()
+        for step in flow.all_steps()
+        if step.handler
+    ]
+    files = [Path(file).resolve() for m in modules if (file := getattr(m, "__file__", None))]
+    if files and not any(file.is_relative_to(worktree) for file in files):
+        raise ConfigurationError(
+            f"The app was imported from {files[0]}, which is not the release's code. Put its "
+            "folder in the repository on the path, as with PYTHONPATH=src."
+        )
+
+
+def _worktree(commit: str) -> Path:
+    """The commit's files, kept inside the git directory and shared by the machine's workers."""
+    home = Path(git("rev-parse", "--git-common-dir")).resolve() / "pgflowq"
+    home.mkdir(exist_ok=True)
+    worktree = home / commit
+    with (home / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not worktree.exists():
+            # --force takes over the record of a worktree that was deleted by hand.
+            git("worktree", "add", "--force", "--detach", str(worktree), f"{commit}^{{commit}}")
+        is_at_commit = git("rev-parse", "HEAD", directory=worktree).startswith(commit)
+        if not is_at_commit or changed_files(worktree):
+            raise ConfigurationError(
+                f"The worktree {worktree} is no longer what was committed. Delete it, and the "
+                "worker makes it anew."
+            )
+    return worktree

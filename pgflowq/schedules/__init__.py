@@ -1,0 +1,1 @@
+"""Workflows in the database: declaring, pausing, running and backfilling them."""

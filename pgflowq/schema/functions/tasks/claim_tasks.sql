@@ -1,0 +1,95 @@
+-- Claims due tasks from queues, in the order given, until the worker's budgets are spent.
+--
+-- `budget_of_step` maps each step that the worker can run to one of its `budgets`. The first is
+-- for tasks that get a child to themselves, as any task does that has lost a lease.
+create or replace function pgflowq.claim_tasks(
+    worker uuid, queues text[], budget_of_step jsonb, budgets integer[], lease interval,
+    own_commit text default null, pinned_only boolean default false
+)
+returns setof pgflowq.claim_row
+language plpgsql security definer as $$
+declare
+    queue text;
+    head record;
+    step pgflowq.steps;
+    budget integer;
+    wanted integer;
+    wait double precision;
+    next_look double precision;
+    awaited integer[];
+    starved_priority integer;
+    claimed pgflowq.claim_row[];
+    outlook pgflowq.claim_row;
+begin
+    foreach queue in array queues loop
+        exit when 0 >= all (budgets);
+        next_look := null;
+        awaited := '{}';
+        starved_priority := 0;
+
+        for head in
+            select * from pgflowq.servable_lanes(queue, budget_of_step, own_commit, pinned_only) l
+            order by l.priority desc nulls first, random()
+        loop
+            wait := extract(epoch from head.due_at - clock_timestamp());
+            if wait > 0 then
+                next_look := least(next_look, wait);
+                continue;
+            end if;
+
+            if head.priority is null then
+                perform pgflowq.return_messages(queue, pgflowq.read_task_messages(array(
+                    select m from pgflowq.lease_messages(queue, head.lane, head.due_at, 100, lease) m
+                )));
+                next_look := least(next_look, 0.02);
+                continue;
+            end if;
+
+            continue when head.priority < starved_priority;
+            budget := case when head.is_solo then 1 else (budget_of_step -> head.step_key)::integer end;
+            wanted := budgets[budget];
+            if wanted <= 0 then
+                awaited := awaited || budget;
+                starved_priority := head.priority;
+                continue;
+            end if;
+
+            select * into step from pgflowq.steps d where d.step_id = head.step_key::integer;
+            if step.limit_name is not null then
+                select least(wanted, a.allowed), a.wait into wanted, wait
+                from pgflowq.limit_allowance(step.limit_name) a;
+                if wanted <= 0 then
+                    next_look := least(next_look, wait);
+                    continue;
+                end if;
+            end if;
+
+            claimed := pgflowq.claim_lane(
+                worker, queue, head.lane, head.priority, head.due_at, step, wanted, lease
+            );
+            if cardinality(claimed) = 0 then
+                -- Someone else has them locked, and will most likely take them.
+                next_look := least(next_look, 0.02);
+                continue;
+            end if;
+            if step.limit_name is not null then
+                perform pgflowq.take_permits(
+                    step.limit_name, array(select c.token from unnest(claimed) c), lease
+                );
+            end if;
+            -- A drained lane may hold delayed tasks. New ones are announced, so there is no hurry.
+            next_look := least(next_look, case cardinality(claimed) when wanted then 0 else 0.03 end);
+            budgets[budget] := budgets[budget] - cardinality(claimed);
+            if budgets[budget] = 0 then
+                starved_priority := head.priority;
+            end if;
+            return query select * from unnest(claimed);
+        end loop;
+
+        outlook.queue_name := queue;
+        outlook.look_again_in := next_look;
+        outlook.awaited_budgets := awaited;
+        return next outlook;
+    end loop;
+end
+$$;

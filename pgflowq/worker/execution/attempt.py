@@ -1,0 +1,245 @@
+"""One attempt at a task: its arguments, the call of its handler, and how that ended."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import time
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from pgflowq.client.client import Client
+from pgflowq.definitions.binding import Arguments, Decoder
+from pgflowq.definitions.context import Context, RunError, WorkerSettings
+from pgflowq.definitions.step import Step
+from pgflowq.errors import Fail, PayloadError, Retry, Snooze
+from pgflowq.payloads.encoding import storable_text
+from pgflowq.payloads.limits import PayloadLimits
+from pgflowq.worker.process.protocol import ClaimedTask, Result, StepFacts
+
+FetchPayload = Callable[[str, int, int, str, list[str]], str | None]
+"""Takes the arguments of `pgflowq.task_payload`."""
+
+_REMEMBERED_PAYLOADS = 16
+_SHARED_FROM_BYTES = 16_384
+_OWN_DIRECTORY = str(Path(__file__).parent)
+
+
+class PayloadUnavailable(BaseException):
+    """A payload could not be fetched, which is no fault of the task."""
+
+
+class _FetchWouldBlock(BaseException):
+    """A payload has to be fetched, and the event loop must not wait for that."""
+
+
+@dataclass
+class ExecutionContext:
+    """What the attempts of one process share."""
+
+    client: Client
+    worker: WorkerSettings
+    settings: PayloadLimits
+    fetch: FetchPayload
+    wait_for: Callable[[Coroutine[Any, Any, Any]], Any]
+    """Runs a coroutine on the process's event loop, from another thread."""
+    fetcher: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    """Fetches for async handlers. With one thread, a map's tasks find what the first has loaded."""
+    _map_payloads: OrderedDict[object, tuple[bool, Any]] = field(default_factory=OrderedDict)
+
+    def shared(self, key: object, load: Callable[[], str], decoder: Decoder) -> Any:
+        """A payload that all of a map's tasks get, loaded once.
+
+        A small one is decoded for each task, so that no handler sees another's changes. A large
+        one is not, since that would cost its size times the map's width.
+        """
+        if (entry := self._map_payloads.pop(key, None)) is None:
+            encoded = load()
+            is_decoded = len(encoded) >= _SHARED_FROM_BYTES
+            entry = is_decoded, decoder(encoded) if is_decoded else encoded
+            if len(self._map_payloads) >= _REMEMBERED_PAYLOADS:
+                self._map_payloads.popitem(last=False)
+        is_decoded, payload = self._map_payloads[key] = entry
+        return payload if is_decoded else decoder(payload)
+
+
+class Attempt:
+    def __init__(self, bench: ExecutionContext, job: ClaimedTask, facts: StepFacts) -> None:
+        self.job = job
+        self.step: Step = bench.client.app.flows[facts.flow_name].step_named(facts.step_name)
+        assert self.step.handler
+        self.handler = self.step.handler
+        self._bench = bench
+        self._facts = facts
+        self._is_bound = False
+        self._may_block = True
+        self._fetched_input: str | None = None
+        self._began_at = time.perf_counter()
+
+    def call(self) -> Any:
+        args, kwargs = self._arguments()
+        with self._hooks():
+            value = self.handler.function(*args, **kwargs)
+            # An async handler under a sync decorator has not run yet.
+            return self._wait_for(value) if inspect.iscoroutine(value) else value
+
+    async def acall(self) -> Any:
+        args, kwargs = self._arguments_at_hand() or await self._arguments_from_thread()
+        with self._hooks():
+            return await self.handler.function(*args, **kwargs)
+
+    def succeeded(self, value: object) -> Result:
+        try:
+            output = self.step.encode_result(value, self._bench.settings)
+        except BaseException as error:  # Encoding runs the user's serializers and generators.
+            return self._result("fatal" if isinstance(error, PayloadError) else "failed", error)
+        seconds = time.perf_counter() - self._began_at
+        return Result(self.job.token, "completed", output, None, None, None, seconds)
+
+    def failed(self, error: BaseException) -> Result:
+        if isinstance(error, PayloadUnavailable):
+            return Result(self.job.token, "snoozed", delay=1.0)
+        if isinstance(error, Snooze):
+            return Result(self.job.token, "snoozed", delay=error.seconds)
+        if isinstance(error, Retry):
+            return self._result("failed", error)._replace(delay=error.after)
+        if isinstance(error, PayloadError) and not self._is_bound and self._facts.may_decline:
+            return Result(self.job.token, "declined")  # A worker of another release can run it.
+        return self._result("failed" if self._is_worth_retrying(error) else "fatal", error)
+
+    @cached_property
+    def context(self) -> Context:
+        job, facts = self.job, self._facts
+        details = json.loads(job.details) if job.details else {}
+        slot = details.get("scheduled_for")
+        return Context(
+            run_id=job.run_id,
+            flow=facts.flow_name,
+            step=facts.step_name,
+            task_index=job.task_index,
+            attempt=job.attempt,
+            is_last_attempt=job.attempt >= facts.max_attempts,
+            queue_name=job.queue_name,
+            message_id=job.message_id,
+            worker=self._bench.worker,
+            environment=details.get("environment"),
+            scheduled_for=slot and datetime.fromisoformat(slot).astimezone(UTC),
+            error=_run_error(details) if self.step.spec["kind"] == "failure" else None,
+            _trace_context=details.get("trace_context"),
+            _load_input=lambda: self.run_input(from_json),
+        )
+
+    def item(self, decoder: Decoder) -> Any:
+        return decoder(self.job.item or self._fetch("item", []))
+
+    def run_input(self, decoder: Decoder) -> Any:
+        if encoded := self.job.input or self._fetched_input:
+            return decoder(encoded)
+        return self._fetched("input", [], decoder)
+
+    def outputs(self, decoder: Decoder, names: list[str] | None) -> Any:
+        if self.job.outputs:
+            return decoder(self.job.outputs)
+        wanted = [name for name in self._facts.depends_on if names is None or name in names]
+        return self._fetched("outputs", wanted, decoder) if wanted else {}
+
+    def _fetched(self, part: str, names: list[str], decoder: Decoder) -> Any:
+        if self.step.spec["kind"] != "map":
+            return decoder(self._fetch(part, names))
+        key = self.job.run_id, self.job.step_id, decoder
+        return self._bench.shared(key, lambda: self._fetch(part, names), decoder)
+
+    def _fetch(self, part: str, names: list[str]) -> str:
+        if not self._may_block:
+            raise _FetchWouldBlock
+        job = self.job
+        encoded = self._bench.fetch(job.run_id, job.step_id, job.task_index, part, names)
+        if encoded is None:
+            raise PayloadUnavailable
+        if part == "input":  # For `ctx.flow_input`, which cannot be awaited.
+            self._fetched_input = encoded
+        return encoded
+
+    def _arguments(self) -> Arguments:
+        arguments = self.step.binding.arguments(self)
+        self._is_bound = True
+        return arguments
+
+    def _arguments_at_hand(self) -> Arguments | None:
+        """The arguments, unless one of them has to be fetched."""
+        self._may_block = False
+        try:
+            return self._arguments()
+        except _FetchWouldBlock:
+            return None
+        finally:
+            self._may_block = True
+
+    async def _arguments_from_thread(self) -> Arguments:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._bench.fetcher, copy_context().run, self._arguments)
+
+    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._bench.wait_for(coroutine)
+
+    def _hooks(self) -> AbstractContextManager[object]:
+        if not self._bench.client.app.task_hooks:
+            return nullcontext()
+        with ExitStack() as stack:
+            for hook in self._bench.client.app.task_hooks:
+                stack.enter_context(hook(self.context))
+            return stack.pop_all()
+
+    def _is_worth_retrying(self, error: BaseException) -> bool:
+        if isinstance(error, Fail) or (isinstance(error, PayloadError) and not self._is_bound):
+            return False
+        try:
+            return self.step.retry_on is None or bool(self.step.retry_on(error))
+        except Exception as mistake:
+            error.add_note(f"The step's retry_on function failed too: {mistake!r}")
+            return True
+
+    def _result(self, outcome: str, error: BaseException) -> Result:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_DIRECTORY):
+            frames = frames.tb_next
+        longest = self._bench.settings.max_error_length
+        trace = "".join(traceback.format_exception(type(error), error, frames))
+        return Result(
+            self.job.token,
+            outcome,
+            error=storable_text(_describe(error), longest),
+            traceback=storable_text(trace, longest),
+            seconds=time.perf_counter() - self._began_at,
+        )
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except BaseException:
+        text = ""
+    if isinstance(error, Fail) and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _run_error(details: dict[str, Any]) -> RunError:
+    return RunError(
+        cancelled=details["status"] == "cancelled",
+        step=details["failed_step"],
+        message=details["error"] or "the run was cancelled",
+        traceback=details["traceback"],
+    )

@@ -1,0 +1,1 @@
+"""The periodic jobs that every worker does besides running tasks."""

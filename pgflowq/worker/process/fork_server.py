@@ -1,0 +1,145 @@
+"""The process that children are forked from.
+
+It is forked off before the supervisor has a thread or a connection, so no child inherits either.
+On Linux it also adopts the processes that handlers leave behind, reaps them, and kills them last.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import gc
+import json
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NoReturn
+
+from pgflowq.client.client import Client
+from pgflowq.definitions.context import WorkerSettings
+from pgflowq.worker import logs
+from pgflowq.worker.process.child import SHUTDOWN_SIGNALS, Descriptors, run_child
+from pgflowq.worker.process.inherited_pools import empty_pools
+from pgflowq.worker.process.process_table import ProcessTable
+from pgflowq.worker.process.protocol import frame
+
+# Not an argument, which anyone could read: the orders may hold the database's password.
+ORDERS_VARIABLE = "_PGFLOWQ_CHILD_ORDERS"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class ForkServer:
+    """Forks a child for each request, in order. It answers on `news` as they start and exit."""
+
+    def __init__(self, client: Client, worker: WorkerSettings, app_reference: str | None) -> None:
+        self._client = client
+        self._worker = worker
+        self._app_reference = app_reference
+        self._requests, requests = socket.socketpair()
+        self.news, news = socket.socketpair()
+        empty_pools()
+        sys.stdout.flush()
+        gc.freeze()  # A collection would copy the pages of all that is imported into each child.
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                self._requests.close()
+                self.news.close()
+                self._serve(requests, news)
+            finally:
+                os._exit(0)
+        requests.close()
+        news.close()
+
+    def request(self, descriptors: Descriptors) -> None:
+        socket.send_fds(self._requests, [b"."], descriptors)
+
+    def close(self) -> None:
+        """End the process, which first kills and reaps every process that is left."""
+        self._requests.close()
+        os.waitpid(self._pid, 0)
+
+    def _serve(self, requests: socket.socket, news: socket.socket) -> None:
+        exits, exits_push = socket.socketpair()
+        exits_push.setblocking(False)
+        signal.set_wakeup_fd(exits_push.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *SHUTDOWN_SIGNALS):
+            signal.signal(number, lambda *_: None)
+        _adopt_orphans()
+        children: set[int] = set()
+        with suppress(ConnectionError):
+            while True:
+                if exits in select.select([requests, exits], [], [])[0]:
+                    exits.recv(4096)
+                    for pid, exit_code in reap():
+                        if pid in children:
+                            children.remove(pid)
+                            kill_group(pid)
+                            news.sendall(frame((pid, exit_code)))
+                    continue
+                _, descriptors, _, _ = socket.recv_fds(requests, 1, len(Descriptors._fields))
+                if not descriptors:
+                    break
+                if (pid := os.fork()) == 0:
+                    signal.set_wakeup_fd(-1)
+                    for own in (requests, news, exits, exits_push):
+                        own.close()
+                    self._become_child(Descriptors(*descriptors))
+                children.add(pid)
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                news.sendall(frame((pid, None)))
+        for pid in children:
+            os.kill(pid, signal.SIGKILL)
+            kill_group(pid)
+            os.waitpid(pid, 0)
+        _kill_orphans()
+
+    def _become_child(self, descriptors: Descriptors) -> NoReturn:
+        os.setsid()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if self._worker.start_method == "fork":
+            run_child(self._client, self._worker, descriptors)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, True)
+        url = self._client.database.url
+        orders = [
+            self._app_reference,
+            None if callable(url) else url,
+            dataclasses.asdict(self._worker),
+            logs.options(),
+            descriptors,
+        ]
+        os.environ[ORDERS_VARIABLE] = json.dumps(orders)
+        os.execv(sys.executable, [sys.executable, "-m", "pgflowq.worker.process.spawned"])
+
+
+def kill_group(pid: int) -> None:
+    """Kill a child, and whatever its handlers have started in its process group."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and the exit code of each child of this process that has ended."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def _adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent ends, in place of PID 1."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _kill_orphans() -> None:
+    """Kill a generation at a time: each one's death hands its children to this process."""
+    while killed := [p.pid for p in ProcessTable().children(os.getpid()) if p.kill()]:
+        for pid in killed:
+            os.waitpid(pid, 0)

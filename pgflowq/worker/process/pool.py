@@ -1,0 +1,99 @@
+"""Keeps a worker's children alive: starts them, notices their deaths and replaces them."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from pgflowq.errors import ConfigurationError
+from pgflowq.worker.process.child_handle import ChildProcess
+from pgflowq.worker.process.fork_server import ForkServer
+from pgflowq.worker.process.protocol import Channel
+
+_START_TRIES = 3
+_RESTART_SECONDS = 0.5
+
+
+class ProcessPool:
+    def __init__(
+        self,
+        forker: ForkServer,
+        size: int,
+        make_child: Callable[[], ChildProcess],
+        on_death: Callable[[ChildProcess, str], None],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self.children: list[ChildProcess] = []
+        self._size = size
+        self._make_child = make_child
+        self._on_death = on_death
+        self._on_failure = on_failure
+        self._unborn: deque[ChildProcess] = deque()
+        self._failed_starts = 0
+        self._all_gone = asyncio.Event()
+        self._news = Channel(forker.news, self._hear, self._lose_forker)
+        for _ in range(size):
+            self._add()
+
+    async def close(self) -> None:
+        """Let the children exit, for as long as idle ones take."""
+        self._size = 0
+        for child in self.children:
+            if child.is_ready:
+                child.dismiss()
+            else:
+                child.kill()
+        if self.children:
+            await asyncio.wait([asyncio.create_task(self._all_gone.wait())], timeout=2)
+        self._news.close()
+        for child in self.children:
+            child.close()
+
+    def _add(self) -> None:
+        if len(self.children) < self._size:
+            child = self._make_child()
+            self.children.append(child)
+            self._unborn.append(child)
+
+    def _hear(self, news: list[Any]) -> None:
+        for pid, exit_code in news:
+            if exit_code is None:
+                self._unborn.popleft().pid = pid
+            elif child := next((c for c in self.children if c.pid == pid), None):
+                self._bury(child, _cause_of_death(exit_code))
+
+    def _bury(self, child: ChildProcess, cause: str) -> None:
+        child.is_retiring = True
+        child.read_last_words()
+        self.children.remove(child)
+        self._on_death(child, cause)
+        child.close()
+        if not self._size:
+            if not self.children:
+                self._all_gone.set()
+        elif child.is_ready:
+            self._failed_starts = 0
+            self._add()
+        else:
+            self._failed_starts += 1
+            if self._failed_starts < _START_TRIES * self._size:
+                asyncio.get_running_loop().call_later(_RESTART_SECONDS, self._add)
+            else:
+                self._on_failure(ConfigurationError(f"Children cannot start: the last {cause}."))
+
+    def _lose_forker(self) -> None:
+        self._size = 0
+        for child in list(self.children):
+            child.kill()
+            self._bury(child, "was orphaned")
+        self._on_failure(ConfigurationError("The process that forks the children was killed."))
+
+
+def _cause_of_death(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    name = signal.Signals(-exit_code).name if -exit_code in set(signal.Signals) else -exit_code
+    return f"was killed by signal {name}"

@@ -1,0 +1,208 @@
+"""Releases, cut from a real git repository and served by real workers."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pgflowq.releases import releases
+from pgflowq.schedules import saved
+from tests.support.waiting import eventually
+
+CODE = """
+from pgflowq import App
+
+app = App()
+greet = app.flow("greet")
+
+for name in {steps!r}:
+    greet.step(name=name)(lambda: {word!r})
+
+app.workflow("current", greet, every="1h")
+app.workflow("pinned", greet, every="1h", release="latest")
+"""
+
+
+class Repository:
+    """A project in a folder of a repository, with its package under src/."""
+
+    def __init__(self, root, url):
+        self.root = root
+        self.path = root / "service"
+        self.source = self.path / "src" / "greeter.py"
+        self.source.parent.mkdir(parents=True)
+        self.variables = {
+            "PGFLOWQ_DATABASE_URL": url,
+            "PYTHONPATH": str(self.source.parent),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "GIT_CONFIG_GLOBAL": os.devnull,
+        }
+        self.git("init", "--initial-branch=trunk")
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        command = ["git", "-C", self.root, *identity, *arguments]
+        return subprocess.check_output(command, text=True, env=os.environ | self.variables).strip()
+
+    def commit(self, word, steps=("say",)):
+        self.source.write_text(CODE.format(word=word, steps=steps))
+        (self.path / "pyproject.toml").write_text('[tool.pgflowq]\napp = "greeter:app"\n')
+        self.git("add", ".")
+        self.git("commit", "--message", word)
+        return self.git("rev-parse", "HEAD")
+
+    def cut(self, **variables):
+        ended = subprocess.run(
+            [sys.executable, "-m", "pgflowq", "release", "cut", "--json"],
+            cwd=self.path,
+            env=os.environ | self.variables | variables,
+            capture_output=True,
+            text=True,
+        )
+        return ended.stderr if ended.returncode else json.loads(ended.stdout)
+
+
+@pytest.fixture
+def repository(tmp_path, url):
+    return Repository(tmp_path.resolve() / "repository", url)
+
+
+@pytest.fixture
+def serve(repository, start_worker):
+    return lambda *options, **variables: start_worker(
+        "greeter:app", "-c", 1, *options, cwd=repository.path, env=repository.variables | variables
+    )
+
+
+@pytest.mark.slow
+def test_a_pinned_workflow_keeps_its_behaviour_until_the_next_release(
+    repository, serve, app, database, rewind, cli, url, sql
+):
+    def run_now(name):
+        return app.get_run(saved.run_now(database, name))
+
+    def fire():
+        known = len(app.list_runs())
+        rewind("1 hour 1 second")
+        eventually(lambda: len(app.list_runs()) == known + 2)
+        return [app.list_runs(workflow=name)[0] for name in ("current", "pinned")]
+
+    first_commit = repository.commit("old")
+    assert repository.cut()["is_new"]
+    # Only the handler's body changes, so both commits have the same version of the graph.
+    repository.commit("new")
+    current_worker = serve().ready()
+    current, pinned = fire()
+    assert current.get(timeout=60) == run_now("current").get(timeout=60) == {"say": "new"}
+
+    assert pinned.tasks("say")[0].status == "queued"
+    assert first_commit[:12] in saved.get_workflow(database, "pinned").warning
+    assert "pgflowq worker --release 1" in cli("show", pinned.id, "--database-url", url).stdout
+    current_worker.wait_for_log("pinned to release 1, and no live worker")
+    old_worker = serve("--release", 1, "--start-method", "spawn")
+    assert pinned.get(timeout=60) == {"say": "old"}
+    assert repository.git("status", "--porcelain") == ""
+
+    current_worker.process.terminate()
+    current_worker.wait()
+    repository.commit("newest", steps=("say", "repeat"))
+    left_alone = run_now("current")
+    assert run_now("pinned").get(timeout=60) == {"say": "old"}
+    assert left_alone.tasks("say")[0].status == "queued"
+    serve().ready()
+    assert left_alone.get(timeout=60) == {"say": "newest"}
+    assert run_now("pinned").get(timeout=60) == {"say": "old"}
+
+    # An ordinary worker that runs the release's commit serves it too.
+    assert repository.cut()["id"] == 2
+    saved.create(database, "first", "greet", {"release": 1})
+    fired = fire()
+    assert [run.get(timeout=60) for run in fired] == [{"say": "newest", "repeat": "newest"}] * 2
+    by_id = run_now("first")
+    assert by_id.get(timeout=60) == {"say": "old"}
+    links = dict(sql("select run_id::text, release_id from pgflowq.runs"))
+    assert [links[run.id] for run in (current, pinned, *fired, by_id)] == [None, 1, 2, 2, 1]
+    assert old_worker.process.poll() is None
+
+
+@pytest.mark.slow
+def test_cutting_is_repeatable_and_leaves_a_trail(repository, cli, url, database):
+    commit = repository.commit("old", steps=("say", "repeat"))
+    cut = repository.cut()
+    assert (cut["git_commit"], cut["git_branch"], cut["step_count"]) == (commit, "trunk", 2)
+    assert repository.cut() == cut | {"is_new": False}
+    repository.source.write_text(repository.source.read_text() + "# Not committed.\n")
+    assert "src/greeter.py. Commit or stash" in repository.cut()
+    assert len(releases.list_releases(database)) == 1
+
+    assert commit[:12] in cli("release", "list", "--database-url", url).stdout
+    assert "repeat" in cli("release", "show", 1, "--database-url", url).stdout
+    (graph,) = json.loads(cli("release", "show", "--json", "--database-url", url).stdout)["graphs"]
+    assert [step["name"] for step in graph["steps"]] == ["say", "repeat"]
+    assert "no release 9" in cli("release", "show", 9, "--database-url", url, exits=2).stderr
+
+
+@pytest.mark.slow
+def test_without_git_the_commit_comes_from_a_variable(repository, serve, app, database, tmp_path):
+    repository.commit("old")
+    shutil.rmtree(repository.root / ".git")
+    repository.variables["GIT_CEILING_DIRECTORIES"] = str(tmp_path)
+    assert "set PGFLOWQ_GIT_COMMIT" in repository.cut()
+    assert repository.cut(PGFLOWQ_GIT_COMMIT="ABC123\n")["git_commit"] == "abc123"
+    lost = serve("--release", 1)
+    assert lost.wait() != 0 and "Release 1 needs commit abc123" in lost.log
+
+    serve("--release", "latest", PGFLOWQ_GIT_COMMIT="abc123").ready()
+    assert [each.name for each in saved.list_workflows(database)] == ["pinned"]
+    assert app.get_run(saved.run_now(database, "pinned")).get(timeout=60) == {"say": "old"}
+
+
+@pytest.mark.slow
+def test_a_release_is_never_served_from_other_code(repository, serve, tmp_path):
+    commit = repository.commit("old")
+    repository.cut()
+    installed = shutil.copytree(repository.source.parent, tmp_path / "site-packages")
+    worker = serve("--release", 1, PYTHONPATH=str(installed))
+    assert worker.wait() == 2 and "which is not the release's code" in worker.log
+
+    Path(repository.root, ".git/pgflowq", commit, "service/src/greeter.py").write_text("")
+    worker = serve("--release", 1)
+    assert worker.wait() == 2 and "no longer what was committed" in worker.log
+
+
+def test_latest_keeps_to_the_app_and_the_environment(sample, app, database):
+    app.task(name="unrelated")(lambda: None)
+    cuts = [
+        releases.cut(sample("production")._client, "aaaa", None),
+        releases.cut(sample("staging")._client, "aaaa", None),
+        releases.cut(sample("staging")._client, "bbbb", None),
+        releases.cut(app._client, "bbbb", None),
+        releases.cut(sample()._client, "0000", None),
+    ]
+    assert all(is_new for _, is_new in cuts)
+    assert releases.find_release(database, "latest", "unrelated").id == 4
+    assert releases.find_release(database, "latest", "etl", "production").id == 5
+    releases.cut(sample("staging")._client, "cccc", None)
+    assert releases.find_release(database, "latest", "etl", "production").id == 5
+    assert releases.find_release(database, "latest", "etl", "staging").id == 6
+
+
+def test_a_run_on_demand_links_to_the_release_of_its_commit(app, database, sql, monkeypatch):
+    def link(run_id):
+        return sql("select release_id from pgflowq.runs where run_id = %s", run_id)[0][0]
+
+    flow = app.flow("greet")
+    flow.step(name="say")(lambda: "hello")
+    workflow = app.workflow("current", flow)
+    release, _ = releases.cut(app._client, "aaaa", None)
+
+    monkeypatch.setenv("PGFLOWQ_GIT_COMMIT", "bbbb")
+    assert link(workflow.run_now().id) is None
+    monkeypatch.setenv("PGFLOWQ_GIT_COMMIT", "aaaa")
+    assert link(workflow.run_now().id) == link(saved.run_now(database, "current")) == release.id
+    flow.step(name="unreleased")(lambda: None)
+    assert link(workflow.run_now().id) is None

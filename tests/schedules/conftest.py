@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from tests.cli.conftest import cli  # noqa: F401
+from tests.schedules import sample_app
+
+SAMPLE = "tests.schedules.sample_app:app"
+
+
+@pytest.fixture
+def sample(url):
+    """Makes the sample app in this process, with workflows given as their options by name."""
+    apps = []
+
+    def make(environment=None, **workflows):
+        apps.append(sample_app.make(workflows, environment, url))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        app.close()
+
+
+@pytest.fixture
+def serve(start_worker):
+    """Starts a worker of the sample app, with workflows given as their options by name."""
+    return lambda *options, **workflows: start_worker(
+        SAMPLE, "-c", 1, *options, env={"WORKFLOWS": json.dumps(workflows)}
+    )
+
+
+@pytest.fixture
+def burst(serve):
+    """Has a worker of the sample app do all that is due, and returns its log."""
+
+    def run(*options, **workflows):
+        worker = serve("--burst", *options, **workflows)
+        assert worker.wait() == 0, worker.log
+        return worker.log
+
+    return run
+
+
+@pytest.fixture
+def rewind(sql):
+    """Moves the schedules into the past, as downtime would, and returns the first slot due."""
+
+    def by(interval):
+        rows = sql(
+            "update pgflowq.workflows set next_fire_at = next_fire_at - %s::interval "
+            "returning workflow_name, next_fire_at",
+            interval,
+        )
+        sql("notify pgflowq_workflows")
+        return dict(rows)
+
+    return by

@@ -1,0 +1,82 @@
+"""Drives the SQL engine by hand, in place of a worker."""
+
+import json
+import uuid
+
+from pgflowq.definitions.options import DEFAULTS
+from pgflowq.worker.process.protocol import ClaimedTask
+
+WORKER_ID = str(uuid.uuid4())
+EVERY_STEP = """(
+    select jsonb_object_agg(id, 1) from pgflowq.steps_step_id_seq, generate_series(1, last_value) id
+)"""
+
+
+def spec(name, depends_on=(), kind="single", **options):
+    defaults = {key: value for key, value in DEFAULTS.items() if key != "retry_on"}
+    source = depends_on[0] if depends_on and (kind == "map" or "subflow" in options) else None
+    has_queue = kind != "wait" and "subflow" not in options
+    return {
+        **defaults,
+        "name": name,
+        "kind": kind,
+        "depends_on": list(depends_on),
+        "source": source,
+        "subflow": None,
+        "queue": "q" if has_queue else None,
+        "base_delay": 0,
+        "max_delay": 0,
+        **options,
+    }
+
+
+class Driver:
+    def __init__(self, sql):
+        self.sql = sql
+
+    def register(self, *graphs):
+        return self.sql("select pgflowq.register_flows(%s)", json.dumps(graphs))[0][0][-1]
+
+    def start(self, version, input=None, count=1, **shared):
+        runs = [{"run_id": str(uuid.uuid4()), "input": input} for _ in range(count)]
+        shared = json.dumps({"version_id": version, **shared})
+        self.sql("select pgflowq.start_runs(%s, %s)", json.dumps(runs), shared)
+        return runs[0]["run_id"]
+
+    def claim(self, count=1, queues=("q",), lease="1h"):
+        rows = self.sql(
+            f"select * from pgflowq.claim_tasks(%s, %s, {EVERY_STEP}, %s::integer[], %s)",
+            *(WORKER_ID, list(queues), [count], lease),
+        )
+        return _jobs(rows)
+
+    def settle_and_claim(self, report, count=1, queues=("q",)):
+        rows = self.sql(
+            f"select * from pgflowq.settle_and_claim(%s, %s, %s, {EVERY_STEP}, %s::int[], '1h')",
+            *(json.dumps([report]), WORKER_ID, list(queues), [count]),
+        )
+        return _jobs(rows)
+
+    def settle(self, *reports):
+        return self.sql("select * from pgflowq.settle_tasks(%s)", json.dumps(reports))
+
+    def leftovers(self):
+        """How many tasks are active, and how many messages are in any queue."""
+        return self.sql("""
+            select (select count(*) from pgflowq.step_tasks where status in ('queued', 'started')),
+                (select coalesce(sum(queue_length), 0) from pgmq.metrics_all())
+        """)[0]
+
+
+def _jobs(rows):
+    return [job for job in map(ClaimedTask._make, rows) if job.token is not None]
+
+
+def driver_on(connection):
+    return Driver(lambda statement, *params: connection.execute(statement, params).fetchall())
+
+
+def report(job, outcome="completed", output=None):
+    identity = {key: getattr(job, key) for key in ("run_id", "step_id", "task_index", "token")}
+    error = "planned" if outcome in ("failed", "fatal") else None
+    return identity | {"outcome": outcome, "output": output, "error": error}
