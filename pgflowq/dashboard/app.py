@@ -51,7 +51,7 @@ _PAGES: dict[str, Page] = {
     "/workflows": workflows.show,
     "/workflows/firings": workflows.show_one,
     "/releases": workflows.show_releases,
-    "/ping": lambda visit: Response(status_code=204),
+    "/ping": lambda ctx: Response(status_code=204),
     # Whoever is not signed in gets the form, here as on every page.
     "/sign-in": sessions.go_home,
     "/sign-out": sessions.go_home,
@@ -129,29 +129,29 @@ class _Dashboard:
 
     def route(self, path: str, page: Page, method: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            visit = RequestContext(request, self._client, self._access)
+            ctx = RequestContext(request, self._client, self._access)
             self._access.check_origin(request)
             if method == "POST":
-                visit.form = await _read_form(request)
+                ctx.form = await _read_form(request)
             is_open_to_all = method == "POST" and path in _SESSION_ACTIONS
             serve = page if is_open_to_all else partial(self._serve, page)
-            response = await run_in_threadpool(serve, visit)
+            response = await run_in_threadpool(serve, ctx)
             response.headers.update(_HEADERS)
             return response
 
         return Route(path, endpoint, methods=[method])
 
-    def _serve(self, page: Page, visit: RequestContext) -> Response:
-        is_action = visit.request.method == "POST"
-        if not sessions.is_signed_in(visit):
-            return sessions.ask_for_token(visit)
+    def _serve(self, page: Page, ctx: RequestContext) -> Response:
+        is_action = ctx.request.method == "POST"
+        if not sessions.is_signed_in(ctx):
+            return sessions.ask_for_token(ctx)
         if is_action and self._access.read_only:
             raise HTTPException(403, "This dashboard is read-only.")
-        visit.check_database()
+        ctx.check_database()
         if is_action:
-            return page(visit)
+            return page(ctx)
         # A page, unlike an action, may be tried again on a fresh connection.
-        return visit.database.retry(lambda: page(visit), RETRY_SECONDS)
+        return ctx.database.retry(lambda: page(ctx), RETRY_SECONDS)
 
     def explain(self, request: Request, error: Exception) -> Response:
         cause = None

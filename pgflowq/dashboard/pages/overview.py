@@ -31,10 +31,10 @@ class _Choice(BaseModel):
     span: Literal["5m", "1h", "24h", "7d"] = "1h"
 
 
-def show(visit: RequestContext) -> Response:
-    span = visit.fields(_Choice).span
+def show(ctx: RequestContext) -> Response:
+    span = ctx.fields(_Choice).span
     width, count = _SPANS[span]
-    with visit.snapshot() as read:
+    with ctx.snapshot() as read:
         (totals,) = read(SQL["totals"])
         end = totals.now - (totals.now - _EPOCH) % width + width
         bounds = [(end - width * n).astimezone(UTC) for n in range(count, -1, -1)]
@@ -52,8 +52,8 @@ def show(visit: RequestContext) -> Response:
             "failures": read(SQL["latest_failures"], since=bounds[0]),
             "oldest": read(SQL["oldest_unfinished"]),
         }
-    context["workflows"] = saved.list_workflows(visit.database)
-    return visit.render("overview.html", context | _charts(buckets) | queues.figures(visit))
+    context["workflows"] = saved.list_workflows(ctx.database)
+    return ctx.render("overview.html", context | _charts(buckets) | queues.figures(ctx))
 
 
 def _charts(buckets: list[Any]) -> dict[str, charts.Chart]:

@@ -42,17 +42,17 @@ def inline(read: Read, place: Place) -> Preview | None:
     return _preview(read, place, LARGEST_INLINE_BYTES)
 
 
-def preview(visit: RequestContext) -> Response:
-    with visit.snapshot() as read:
-        found = _preview(read, visit.fields(Place), None)
+def preview(ctx: RequestContext) -> Response:
+    with ctx.snapshot() as read:
+        found = _preview(read, ctx.fields(Place), None)
     if not found:
         raise _missing()
-    return visit.render("preview.html", {"preview": found})
+    return ctx.render("preview.html", {"preview": found})
 
 
-def download(visit: RequestContext) -> Response:
-    place = visit.fields(Place)
-    with visit.snapshot() as read:
+def download(ctx: RequestContext) -> Response:
+    place = ctx.fields(Place)
+    with ctx.snapshot() as read:
         rows = read(SQL["payload"], **place.model_dump(), largest=None, characters=2**31 - 1)
     if not rows:
         raise _missing()

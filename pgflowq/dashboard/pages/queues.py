@@ -35,34 +35,34 @@ class _Messages(_Queue):
     up_to: _SetAsideId | None = None
 
 
-def show(visit: RequestContext) -> Response:
-    return visit.render("queues.html", figures(visit))
+def show(ctx: RequestContext) -> Response:
+    return ctx.render("queues.html", figures(ctx))
 
 
-def figures(visit: RequestContext) -> dict[str, object]:
+def figures(ctx: RequestContext) -> dict[str, object]:
     """Every queue, what `doctor` finds in each, and the live workers."""
-    found = queues.list_queues(visit.database)
+    found = queues.list_queues(ctx.database)
     return {
         "queues": found,
-        "findings": findings_by_queue(visit.database, found),
-        "workers": workers.list_workers(visit.database),
+        "findings": findings_by_queue(ctx.database, found),
+        "workers": workers.list_workers(ctx.database),
     }
 
 
-def show_set_aside(visit: RequestContext) -> Response:
-    page = visit.fields(_SetAsidePage)
+def show_set_aside(ctx: RequestContext) -> Response:
+    page = ctx.fields(_SetAsidePage)
     messages = set_aside.list_set_aside(
-        visit.database,
+        ctx.database,
         page.queue,
         before=page.before,
         limit=_PAGE_SIZE + 1,
         body_length=_BODY_CHARACTERS,
     )
-    return visit.render(
+    return ctx.render(
         "set_aside.html",
         {
             "page": page,
-            "face": queues.face_of(visit.database, page.queue),
+            "face": queues.face_of(ctx.database, page.queue),
             "messages": messages[:_PAGE_SIZE],
             "has_older": len(messages) > _PAGE_SIZE,
             "longest_body": _BODY_CHARACTERS,
@@ -70,31 +70,31 @@ def show_set_aside(visit: RequestContext) -> Response:
     )
 
 
-def pause(visit: RequestContext) -> Response:
-    name = visit.fields(_Queue).queue
-    queues.pause_queue(visit.database, name)
-    is_celery = queues.face_of(visit.database, name) == "celery"
+def pause(ctx: RequestContext) -> Response:
+    name = ctx.fields(_Queue).queue
+    queues.pause_queue(ctx.database, name)
+    is_celery = queues.face_of(ctx.database, name) == "celery"
     done = "pause-celery-queue" if is_celery else "pause-queue"
-    return visit.redirect("/queues", done=done, target=name)
+    return ctx.redirect("/queues", done=done, target=name)
 
 
-def resume(visit: RequestContext) -> Response:
-    name = visit.fields(_Queue).queue
-    queues.resume_queue(visit.database, name)
-    return visit.redirect("/queues", done="resume-queue", target=name)
+def resume(ctx: RequestContext) -> Response:
+    name = ctx.fields(_Queue).queue
+    queues.resume_queue(ctx.database, name)
+    return ctx.redirect("/queues", done="resume-queue", target=name)
 
 
-def replay(visit: RequestContext) -> Response:
-    return _take(visit, set_aside.replay_set_aside, done="replay")
+def replay(ctx: RequestContext) -> Response:
+    return _take(ctx, set_aside.replay_set_aside, done="replay")
 
 
-def discard(visit: RequestContext) -> Response:
-    return _take(visit, set_aside.discard_set_aside, done="discard")
+def discard(ctx: RequestContext) -> Response:
+    return _take(ctx, set_aside.discard_set_aside, done="discard")
 
 
-def _take(visit: RequestContext, take: Callable[..., int], done: str) -> Response:
-    given = visit.fields(_Messages)
+def _take(ctx: RequestContext, take: Callable[..., int], done: str) -> Response:
+    given = ctx.fields(_Messages)
     ids = None if given.id is None else [given.id]
-    count = take(visit.database, given.queue, ids, up_to=given.up_to)
+    count = take(ctx.database, given.queue, ids, up_to=given.up_to)
     target = f"message {given.id}" if ids and count else counted(count, "message")
-    return visit.redirect("/queues/set-aside", queue=given.queue, done=done, target=target)
+    return ctx.redirect("/queues/set-aside", queue=given.queue, done=done, target=target)

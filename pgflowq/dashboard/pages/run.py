@@ -33,10 +33,10 @@ class _Signal(BaseModel):
     payload: str = ""
 
 
-def show(visit: RequestContext) -> Response:
-    run_id = _run(visit).id
-    focus = visit.fields(step.Focus)
-    with visit.snapshot() as read:
+def show(ctx: RequestContext) -> Response:
+    run_id = _run(ctx).id
+    focus = ctx.fields(step.Focus)
+    with ctx.snapshot() as read:
         if not (found := read(SQL["run"], run_id=run_id)):
             raise RunNotFound(f"Run {run_id} has just been pruned.")
         (run,) = found
@@ -48,7 +48,7 @@ def show(visit: RequestContext) -> Response:
         }
         context |= _timeline(read, run, steps) | _retry_choices(read, run)
         detail = step.detail(read, run, selected, focus)
-    return visit.render(
+    return ctx.render(
         "run.html",
         {
             "run": run,
@@ -63,26 +63,26 @@ def show(visit: RequestContext) -> Response:
     )
 
 
-def cancel(visit: RequestContext) -> Response:
-    run = _run(visit)
-    return visit.redirect(f"/runs/{run.id}", done="cancel" if run.cancel() else "cancel-late")
+def cancel(ctx: RequestContext) -> Response:
+    run = _run(ctx)
+    return ctx.redirect(f"/runs/{run.id}", done="cancel" if run.cancel() else "cancel-late")
 
 
-def retry(visit: RequestContext) -> Response:
-    run = _run(visit)
-    run.retry(**visit.fields(_Retry).model_dump())
-    return visit.redirect(f"/runs/{run.id}", done="retry")
+def retry(ctx: RequestContext) -> Response:
+    run = _run(ctx)
+    run.retry(**ctx.fields(_Retry).model_dump())
+    return ctx.redirect(f"/runs/{run.id}", done="retry")
 
 
-def signal(visit: RequestContext) -> Response:
-    run, given = _run(visit), visit.fields(_Signal)
+def signal(ctx: RequestContext) -> Response:
+    run, given = _run(ctx), ctx.fields(_Signal)
     payload = JsonText(given.payload.strip() or "null")
     done = "signal" if run.signal(given.step, payload) else "signal-late"
-    return visit.redirect(f"/runs/{run.id}", step=given.step, done=done)
+    return ctx.redirect(f"/runs/{run.id}", step=given.step, done=done)
 
 
-def _run(visit: RequestContext) -> Run[Any]:
-    return visit.client.get_run(visit.request.path_params["run_id"])
+def _run(ctx: RequestContext) -> Run[Any]:
+    return ctx.client.get_run(ctx.request.path_params["run_id"])
 
 
 def _timeline(read: Read, run: Any, steps: list[Any]) -> dict[str, Any]:

@@ -42,13 +42,13 @@ class _Filter(BaseModel):
     id: str | None = None
 
 
-def show(visit: RequestContext) -> Response:
-    chosen = visit.fields(_Filter)
-    ids = _ids_meant_by(visit, chosen.id) if chosen.id else None
+def show(ctx: RequestContext) -> Response:
+    chosen = ctx.fields(_Filter)
+    ids = _ids_meant_by(ctx, chosen.id) if chosen.id else None
     if ids and len(ids) == 1:
-        return visit.redirect(f"/runs/{ids[0]}")
+        return ctx.redirect(f"/runs/{ids[0]}")
     ends = [chosen.before, chosen.until and first_id_at(chosen.until)]
-    with visit.snapshot() as read:
+    with ctx.snapshot() as read:
         (names,) = read(SQL["names"])
         runs = read(
             SQL["page"],
@@ -58,7 +58,7 @@ def show(visit: RequestContext) -> Response:
             high=min(filter(None, ends), default=None),
             limit=_PAGE_SIZE + 1,
         )
-    return visit.render(
+    return ctx.render(
         "runs.html",
         {
             "runs": runs[:_PAGE_SIZE],
@@ -71,11 +71,11 @@ def show(visit: RequestContext) -> Response:
     )
 
 
-def _ids_meant_by(visit: RequestContext, typed: str) -> list[str]:
+def _ids_meant_by(ctx: RequestContext, typed: str) -> list[str]:
     """The run with this id, or the runs whose ids end so. Raises RunNotFound."""
     if not (short := _SHORT_ID.fullmatch(typed.strip().lower())):
-        return [visit.client.get_run(typed).id]
-    with visit.snapshot() as read:
+        return [ctx.client.get_run(typed).id]
+    with ctx.snapshot() as read:
         found = read(SQL["ids_ending_with"], ending=short[1], limit=_PAGE_SIZE)
     if not found:
         raise RunNotFound(f"No run has an id that ends in {short[1]}. It may have been pruned.")

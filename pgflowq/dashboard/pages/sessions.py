@@ -17,56 +17,56 @@ _NOT_RECORDED = (
 )
 
 
-def is_signed_in(visit: RequestContext) -> bool:
-    if not visit.access.needs_session(visit.request):
+def is_signed_in(ctx: RequestContext) -> bool:
+    if not ctx.access.needs_session(ctx.request):
         return True
-    session = visit.access.session_of(visit.request)
+    session = ctx.access.session_of(ctx.request)
     if session is None:
         return False
-    ((has_ended,),) = visit.database.fetch(SQL["has_ended"], [session.id], RETRY_SECONDS)
+    ((has_ended,),) = ctx.database.fetch(SQL["has_ended"], [session.id], RETRY_SECONDS)
     return not has_ended
 
 
-def go_home(visit: RequestContext) -> Response:
-    return visit.redirect("/")
+def go_home(ctx: RequestContext) -> Response:
+    return ctx.redirect("/")
 
 
-def ask_for_token(visit: RequestContext, problem: str | None = None) -> Response:
+def ask_for_token(ctx: RequestContext, problem: str | None = None) -> Response:
     """The form is shown at the address that was asked for, and leads back to it if it is a page."""
-    address = visit.request.url
+    address = ctx.request.url
     asked_for = f"{address.path}?{address.query}".rstrip("?")
-    destination = visit.form.get("next", "") if visit.request.method == "POST" else asked_for
+    destination = ctx.form.get("next", "") if ctx.request.method == "POST" else asked_for
     context = {"problem": problem, "next": destination}
-    response = visit.render("sign_in.html", context, 401)
+    response = ctx.render("sign_in.html", context, 401)
     response.headers["www-authenticate"] = "Bearer"
     return response
 
 
-def sign_in(visit: RequestContext) -> Response:
-    if not visit.access.is_token(visit.form.get("token", "")):
-        return ask_for_token(visit, "That is not the token.")
-    home, destination = visit.url("/"), visit.form.get("next", "")
+def sign_in(ctx: RequestContext) -> Response:
+    if not ctx.access.is_token(ctx.form.get("token", "")):
+        return ask_for_token(ctx, "That is not the token.")
+    home, destination = ctx.url("/"), ctx.form.get("next", "")
     is_our_page = destination.startswith(home) and destination[len(home) :][:1].isalpha()
     response = RedirectResponse(destination if is_our_page else home, 303)
     response.set_cookie(
         SESSION_COOKIE,
-        visit.access.new_session(),
+        ctx.access.new_session(),
         max_age=SESSION_SECONDS,
         path=home,
-        secure=visit.request.url.scheme == "https",
+        secure=ctx.request.url.scheme == "https",
         httponly=True,
         samesite="lax",
     )
     return response
 
 
-def sign_out(visit: RequestContext) -> Response:
-    response = go_home(visit)
-    if session := visit.access.session_of(visit.request):
+def sign_out(ctx: RequestContext) -> Response:
+    response = go_home(ctx)
+    if session := ctx.access.session_of(ctx.request):
         try:
-            visit.database.fetch(SQL["end"], session, RETRY_SECONDS)
+            ctx.database.fetch(SQL["end"], session, RETRY_SECONDS)
         except PgflowqError as error:
-            visit.access.end_session(session)
-            response = ask_for_token(visit, f"{_NOT_RECORDED} The cause: {error}")
-    response.delete_cookie(SESSION_COOKIE, path=visit.url("/"))
+            ctx.access.end_session(session)
+            response = ask_for_token(ctx, f"{_NOT_RECORDED} The cause: {error}")
+    response.delete_cookie(SESSION_COOKIE, path=ctx.url("/"))
     return response

@@ -10,8 +10,8 @@ from pgflowq.operations.workers import list_workers
 _MOST_ENDED = 20
 
 
-def show(visit: RequestContext) -> Response:
-    workers = list_workers(visit.database, include_ended=True)
+def show(ctx: RequestContext) -> Response:
+    workers = list_workers(ctx.database, include_ended=True)
     live = [worker for worker in workers if worker.is_live]
     ended = [worker for worker in workers if not worker.is_live]
-    return visit.render("workers.html", {"workers": live + ended[:_MOST_ENDED]})
+    return ctx.render("workers.html", {"workers": live + ended[:_MOST_ENDED]})

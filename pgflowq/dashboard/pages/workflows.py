@@ -14,35 +14,35 @@ class _Workflow(BaseModel):
     workflow: str
 
 
-def show(visit: RequestContext) -> Response:
-    return visit.render("workflows.html", {"workflows": saved.list_workflows(visit.database)})
+def show(ctx: RequestContext) -> Response:
+    return ctx.render("workflows.html", {"workflows": saved.list_workflows(ctx.database)})
 
 
-def show_one(visit: RequestContext) -> Response:
-    name = visit.fields(_Workflow).workflow
+def show_one(ctx: RequestContext) -> Response:
+    name = ctx.fields(_Workflow).workflow
     context = {
-        "workflow": saved.get_workflow(visit.database, name),
-        "firings": saved.firings(visit.database, name),
+        "workflow": saved.get_workflow(ctx.database, name),
+        "firings": saved.firings(ctx.database, name),
     }
-    return visit.render("workflow.html", context)
+    return ctx.render("workflow.html", context)
 
 
-def show_releases(visit: RequestContext) -> Response:
-    return visit.render("releases.html", {"releases": list_releases(visit.database)})
+def show_releases(ctx: RequestContext) -> Response:
+    return ctx.render("releases.html", {"releases": list_releases(ctx.database)})
 
 
-def run_now(visit: RequestContext) -> Response:
-    run_id = saved.run_now(visit.database, visit.fields(_Workflow).workflow)
-    return visit.redirect(f"/runs/{run_id}", done="run-now")
+def run_now(ctx: RequestContext) -> Response:
+    run_id = saved.run_now(ctx.database, ctx.fields(_Workflow).workflow)
+    return ctx.redirect(f"/runs/{run_id}", done="run-now")
 
 
-def pause(visit: RequestContext) -> Response:
-    name = visit.fields(_Workflow).workflow
-    saved.pause(visit.database, name)
-    return visit.redirect("/workflows", done="pause-workflow", target=name)
+def pause(ctx: RequestContext) -> Response:
+    name = ctx.fields(_Workflow).workflow
+    saved.pause(ctx.database, name)
+    return ctx.redirect("/workflows", done="pause-workflow", target=name)
 
 
-def resume(visit: RequestContext) -> Response:
-    name = visit.fields(_Workflow).workflow
-    saved.resume(visit.database, name)
-    return visit.redirect("/workflows", done="resume-workflow", target=name)
+def resume(ctx: RequestContext) -> Response:
+    name = ctx.fields(_Workflow).workflow
+    saved.resume(ctx.database, name)
+    return ctx.redirect("/workflows", done="resume-workflow", target=name)
