@@ -14,7 +14,26 @@ _DERIVED = ["flow_input", "idempotency_key", "logger"]
 
 
 def context(**overrides: Any) -> Context:
-    """The Context of a first attempt, with any of its attributes replaced. It needs no database."""
+    """Make a `Context`, so that a test can call a handler as a plain function.
+
+    It needs no database. By default it describes the first attempt at a step named "step" of a
+    flow named "flow", in a run with a random id and an input of None.
+
+    Args:
+        **overrides: Values for any of the attributes of `Context`, such as `attempt`,
+            `is_last_attempt`, `flow_input` or `idempotency_key`.
+
+    Returns:
+        The context to pass to the handler.
+
+    Raises:
+        DefinitionError: A keyword is not an attribute of `Context`.
+
+    Example:
+        ```python
+        assert transfer(context(attempt=3, is_last_attempt=True), payment) == "paid"
+        ```
+    """
     refuse_unknown(overrides, _FIELDS + _DERIVED, "context()")
     made = Context(
         run_id=str(uuid.uuid4()),

@@ -60,10 +60,41 @@ def run(
 @overload
 def run(flow: Run[R], *, mocks: Mocks = ...) -> Run[R]: ...
 def run(flow: Any, input: Any = None, *, mocks: Mapping[Any, Any] = {}, **options: Any) -> Run[Any]:
-    """Start a flow or a task, or take a Run that has been started, and return it finished.
+    """Run a flow or a task to its end in this process, without a worker.
 
-    Delays are skipped. If it fails, the exception of the handler that failed it is raised.
-    `mocks` gives steps a function, an exception or an output, and waits their signal.
+    The run goes through the real engine, so it needs a database, such as the one from the
+    `pgflowq_database` fixture. Its tasks run one at a time, so a breakpoint in a handler works.
+    Start delays, backoff, snoozes and rate limits are skipped, and handlers' timeouts are not
+    enforced. When nothing else can run, a wait gets its mock, or else it times out. Runs that the
+    handlers start stay enqueued.
+
+    Args:
+        flow: The flow or task to start, or a `Run` that the code under test has started.
+        input: The flow's input, or a dict of the task's arguments. Leave it out for a `Run`.
+        mocks: Replacements for steps. A key is a step's function, a step's name, or
+            `"flow.step"` for a step of a subflow. If the value is an exception or an exception
+            class, the step raises it on every attempt. If it is callable, it is called in place
+            of the handler. Any other value is the step's output, or the payload of a wait's signal.
+        **options: The options of `Flow.start`. Leave them out for a `Run`.
+
+    Returns:
+        The finished run. Its `get()` returns the result at once.
+
+    Raises:
+        Exception: Whatever the handler raised that failed the run, once the failure handlers have
+            run. If a failure handler fails too, its exception is raised.
+        RunFailed: The run failed without an exception in a handler, as when a wait times out.
+        RunStateError: The run cannot finish here. For example, a wait has neither a mock nor a
+            timeout, a queue is paused, or a worker has taken the run's tasks.
+        DefinitionError: A key of `mocks` is not a step of the flow, or a `Run` was given together
+            with an input or options.
+
+    Example:
+        ```python
+        def test_an_approved_claim_is_paid(pgflowq_database):
+            finished = run(expense, {"cents": 500}, mocks={"decision": {"approved": True}})
+            assert finished.get() == {"outcome": "paid"}
+        ```
     """
     if isinstance(flow, Run):
         if input is not None or options:

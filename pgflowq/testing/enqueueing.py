@@ -18,16 +18,58 @@ _SHOWN_INPUTS = 10
 
 
 def enqueued(flow: Startable, input: Any = ANY, *, connection: object = None) -> list[Run[Any]]:
-    """The unfinished runs of a flow or task whose input contains `input`, oldest first.
+    """Find the runs of a flow or task that have been started and have not finished.
 
-    With `connection`, or inside `pgflowq.transaction`, it also sees what is not yet committed.
+    Runs that are subflows of another run are left out.
+
+    Args:
+        flow: The flow or task whose runs to look for.
+        input: What a run's input must contain, in the sense of PostgreSQL's `@>` operator, so a
+            dict may leave out keys. A task's input is the dict of its arguments. By default, any
+            input matches.
+        connection: A connection or session with an open transaction, whose uncommitted runs are
+            then found too. Inside `pgflowq.transaction`, that transaction is the default.
+
+    Returns:
+        The matching runs, oldest first.
+
+    Raises:
+        DefinitionError: `flow` is not a flow or a task.
+
+    Example:
+        ```python
+        sign_up("ada@example.com")
+        assert len(enqueued(send_welcome)) == 1
+        ```
     """
     run_ids = [run_id for run_id, _ in _unfinished(flow, input, connection)]
     return handles_on(flow, run_ids)
 
 
 def assert_enqueued(flow: Startable, input: Any = ANY, *, connection: object = None) -> Run[Any]:
-    """Assert that `enqueued` finds a run, and return the newest."""
+    """Assert that a flow or task has an unfinished run, as `enqueued` would find it.
+
+    Args:
+        flow: The flow or task whose runs to look for.
+        input: What a run's input must contain, in the sense of PostgreSQL's `@>` operator, so a
+            dict may leave out keys. A task's input is the dict of its arguments. By default, any
+            input matches.
+        connection: A connection or session with an open transaction, whose uncommitted runs are
+            then found too. Inside `pgflowq.transaction`, that transaction is the default.
+
+    Returns:
+        The newest matching run. Pass it to `run` to finish it.
+
+    Raises:
+        AssertionError: No run matches. The message shows the inputs of the newest unfinished runs.
+        DefinitionError: `flow` is not a flow or a task.
+
+    Example:
+        ```python
+        sign_up("ada@example.com")
+        assert_enqueued(send_welcome, {"to": "ada@example.com"})
+        ```
+    """
     __tracebackhide__ = True
     if runs := enqueued(flow, input, connection=connection):
         return runs[-1]
