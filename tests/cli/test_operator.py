@@ -141,7 +141,7 @@ def test_settings_are_shown_as_they_can_be_written(cli, app):
 
 
 def test_the_manual_gives_every_setting_as_the_database_has_it(cli, app):
-    page = (ROOT / "docs/settings.md").read_text()
+    page = (ROOT / "docs/reference/settings.md").read_text()
     for row in cli("settings").stdout.splitlines()[1:]:
         name, _, default, meaning = row.strip().split(maxsplit=3)
         assert f"| `{name}` | {default} | {meaning} |" in page

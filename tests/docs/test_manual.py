@@ -51,9 +51,10 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    readme, *pages = PAGES
-    assert set(map(name_of, pages)) - set(links(readme)) == set()
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/index.md"
+    listed = {index.parent / link for link in links(index)}
+    assert set(PAGES) - listed == {ROOT / "README.md", index}
 
 
 @every_page
@@ -77,7 +78,7 @@ def test_the_commands_that_are_shown_exist(page):
 
 def test_every_command_and_option_is_in_the_reference():
     """An option stands in a section that names its command, or at the top if it is shared."""
-    shared, *sections = prose(ROOT / "docs/cli.md").split("\n## ")
+    shared, *sections = prose(ROOT / "docs/reference/cli.md").split("\n## ")
     missing = []
     for path, command in commands():
         name = " ".join(path)
@@ -93,5 +94,5 @@ def test_every_public_name_and_option_is_in_the_references():
 
     classes = [pgflowq.App, pgflowq.Flow, pgflowq.Task, pgflowq.Run, pgflowq.Workflow]
     members = {name for each in classes for name in vars(each) if not name.startswith("_")}
-    assert {*pgflowq.__all__, *members, *StartOptions.__annotations__} - words("api.md") == set()
-    assert set(MapOptions.__annotations__) - words("flows.md") == set()
+    assert {*pgflowq.__all__, *members, *StartOptions.__annotations__} - words("reference/python.md") == set()
+    assert set(MapOptions.__annotations__) - words("reference/step-options.md") == set()

@@ -1,4 +1,4 @@
-"""docs/sql.md is a contract: its statements run, and what it lists exists."""
+"""docs/reference/sql.md is a contract: its statements run, and what it lists exists."""
 
 import re
 
@@ -10,7 +10,7 @@ from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from tests.docs.pages import ROOT, blocks
 from tests.support.apps import register
 
-PAGE = ROOT / "docs" / "sql.md"
+PAGE = ROOT / "docs/reference/sql.md"
 
 
 def test_its_statements_run(url, sql):
