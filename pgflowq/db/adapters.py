@@ -1,4 +1,4 @@
-"""The kinds of connection that can carry work in their caller's transaction.
+"""One interface to the kinds of connection that `pgflowq.transaction` accepts.
 
 Django, SQLAlchemy and psycopg2 are never imported here: whoever has one of their connections
 has imported them already.
@@ -26,18 +26,19 @@ from pgflowq.errors import TransactionError
 class ConnectionAdapter(ABC):
     """Runs statements with `%s` placeholders on a connection of one kind."""
 
-    way_to_begin: str
+    how_to_begin: str
+    """How a user opens a transaction on this kind of connection, for an error message."""
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
 
     @abstractmethod
     def commits_at_once(self) -> bool:
-        """Whether a statement would be a transaction of its own. One that opens one would not."""
+        """Whether the connection is in autocommit mode and has no open transaction."""
 
     @abstractmethod
     def destination(self) -> Hashable:
-        """Equal for connections that lead to the same database, and known without asking it."""
+        """A key that connections share only if they lead to one database. It takes no query."""
 
     @abstractmethod
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows: ...
@@ -45,15 +46,16 @@ class ConnectionAdapter(ABC):
     async def afetch(self, statement: str, params: Sequence[Any]) -> Rows:
         return await asyncio.to_thread(self.fetch, statement, params)
 
-    def carrier(self) -> ConnectionAdapter:
+    def resolve(self) -> ConnectionAdapter:
+        """The adapter for a sync statement. Only a SQLAlchemy session has to look for it."""
         return self
 
-    async def acarrier(self) -> ConnectionAdapter:
+    async def aresolve(self) -> ConnectionAdapter:
         return self
 
 
 class _Psycopg(ConnectionAdapter):
-    way_to_begin = "`with connection.transaction():`"
+    how_to_begin = "`with connection.transaction():`"
 
     def commits_at_once(self) -> bool:
         is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
@@ -69,9 +71,9 @@ class _Psycopg(ConnectionAdapter):
 
 
 class _AsyncPsycopg(_Psycopg):
-    way_to_begin = "`async with connection.transaction():`"
+    how_to_begin = "`async with connection.transaction():`"
 
-    def carrier(self) -> ConnectionAdapter:
+    def resolve(self) -> ConnectionAdapter:
         raise _must_be_awaited(self.connection)
 
     async def afetch(self, statement: str, params: Sequence[Any]) -> Rows:
@@ -82,7 +84,7 @@ class _AsyncPsycopg(_Psycopg):
 
 class _Psycopg2(_Psycopg):
     # In autocommit, `with connection:` does not show until its first statement has run.
-    way_to_begin = "a connection whose `autocommit` is False"
+    how_to_begin = "a connection whose `autocommit` is False"
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
         tuples = sys.modules["psycopg2.extensions"].cursor
@@ -94,7 +96,7 @@ class _Psycopg2(_Psycopg):
 class _Django(ConnectionAdapter):
     """Goes through Django's cursor, which refuses another thread and a broken atomic block."""
 
-    way_to_begin = "`with django.db.transaction.atomic():`"
+    how_to_begin = "`with django.db.transaction.atomic():`"
 
     def commits_at_once(self) -> bool:
         _require_postgresql(self.connection.vendor)
@@ -109,14 +111,14 @@ class _Django(ConnectionAdapter):
             return list(cursor.fetchall())
 
     async def afetch(self, statement: str, params: Sequence[Any]) -> Rows:
-        """An atomic block is sync, and async code inside it must go back to its thread."""
+        """Run on the thread of the atomic block, which is always sync code."""
         fetch = sys.modules["asgiref.sync"].sync_to_async(self.fetch)
         rows: Rows = await fetch(statement, params)
         return rows
 
 
 class _SqlAlchemy(ConnectionAdapter):
-    way_to_begin = 'a connection or session whose isolation_level is not "AUTOCOMMIT"'
+    how_to_begin = 'a connection or session whose isolation_level is not "AUTOCOMMIT"'
 
     def commits_at_once(self) -> bool:
         _require_postgresql(self.connection.dialect.name)
@@ -136,42 +138,41 @@ class _SqlAlchemy(ConnectionAdapter):
 class _AsyncSqlAlchemy(_SqlAlchemy):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection.sync_connection)
-        self._facade = connection
+        self._async_connection = connection
 
-    def carrier(self) -> ConnectionAdapter:
-        raise _must_be_awaited(self._facade)
+    def resolve(self) -> ConnectionAdapter:
+        raise _must_be_awaited(self._async_connection)
 
     async def afetch(self, statement: str, params: Sequence[Any]) -> Rows:
-        rows: Rows = await self._facade.run_sync(lambda _: self.fetch(statement, params))
+        rows: Rows = await self._async_connection.run_sync(lambda _: self.fetch(statement, params))
         return rows
 
 
 class _Session:
-    """Has another connection in each transaction, and begins one when it is asked for that."""
+    """A SQLAlchemy session, which has a different connection in each of its transactions."""
 
     def __init__(self, session: Any) -> None:
         self.session = session
 
-    def carrier(self) -> ConnectionAdapter:
+    def resolve(self) -> ConnectionAdapter:
         return _SqlAlchemy(self.session.connection(_bind_arguments(self.session)))
 
-    async def acarrier(self) -> ConnectionAdapter:
-        return await asyncio.to_thread(self.carrier)
+    async def aresolve(self) -> ConnectionAdapter:
+        return await asyncio.to_thread(self.resolve)
 
 
 class _AsyncSession(_Session):
-    def carrier(self) -> ConnectionAdapter:
+    def resolve(self) -> ConnectionAdapter:
         raise _must_be_awaited(self.session)
 
-    async def acarrier(self) -> ConnectionAdapter:
+    async def aresolve(self) -> ConnectionAdapter:
         bind_arguments = _bind_arguments(self.session.sync_session)
         return _AsyncSqlAlchemy(await self.session.connection(bind_arguments))
 
 
-Source = ConnectionAdapter | _Session
-
-# A proxy or a scoped session stands for another one in each thread or task. We keep the caller's.
-_SOURCES: Sequence[tuple[str, str, Callable[[Any], Source]]] = [
+# A proxy or a scoped session stands for a different object in each thread or task, so it is
+# resolved at once, to that of the caller.
+_ADAPTERS: Sequence[tuple[str, str, Callable[[Any], ConnectionAdapter | _Session]]] = [
     ("psycopg", "Connection", _Psycopg),
     ("psycopg", "AsyncConnection", _AsyncPsycopg),
     ("psycopg2.extensions", "connection", _Psycopg2),
@@ -190,11 +191,11 @@ _SOURCES: Sequence[tuple[str, str, Callable[[Any], Source]]] = [
 ]
 
 
-def source_of(connection: object) -> Source:
-    """Where the carrier comes from for what a caller has passed as its connection."""
-    for module, name, source in _SOURCES:
+def adapt(connection: object) -> ConnectionAdapter | _Session:
+    """Wrap what a caller has passed as its connection."""
+    for module, name, wrap in _ADAPTERS:
         if isinstance(connection, getattr(sys.modules.get(module), name, ())):
-            return source(connection)
+            return wrap(connection)
     raise TransactionError(
         f"This {type(connection).__name__} cannot carry work. Pass the connection that has the "
         "transaction: psycopg's, django.db.connection, or a SQLAlchemy Connection or Session."
@@ -203,7 +204,7 @@ def source_of(connection: object) -> Source:
 
 @contextmanager
 def _cancelled_if_interrupted(connection: object) -> Iterator[None]:
-    """End a statement in the middle of which a signal handler has raised, as for a time limit.
+    """Cancel the running statement if a signal handler raises, as it does for a time limit.
 
     psycopg would leave it running, and the failure of the caller's rollback would hide the cause.
     """
@@ -219,7 +220,7 @@ def _cancelled_if_interrupted(connection: object) -> Iterator[None]:
 
 
 def _bind_arguments(session: Any) -> dict[str, Any]:
-    """Which of its engines a session is to use. One with only `binds=` cannot say by itself."""
+    """Choose the engine for a session that has only `binds=`, and so no default engine."""
     try:
         session.get_bind()
     except sys.modules["sqlalchemy.exc"].UnboundExecutionError:

@@ -1,7 +1,7 @@
 """Creates and upgrades the schema, in one transaction and one process at a time.
 
 Tables change by numbered migrations. Functions hold no data, so each upgrade replaces them all
-from their files; changing one takes a new migration all the same, even an empty one.
+from their files; a change to one still needs a new migration, even an empty one.
 """
 
 from __future__ import annotations
@@ -23,8 +23,9 @@ SCHEMA_DIRECTORY = Path(__file__).parents[1] / "schema"
 logger = logging.getLogger("pgflowq.migrator")
 
 _OLDEST_POSTGRESQL = 140000
-_LOCK_PATIENCE_SECONDS = 60.0
-# Under load most tries give way, so they come often, with room for others in between.
+_LOCK_RETRY_SECONDS = 60.0
+# Under load most tries run into their lock timeout. So they come often, with a pause in which
+# the statements that queued behind them can run.
 _PAUSE_SECONDS = 0.4
 
 
@@ -65,7 +66,7 @@ def migrate(connection: Connection) -> list[str]:
     if connection.info.server_version < _OLDEST_POSTGRESQL:
         found = connection.info.parameter_status("server_version")
         raise SchemaError(f"pgflowq needs PostgreSQL 14 or newer, and this server is {found}.")
-    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    deadline = time.monotonic() + _LOCK_RETRY_SECONDS
     tries = itertools.count()
     while True:
         try:
@@ -95,12 +96,12 @@ def migrate(connection: Connection) -> list[str]:
 
 def script(after: int = 0) -> str:
     """The SQL that takes a database from version `after` to this code's, in one transaction."""
-    return f"begin;\n\n{SQL['take_turn']}\n\n{_changes(after)}\ncommit;\n"
+    return f"begin;\n\n{SQL['lock_and_configure']}\n\n{_changes(after)}\ncommit;\n"
 
 
 def _migrate_once(connection: Connection) -> list[str]:
     with connection.transaction():
-        connection.execute(SQL["take_turn"])
+        connection.execute(SQL["lock_and_configure"])
         version = database_version(connection)
         applied = [path.stem for number, path in _migrations().items() if number > version]
         if applied:
@@ -109,6 +110,7 @@ def _migrate_once(connection: Connection) -> list[str]:
 
 
 def _changes(after: int) -> str:
+    """The SQL of every migration later than version `after`, and then of all functions."""
     if after == 0:
         install = SQL["install_pgmq"].format(packaged_pgmq=packaged_pgmq())
         parts = [install, SQL["check_pgmq_grants"], SQL["check_pgmq_version"]]

@@ -6,14 +6,16 @@ select exists (
 -- name: versions
 select max(version), max(oldest_client) from pgflowq.migrations;
 
--- name: take_turn
+-- name: lock_and_configure
+-- One process migrates at a time, and the others wait here for as long as it takes.
 set local lock_timeout = 0;
 select pg_advisory_xact_lock(hashtextextended('pgflowq.migrate', 0));
 set local client_min_messages = warning;
 set local search_path = pg_catalog, pg_temp;
 set local standard_conforming_strings = on;
--- Everything else queues behind DDL that waits for a lock, so it gives way and tries again. It
--- must do so before those who wait for it look for a deadlock, or one of them would be the victim.
+-- Every other statement queues behind DDL that waits for a lock, so the migration times out and
+-- tries again. The timeout is shorter than deadlock_timeout, or in a deadlock PostgreSQL could
+-- cancel one of the application's statements instead.
 select set_config('lock_timeout', greatest(least(setting::integer, 1000) / 4, 1)::text, true)
 from pg_settings where name = 'deadlock_timeout';
 -- Functions run as their owner. What an administrator's upgrade adds must have the same one.
@@ -23,6 +25,7 @@ where relname = 'migrations' and relnamespace = to_regnamespace('pgflowq')
     and pg_has_role(relowner, 'member');
 
 -- name: install_pgmq
+-- Keeps a PGMQ that is there. Otherwise it tries the extension, and then the plain SQL version.
 do $install_pgmq$
 begin
     if exists (select from pg_tables where schemaname = 'pgmq' and tablename = 'meta') then

@@ -9,59 +9,86 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from pgflowq.db.adapters import ConnectionAdapter, source_of
+from pgflowq.db.adapters import ConnectionAdapter, adapt
 from pgflowq.db.database import Database, Rows
 from pgflowq.db.failures import ERRORS_BY_SQLSTATE
-from pgflowq.db.statements import statements
 from pgflowq.errors import PgflowqError, TransactionError
-
-SQL = statements(__file__)
 
 _innermost: ContextVar[transaction | None] = ContextVar("pgflowq_transaction", default=None)
 
 _DRIVER_PACKAGES = {"psycopg", "psycopg2", "asyncpg", "pg8000", "sqlalchemy", "django"}
 
-# The destinations that have proved to be each database.
-_proven: weakref.WeakKeyDictionary[Database, set[Hashable]] = weakref.WeakKeyDictionary()
+# Tells one database from another. It reads no table, so it cannot abort the caller's transaction
+# in a database without pgflowq.
+_IDENTITY = """
+    select current_database() || ' ' || coalesce(to_regnamespace('pgflowq')::oid::text, '')
+        || ' ' || extract(epoch from pg_postmaster_start_time())::text
+"""
+
+# For each database, the destinations of the callers' connections that are known to lead to it.
+_verified: weakref.WeakKeyDictionary[Database, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
 class CallerTransaction:
     """The open transaction of a connection that the caller owns."""
 
     def __init__(self, connection: object) -> None:
-        self._source = source_of(connection)
+        self._source = adapt(connection)
         # Most async connections refuse a second statement while one is under way.
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         if isinstance(self._source, ConnectionAdapter):
             _require_open(self._source)
 
     def fetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
-        """Run a statement that is meant for `database`."""
+        """Run a statement on the caller's connection, once that is known to lead to `database`."""
         with _caller_errors():
-            carrier = self._source.carrier()
-        if _needs_proof(carrier, database):
-            ours = database.fetch(SQL["identity"])
+            adapter = self._source.resolve()
+        if _needs_verifying(adapter, database):
+            ours = database.fetch(_IDENTITY)
             with _caller_errors():
-                _prove(carrier, database, carrier.fetch(SQL["identity"], ()) == ours)
+                _verify(adapter, database, adapter.fetch(_IDENTITY, ()) == ours)
         with _caller_errors():
-            return carrier.fetch(statement, params)
+            return adapter.fetch(statement, params)
 
     async def afetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
-        async with self._turn:
+        async with self._lock:
             with _caller_errors():
-                carrier = await self._source.acarrier()
-            if _needs_proof(carrier, database):
-                ours = await asyncio.to_thread(database.fetch, SQL["identity"])
+                adapter = await self._source.aresolve()
+            if _needs_verifying(adapter, database):
+                ours = await asyncio.to_thread(database.fetch, _IDENTITY)
                 with _caller_errors():
-                    _prove(carrier, database, await carrier.afetch(SQL["identity"], ()) == ours)
+                    _verify(adapter, database, await adapter.afetch(_IDENTITY, ()) == ours)
             with _caller_errors():
-                return await carrier.afetch(statement, params)
+                return await adapter.afetch(statement, params)
 
 
 class transaction:
-    """Make every `start` and `delay` inside commit or roll back with `connection`.
+    """Make the work that is started inside a block commit or roll back with your own transaction.
 
-    It serves `with` and `async with` alike, and neither begins nor ends the transaction.
+    Inside the block, flows and tasks are started on `connection`, and so are Celery tasks whose
+    broker is `pgflowq://`. No worker sees them before you commit, and a rollback removes them, so
+    do not wait for a result before the commit.
+
+    The block neither begins nor ends the transaction. It works with `with` and `async with`, and
+    of nested blocks the innermost counts. With an async connection, start the work with
+    `await flow.astart(...)` or `await task.adelay(...)`.
+
+    Args:
+        connection: What holds the transaction: a psycopg `Connection` or `AsyncConnection`, a
+            psycopg2 connection, `django.db.connection`, or a SQLAlchemy `Connection` or `Session`
+            (sync, async or scoped). It must lead to pgflowq's database.
+
+    Raises:
+        TransactionError: The connection is of another kind, or is in autocommit mode with no
+            open transaction. A start inside the block also raises it if the connection leads to
+            another database, or if the transaction has failed.
+
+    Example:
+        ```python
+        with connection.transaction(), pgflowq.transaction(connection):
+            connection.execute("insert into users (email) values (%s)", [email])
+            send_welcome.delay(email)
+        ```
     """
 
     def __init__(self, connection: object) -> None:
@@ -96,33 +123,33 @@ def caller_transaction(connection: object = None) -> CallerTransaction | None:
     return block._caller if block else None
 
 
-def _require_open(carrier: ConnectionAdapter) -> None:
+def _require_open(adapter: ConnectionAdapter) -> None:
     with _caller_errors():
-        if carrier.commits_at_once():
+        if adapter.commits_at_once():
             raise TransactionError(
                 "The connection has no open transaction, so the work would commit at once. "
-                f"Use {carrier.way_to_begin}."
+                f"Use {adapter.how_to_begin}."
             )
 
 
-def _needs_proof(carrier: ConnectionAdapter, database: Database) -> bool:
-    _require_open(carrier)
+def _needs_verifying(adapter: ConnectionAdapter, database: Database) -> bool:
+    _require_open(adapter)
     with _caller_errors():
-        return carrier.destination() not in _proven.get(database, ())
+        return adapter.destination() not in _verified.get(database, ())
 
 
-def _prove(carrier: ConnectionAdapter, database: Database, is_same: bool) -> None:
+def _verify(adapter: ConnectionAdapter, database: Database, is_same: bool) -> None:
     if not is_same:
         raise TransactionError(
             "The connection is to another database than pgflowq's, so the work cannot commit "
             "with it. Give pgflowq that database's URL, or start the work after the commit."
         )
-    _proven.setdefault(database, set()).add(carrier.destination())
+    _verified.setdefault(database, set()).add(adapter.destination())
 
 
 @contextmanager
 def _caller_errors() -> Iterator[None]:
-    """Never raise a connection error: nothing may retry outside the caller's transaction."""
+    """Raise a driver's error as one that nothing retries: a retry would miss the transaction."""
     try:
         yield
     except PgflowqError:
@@ -135,16 +162,16 @@ def _caller_errors() -> Iterator[None]:
         while cause.__cause__:
             cause = cause.__cause__
         sqlstate = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
-        said = str(cause)
+        message = str(cause)
         if sqlstate and hasattr(cause, "diag"):
-            said = f"{cause.diag.message_primary} {cause.diag.message_hint or ''}"
-        said = " ".join(said.split())
-        if refusal := ERRORS_BY_SQLSTATE.get(sqlstate):
-            raise refusal(said) from None
-        raise TransactionError(f"The caller's transaction failed: {said}") from error
+            message = f"{cause.diag.message_primary} {cause.diag.message_hint or ''}"
+        message = " ".join(message.split())
+        if error_class := ERRORS_BY_SQLSTATE.get(sqlstate):
+            raise error_class(message) from None
+        raise TransactionError(f"The caller's transaction failed: {message}") from error
 
 
 def _comes_from_connection(error: Exception) -> bool:
-    """A signal handler may raise in the middle of a statement too, as for a soft time limit."""
+    """Tell a driver's error from one that a signal handler raised, as for a soft time limit."""
     packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
     return isinstance(error, OSError | UnicodeError) or not packages.isdisjoint(_DRIVER_PACKAGES)

@@ -30,7 +30,7 @@ def has_schema(sql):
 
 def test_of_many_that_start_at_once_one_migrates_and_all_succeed(url, sql):
     with ThreadPoolExecutor(16) as threads, psycopg.connect(url) as rival:
-        rival.execute(migrator.SQL["take_turn"])
+        rival.execute(migrator.SQL["lock_and_configure"])
         results = [threads.submit(Database(url).migrate) for _ in range(16)]
         wait_until_blocked(sql, 16)
     assert sorted(result.result() for result in results) == [[]] * 15 + [MIGRATIONS]

@@ -82,7 +82,7 @@ def test_a_migration_disturbs_no_live_producer_or_worker(url, flow, start_worker
 def test_a_migration_that_never_gets_its_locks_says_so(url, sql, next_release, monkeypatch):
     version = migrator.code_version()
     next_release(f"set local lock_timeout = 1; {ADD_COLUMN}")
-    monkeypatch.setattr(migrator, "_LOCK_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(migrator, "_LOCK_RETRY_SECONDS", 0.3)
     with psycopg.connect(url) as long_transaction:
         long_transaction.execute("select from pgflowq.runs")
         with pytest.raises(SchemaError, match=r"changed nothing.*`pgflowq migrate`"):
