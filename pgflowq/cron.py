@@ -31,9 +31,22 @@ _NUMBERS = {"l": 31} | {
 
 
 def next_occurrence(expression: str, after: datetime, timezone: str = "UTC") -> datetime:
-    """The first firing later than `after`, with the zone's offset at that moment.
+    """Find when a cron expression next fires.
 
-    Raises DefinitionError for an expression that is malformed or can never occur.
+    When the clocks change, a fixed hour fires once: the first time that it occurs, or as the gap
+    ends. An expression with a wildcard hour follows real time.
+
+    Args:
+        expression: Five fields, such as `"30 2 * * *"`, or an alias such as `"@daily"`.
+        after: A datetime with a time zone.
+        timezone: The IANA zone whose clocks the expression is read by.
+
+    Returns:
+        The first firing later than `after`, with the zone's offset at that moment.
+
+    Raises:
+        DefinitionError: The expression is malformed or can never occur, the zone is unknown, or
+            `after` has no time zone.
     """
     zone = _zone(timezone)
     after = in_utc(after, "after=")

@@ -8,7 +8,11 @@ from datetime import UTC, datetime, timedelta
 
 
 class PgflowqError(Exception):
-    """The root of all pgflowq errors."""
+    """The base class of every error that pgflowq raises.
+
+    An error from PostgreSQL that has no class below, such as a full disk, is a `PgflowqError` and
+    also an instance of psycopg's class for it.
+    """
 
 
 class ConfigurationError(PgflowqError):
@@ -16,27 +20,27 @@ class ConfigurationError(PgflowqError):
 
 
 class DatabaseUnavailable(PgflowqError, ConnectionError):
-    """PostgreSQL could not be reached, or the connection to it was lost."""
+    """PostgreSQL could not be reached, or the connection was lost. Also a `ConnectionError`."""
 
 
 class SchemaError(PgflowqError):
-    """The database holds a pgflowq or PGMQ schema that this code cannot use."""
+    """The database's pgflowq or PGMQ schema is older or newer than this code can use."""
 
 
 class QueueError(PgflowqError):
-    """A queue cannot be used under that name."""
+    """A queue cannot be used under that name, as when it is Celery's or is not pgflowq's at all."""
 
 
 class TransactionError(PgflowqError):
-    """The caller's connection cannot carry the work, or failed while carrying it."""
+    """The connection that was given for a start cannot be used for it, or failed during it."""
 
 
 class DefinitionError(PgflowqError):
-    """A flow, step, task or workflow is defined or named wrongly."""
+    """A flow, step, task, workflow or option is defined or named wrongly."""
 
 
 class PayloadError(PgflowqError):
-    """A value does not fit its annotation, JSON or a limit."""
+    """An input, output or signal does not fit its annotation, JSON or a limit on its size."""
 
 
 class RunNotFound(PgflowqError):
@@ -44,15 +48,21 @@ class RunNotFound(PgflowqError):
 
 
 class RunStateError(PgflowqError):
-    """The run's state does not allow the action."""
+    """The run's state does not allow the action, such as a retry of a run that is still going."""
 
 
 class RunCancelled(PgflowqError):
-    """The awaited run was cancelled."""
+    """`Run.get` found that the run was cancelled."""
 
 
 class RunFailed(PgflowqError):
-    """The awaited run failed at `step`."""
+    """`Run.get` found that the run failed.
+
+    Attributes:
+        step: The name of the step that failed.
+        message: The message of its error.
+        traceback: The error's traceback in the worker, if it has one.
+    """
 
     def __init__(self, step: str, message: str, traceback: str | None = None) -> None:
         super().__init__(step, message, traceback)
@@ -67,14 +77,21 @@ class RunFailed(PgflowqError):
 
 
 class WaitTimeout(PgflowqError, TimeoutError):
-    """The run did not end in time. It goes on."""
+    """The run did not end within the wait's timeout, and goes on. Also a `TimeoutError`."""
 
 
 class Retry(Exception):
-    """Raised by a handler to spend an attempt and try again.
+    """Raise this in a handler to spend an attempt and try again.
 
-    `after` replaces the backoff. It is seconds, a timedelta, or a datetime with a time zone.
-    A negative wait, or a time that has passed, means now.
+    Args:
+        after: A wait that replaces the backoff: seconds, a timedelta, or a datetime with a time
+            zone. A negative wait, or a time that has passed, means now.
+
+    Example:
+        ```python
+        if response.status_code == 503:
+            raise Retry(after=30)
+        ```
     """
 
     def __init__(self, after: float | timedelta | datetime | None = None) -> None:
@@ -86,10 +103,17 @@ class Retry(Exception):
 
 
 class Snooze(Exception):
-    """Raised by a handler to run again later without spending an attempt.
+    """Raise this in a handler to run it again later, without spending an attempt.
 
-    It takes seconds, a timedelta, or a datetime with a time zone. A negative wait, or a time that
-    has passed, means now.
+    Args:
+        seconds: The wait: seconds, a timedelta, or a datetime with a time zone. A negative wait, or
+            a time that has passed, means now.
+
+    Example:
+        ```python
+        if not export.is_ready():
+            raise Snooze(60)
+        ```
     """
 
     def __init__(self, seconds: float | timedelta | datetime) -> None:
@@ -98,7 +122,13 @@ class Snooze(Exception):
 
 
 class Fail(Exception):
-    """Raised by a handler to spend all its attempts."""
+    """Raise this in a handler to fail its task at once, however many attempts are left.
+
+    Example:
+        ```python
+        raise Fail("the card was declined")
+        ```
+    """
 
 
 _LONGEST_DURATION = timedelta(days=36_500).total_seconds()

@@ -27,7 +27,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Flow:
-    """Made by `app.flow(...)`."""
+    """A graph of steps, made by `App.flow`. Each start of it is a `Run`.
+
+    A step starts once each of its dependencies has completed or been skipped. A run's output is a
+    dict of the outputs of the completed steps on which no other depends.
+
+    Attributes:
+        name: The flow's name.
+
+    Example:
+        ```python
+        report = app.flow("report")
+
+        @report.step
+        def pages(site: str) -> list[str]: ...
+
+        @report.map(over=pages)
+        def words(page: str) -> int: ...
+
+        @report.step(depends_on=[words])
+        def total(words: list[int]) -> int:
+            return sum(words)
+
+        report.start("example.com").get(timeout=60)  # {"total": ...}
+        ```
+    """
 
     def __init__(self, client: Client, definition: FlowDefinition) -> None:
         self.name = definition.name
@@ -39,13 +63,43 @@ class Flow:
     @overload
     def step(self, /, **options: Unpack[StepOptions]) -> Callable[[F], F]: ...
     def step(self, function: Any = None, /, **options: Any) -> Any:
-        """Make a function a step. It runs once its dependencies are resolved."""
+        """Make a function a step, as `@flow.step` or `@flow.step(**options)`.
+
+        A parameter that is named after a dependency gets that step's output. One annotated
+        `Input[T]` gets the run's input, and one annotated `Context` gets the context. In a step
+        with no dependencies, the one remaining parameter gets the run's input too.
+
+        Args:
+            function: The handler, a `def` or `async def` function.
+            **options: Such as `depends_on`, `max_attempts`, `timeout` and `if_`. See `StepOptions`.
+
+        Returns:
+            The function unchanged, or a decorator if no function is given.
+
+        Raises:
+            DefinitionError: An option is wrong, or nothing provides a required parameter.
+        """
         return self._decorator(function, "single", options, StepOptions)
 
     def map(
         self, first: Dependency = None, /, over: Dependency = None, **options: Unpack[MapOptions]
     ) -> Callable[[F], F]:
-        """Make a function a step that runs for each item of `over`'s output, or of the input."""
+        """Make a function a step that runs once for each item of a list.
+
+        The handler's first parameter that is no `Context` or `Input` gets the item. Each item is
+        retried alone, and the step's output is the list of results in the items' order.
+
+        Args:
+            first: The same as `over`, given by position.
+            over: The step whose output is the list. The default is the run's input.
+            **options: Those of a step, and `when_item_exhausted`. See `MapOptions`.
+
+        Returns:
+            A decorator, which returns its function unchanged.
+
+        Raises:
+            DefinitionError: An option is wrong, or `over` is annotated to return no list.
+        """
         # A bare `@flow.map` passes its handler where `@flow.map(step)` passes the source.
         if over is None and (
             options or not callable(first) or self._definition.steps_meant_by(first)
@@ -59,7 +113,21 @@ class Flow:
     @overload
     def on_failure(self, /, **options: Unpack[TaskOptions]) -> Callable[[F], F]: ...
     def on_failure(self, function: Any = None, /, **options: Any) -> Any:
-        """Make a function the handler that runs once when a run fails or is cancelled."""
+        """Make a function the flow's failure handler, which runs when a run fails or is cancelled.
+
+        It runs once, as a task with its own retries, and the run stays failed or cancelled. It can
+        take any step's output by name, as an optional parameter. `ctx.error` says what happened.
+
+        Args:
+            function: The handler, a `def` or `async def` function.
+            **options: Such as `max_attempts` and `timeout`. See `TaskOptions`.
+
+        Returns:
+            The function unchanged, or a decorator if no function is given.
+
+        Raises:
+            DefinitionError: The flow already has a failure handler, or an option is wrong.
+        """
         if existing := self._definition.failure_step:
             raise DefinitionError(
                 f'flow "{self.name}" already has the failure handler "{existing.name}". '
@@ -75,10 +143,24 @@ class Flow:
         over: Dependency = None,
         **options: Unpack[SubflowOptions],
     ) -> Step:
-        """Run another flow as a step, or once for each item of `over`.
+        """Add a step that runs another flow, once or for each item of a list.
 
-        Its input is the output of `input`, which defaults to the only dependency. With no
-        dependency, or `"run"` for either argument, it reads this run's input.
+        The step's output is the child run's. A child that fails or is cancelled exhausts the step,
+        and a parent that stops cancels its children.
+
+        Args:
+            child: Another flow of the same app.
+            input: The step whose output is the child's input, or `"run"` for this run's input. The
+                default is the only dependency, or the run's input if there is none.
+            over: In place of `input`, the step whose output is a list of inputs, or `"run"`.
+            **options: Such as `name` and `depends_on`. See `SubflowOptions`.
+
+        Returns:
+            The step, to name in another's `depends_on`.
+
+        Raises:
+            DefinitionError: The child is another app's, the flow would run itself, subflows would
+                nest over 50 deep, or an option is wrong.
         """
         if not isinstance(child, Flow) or child._client is not self._client:
             raise DefinitionError(f"subflow() takes a flow of the same app, not {child!r}.")
@@ -87,21 +169,68 @@ class Flow:
     def wait_for(
         self, name: str, *, timeout: Duration | None = None, **options: Unpack[GraphOptions]
     ) -> Step:
-        """Add a step that holds no worker and completes with the payload of `run.signal(name)`."""
+        """Add a step that waits for a signal, and holds no worker while it does.
+
+        Args:
+            name: The step's name. `run.signal(name, payload)` completes it, and the payload is its
+                output.
+            timeout: How long it waits from its start, after which it follows `when_exhausted`. The
+                default is for ever.
+            **options: Such as `depends_on` and `when_exhausted`. See `GraphOptions`.
+
+        Returns:
+            The step, to name in another's `depends_on`.
+
+        Raises:
+            DefinitionError: The name is invalid or taken, or an option is wrong.
+        """
         return self._definition.add_wait(name, timeout, options)
 
     def start(self, input: Any = None, **options: Unpack[StartOptions]) -> Run[Outputs]:
-        """Start a run."""
+        """Start a run, and return without waiting for it.
+
+        Args:
+            input: The run's input: anything that pydantic can write as JSON.
+            **options: `connection`, `idempotency_key`, `start_delay`, `priority`, and a selection
+                of steps. See `StartOptions`.
+
+        Returns:
+            The run. Its `get` waits for the outputs, by step name.
+
+        Raises:
+            PayloadError: The input does not fit JSON, a limit or a step's annotation.
+            DefinitionError: An option is wrong.
+            DatabaseUnavailable: PostgreSQL cannot be reached.
+        """
         return self.start_many([input], **options)[0]
 
     def start_many(
         self, inputs: Iterable[Any], **options: Unpack[StartOptions]
     ) -> list[Run[Outputs]]:
-        """Start a run for each input, in one transaction."""
+        """Start a run for each input, in one transaction.
+
+        Args:
+            inputs: The runs' inputs.
+            **options: As for `start`, for all the runs. An `idempotency_key` allows only one input.
+
+        Returns:
+            The runs, in the order of their inputs.
+
+        Raises:
+            PayloadError: An input does not fit. No run is started then.
+        """
         return self._runs(starting.start(self._client, self._definition, inputs, options))
 
     async def astart(self, input: Any = None, **options: Unpack[StartOptions]) -> Run[Outputs]:
-        """Start a run without blocking the event loop."""
+        """Start a run without blocking the event loop. It is otherwise the same as `start`.
+
+        Args:
+            input: The run's input.
+            **options: As for `start`. The `connection` may be an async one.
+
+        Returns:
+            The run. Await its `aget` for the outputs.
+        """
         return self._runs(await starting.astart(self._client, self._definition, [input], options))[
             0
         ]

@@ -23,7 +23,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Task(Generic[P, R, F]):
-    """Made by `@app.task`. `P` is what `delay` takes, `R` the result and `F` the function."""
+    """A function that workers run in the background, made by `@app.task`.
+
+    `task.delay(...)` has a worker call the function, and `task(...)` calls it here. The type
+    parameters are what `delay` takes (`P`), the result (`R`) and the function (`F`).
+
+    Attributes:
+        name: The task's name.
+        flow: The flow of one step behind it, whose input is a dict of the arguments by name.
+    """
 
     def __init__(self, flow: Flow, step: Step, function: F) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -42,14 +50,35 @@ class Task(Generic[P, R, F]):
             return self._function(*args, **kwargs)
 
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
-        """Have a worker call the function."""
+        """Have a worker call the function, and return without waiting for it.
+
+        Args:
+            *args: The function's positional arguments, less its `Context`.
+            **kwargs: Its keyword arguments. Unless the function would accept that keyword,
+                `connection=` starts the run in that connection's transaction.
+
+        Returns:
+            The run. Its `get` waits for the function's result.
+
+        Raises:
+            PayloadError: The arguments do not fit the function, JSON or a limit.
+            DatabaseUnavailable: PostgreSQL cannot be reached.
+        """
         options = self._take_connection(kwargs)
         return self._runs(
             starting.start(self._client, self._definition, [self._input(args, kwargs)], options)
         )[0]
 
     async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
-        """Like `delay`, without blocking the event loop."""
+        """Start a run without blocking the event loop. It is otherwise the same as `delay`.
+
+        Args:
+            *args: The function's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The run. Await its `aget` for the function's result.
+        """
         options = self._take_connection(kwargs)
         return self._runs(
             await starting.astart(
@@ -66,7 +95,29 @@ class Task(Generic[P, R, F]):
         eta: datetime | None = None,
         **options: Unpack[StartOptions],
     ) -> Run[R]:
-        """Like `delay`, with options. It starts after `countdown`, or at `eta`."""
+        """Have a worker call the function, with options such as a delay or a priority.
+
+        Args:
+            args: The function's positional arguments, as a tuple or a list.
+            kwargs: Its keyword arguments.
+            countdown: Seconds, or a timedelta, to wait first. A negative wait means now.
+            eta: When to start, as a datetime with a time zone.
+            **options: `connection`, `idempotency_key`, `start_delay` and `priority`. See
+                `StartOptions`.
+
+        Returns:
+            The run. Its `get` waits for the function's result.
+
+        Raises:
+            PayloadError: The arguments do not fit the function, JSON or a limit.
+            DefinitionError: An option is wrong, or more than one of `countdown`, `eta` and
+                `start_delay` is given.
+
+        Example:
+            ```python
+            send_receipt.apply_async((7,), countdown=60, idempotency_key="order-7")
+            ```
+        """
         if sum(when is not None for when in (countdown, eta, options.get("start_delay"))) > 1:
             raise DefinitionError("Give only one of countdown=, eta= and start_delay=.")
         if countdown is not None:
@@ -82,15 +133,33 @@ class Task(Generic[P, R, F]):
     def delay_many(
         self, calls: Iterable[Sequence[Any]], **options: Unpack[StartOptions]
     ) -> list[Run[R]]:
-        """Start a run for each tuple of arguments, in one transaction."""
+        """Start a run for each tuple of arguments, in one transaction.
+
+        Args:
+            calls: The positional arguments of each call, such as `[(1, 2), (3, 4)]`.
+            **options: Options for all the runs. See `StartOptions`.
+
+        Returns:
+            The runs, in the order of the calls.
+
+        Raises:
+            PayloadError: The arguments of a call do not fit. No run is started then.
+        """
         inputs = (self._input(args, {}) for args in calls)
         return self._runs(starting.start(self._client, self._definition, inputs, options))
 
     def get_run(self, id: str | uuid.UUID) -> Run[R]:
-        """The run of this task with this id, as `delay` returned it. Raises RunNotFound.
+        """Find a run of this task by its id.
 
-        Its `get` returns the function's result, where that of `app.get_run(id)` returns a dict
-        that holds the result under the task's name.
+        Args:
+            id: The run's UUID.
+
+        Returns:
+            The run as `delay` returned it, so its `get` returns the function's result. That of
+            `App.get_run` returns a dict that holds the result under the task's name.
+
+        Raises:
+            RunNotFound: No run has that id, or it is another task's or flow's.
         """
         run_id, flow_name = self._client.find_run(id)
         if flow_name != self.name:

@@ -15,7 +15,14 @@ from pgflowq.schedules.planning import new_run
 
 
 class Workflow:
-    """Made by `app.workflow(...)`."""
+    """A named, saved way to run a flow, on a schedule or on demand. `App.workflow` makes one.
+
+    A tick is a time at which its schedule is due.
+
+    Attributes:
+        name: The workflow's name.
+        flow: The flow that it runs.
+    """
 
     def __init__(self, client: Client, name: str, flow: Flow) -> None:
         self.name = name
@@ -23,14 +30,34 @@ class Workflow:
         self._client = client
 
     def run_now(self) -> Run[Outputs]:
-        """Start a run, whatever the schedule, a pause or a run that is going."""
+        """Start a run now, even while the workflow is paused or has another run going.
+
+        Returns:
+            The run, whose `ctx.scheduled_for` is `None`.
+
+        Raises:
+            DefinitionError: Its selection, environment or release cannot be used.
+            PayloadError: Its input does not fit the flow.
+        """
         client = self._client
         definition = declared(client, self.name)
         run = new_run(client.database, definition, client.app.environment, current_commit())
         return client.run_of_flow(saved.start(client.database, run), self.flow.name)
 
     def backfill(self, start: datetime, end: datetime) -> list[Run[Outputs]]:
-        """Run the past slots from `start` to `end`, both included. One that has a run keeps it."""
+        """Start runs for past ticks, all at once. A tick that already has a run keeps it.
+
+        Args:
+            start: The earliest time, included, as a datetime with a time zone.
+            end: The latest time, included. Ticks in the future are left out.
+
+        Returns:
+            The run of every tick, the oldest first.
+
+        Raises:
+            DefinitionError: The workflow has no schedule, a time has no zone, `end` is before
+                `start`, or there are over 10,000 ticks.
+        """
         client = self._client
         definition = declared(client, self.name)
         row = {**saved.find(client.database, self.name).row, **vars(definition)}
@@ -39,17 +66,21 @@ class Workflow:
         return [client.run_of_flow(run_id, self.flow.name) for run_id in run_ids]
 
     def pause(self) -> None:
-        """Stop firing, through restarts and deploys, until it is resumed."""
+        """Stop firing until `resume` is called. The pause lasts through restarts and deploys."""
         declared(self._client, self.name)
         saved.pause(self._client.database, self.name)
 
     def resume(self) -> None:
-        """Go on with the next slot from now."""
+        """Fire again, from the next tick on. The ticks that fell in the pause are not caught up."""
         declared(self._client, self.name)
         saved.resume(self._client.database, self.name)
 
     def firings(self) -> list[saved.Firing]:
-        """What became of the latest hundred slots, the newest first."""
+        """Say what became of the latest hundred ticks.
+
+        Returns:
+            Their firings, the newest first.
+        """
         declared(self._client, self.name)
         return saved.firings(self._client.database, self.name)
 

@@ -33,7 +33,15 @@ R = TypeVar("R", covariant=True)
 
 
 class Run(Generic[R]):
-    """Holds only an id, so every method reads the database. `R` is what `get` returns."""
+    """One execution of a flow or a task, as `start`, `delay` and `get_run` return it.
+
+    It holds only an id, so every method reads the database, and raises `RunNotFound` if the run was
+    pruned or its transaction has not committed. Runs with the same id are equal. The type parameter
+    is what `get` returns.
+
+    Attributes:
+        id: The run's UUID, as text. Keep it to find the run again with `App.get_run`.
+    """
 
     __slots__ = ("_result_of", "_watcher", "id")
 
@@ -45,20 +53,51 @@ class Run(Generic[R]):
         self._result_of = result_of
 
     def status(self) -> RunStatus:
+        """Return `"started"`, `"completed"`, `"failed"` or `"cancelled"`, without waiting."""
         status: RunStatus = self._fetch("status")[0][0]
         return status
 
     def wait(self, timeout: Duration | None = None) -> RunStatus:
-        """Wait for the run to end, and return its final status."""
+        """Wait for the run to end, in whatever way. It does not wait for a failure handler.
+
+        Args:
+            timeout: Seconds or a timedelta. The default is to wait for ever.
+
+        Returns:
+            `"completed"`, `"failed"` or `"cancelled"`.
+
+        Raises:
+            WaitTimeout: The run has not ended in time. It goes on.
+        """
         status: RunStatus = self._wait("status", timeout)[0]
         return status
 
     def get(self, timeout: Duration | None = None) -> R:
-        """Wait for the run's result. Raises RunFailed, RunCancelled or WaitTimeout."""
+        """Wait for the run to end, and return its result.
+
+        Args:
+            timeout: Seconds or a timedelta. The default is to wait for ever.
+
+        Returns:
+            A task's return value, or a dict of the outputs of a flow's last steps by name. Each
+            value has the type that its function's return annotation names.
+
+        Raises:
+            RunFailed: The run failed.
+            RunCancelled: The run was cancelled.
+            WaitTimeout: The run has not ended in time. It goes on.
+        """
         return self._result(*self._wait("outcome", timeout))
 
     async def aget(self, timeout: Duration | None = None) -> R:
-        """Like `get`, holding no thread and no connection while it waits."""
+        """Await the run's result, holding no thread and no connection in the meantime.
+
+        Args:
+            timeout: Seconds or a timedelta. The default is to wait for ever.
+
+        Returns:
+            What `get` returns. It also raises the same errors.
+        """
         deadline = _Deadline(timeout)
         news = asyncio.Event()
         with self._watching(on_loop(news.set)):
@@ -69,10 +108,21 @@ class Run(Generic[R]):
         return self._result(*row)
 
     def steps(self) -> dict[str, StepState]:
+        """Return the state of each step, with its output as plain JSON, by the step's name."""
         return {row[0]: StepState(*row) for row in self._fetch("steps")}
 
     def tasks(self, step: object) -> list[TaskState]:
-        """The tasks of a step, given by name or function, in the order of their items."""
+        """Read the tasks of one step. A map has a task for each item.
+
+        Args:
+            step: The step's name or function.
+
+        Returns:
+            Its tasks, in the order of their items.
+
+        Raises:
+            DefinitionError: The run has no such step.
+        """
         name = name_of(step)
         step_ids: dict[str, int] = dict(self._fetch("step_ids"))
         if name not in step_ids:
@@ -81,20 +131,44 @@ class Run(Generic[R]):
         return [TaskState(*row) for row in rows]
 
     def progress(self) -> Progress:
-        """How far each step is. It reads no payload, and costs the same for any size of map."""
+        """Return how far the run and each step are. It reads no payload, so it is cheap to poll."""
         rows = self._fetch("progress")
         return Progress(rows[0][0], {row[1]: StepProgress(*row[2:]) for row in rows})
 
     async def aprogress(self) -> Progress:
+        """Return what `progress` does, without blocking the event loop."""
         return await asyncio.to_thread(self.progress)
 
     def events(self, after: int | None = None, follow: bool = False) -> Iterator[Event]:
-        """The run's events with ids above `after`. To `follow` is to go on until it is over."""
+        """Read what has happened to the run and its steps. A late reader misses nothing.
+
+        Args:
+            after: The id of the last event that was already read. The default is to read them all.
+            follow: Wait for new events until the run and its failure handler have ended.
+
+        Returns:
+            An iterator of the events, in order.
+
+        Example:
+            ```python
+            for event in run.events(follow=True):
+                print(event.type, event.step)
+            ```
+        """
         if not follow:
             return iter(self._events(after)[1])
         return self._follow(after)
 
     async def aevents(self, after: int | None = None, follow: bool = False) -> AsyncIterator[Event]:
+        """Read the run's events with `async for`, without blocking the event loop.
+
+        Args:
+            after: The id of the last event that was already read. The default is to read them all.
+            follow: Wait for new events until the run and its failure handler have ended.
+
+        Yields:
+            The events, in order.
+        """
         news = asyncio.Event()
         with self._watching(on_loop(news.set), follows=True):
             while True:
@@ -108,26 +182,44 @@ class Run(Generic[R]):
                 news.clear()
 
     def cancel(self) -> bool:
-        """Cancel the run and stop its handlers. Returns False if it had already ended."""
+        """Cancel the run with its subflows, and stop its handlers unless they are uninterruptible.
+
+        Returns:
+            `False` if the run had already ended.
+        """
         return bool(self._fetch("cancel")[0][0])
 
     def retry(self, *, force: bool = False, ask_again: bool = False) -> None:
-        """Take up a failed or cancelled run where it stopped, keeping what has completed.
+        """Resume a failed or cancelled run where it stopped.
 
-        If a step failed because a signal did not fit its annotation, the run waits for a new
-        signal. With `ask_again` it does so for every signal that a failed step was given.
-        `force` goes on although a failure handler has started. Raises RunStateError if the run
-        cannot be retried.
+        Completed and skipped steps, and a map's completed items, are kept. The rest get fresh
+        attempts. If a step failed because a signal did not fit its annotation, the run waits for a
+        new signal.
+
+        Args:
+            force: Retry although a failure handler has started, and may have undone some steps.
+            ask_again: Wait for a new signal in place of every one that a failed step was given.
+
+        Raises:
+            RunStateError: The run is going or has completed, is a subflow, or needs `force`.
         """
         self.status()  # Replaces a stale connection, since the retry itself must not be repeated.
         statement = SQL["retry_and_ask_again" if ask_again else "retry"]
         self._watcher.database.fetch_once(statement, [self.id, force])
 
     def signal(self, name: object, payload: Any = None) -> bool:
-        """Complete a `wait_for` step with a payload. Returns False if it needed none any more.
+        """Complete a `Flow.wait_for` step. The first signal wins, even before the step has started.
 
-        Raises PayloadError, and sends nothing, if the payload does not fit the annotation of a
-        step that will take it.
+        Args:
+            name: The step's name, or what `wait_for` returned.
+            payload: The step's output.
+
+        Returns:
+            `False` if the step already had a signal or had ended, so that nothing changed.
+
+        Raises:
+            PayloadError: The payload does not fit JSON, a limit or the annotation of a step that
+                will take it. Nothing is sent then.
         """
         database = self._watcher.database
         encoded = encode(payload, "payload", database.payload_limits).decode()

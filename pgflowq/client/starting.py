@@ -34,10 +34,16 @@ _BYTES_PER_STATEMENT = 4_000_000
 
 
 class StartOptions(Selection, total=False):
+    """The options of one start, with those of `Selection` to run only part of a flow."""
+
     connection: object
+    """A psycopg, Django or SQLAlchemy connection, with whose transaction the start commits."""
     idempotency_key: str | None
+    """Up to 500 characters. If a run of this flow has the key, it is returned and none starts."""
     start_delay: Duration | None
+    """Holds the first steps back for this long. A negative delay means now."""
     priority: int | None
+    """From 0, the default, to 9. Within a queue, higher runs first."""
 
 
 def start(

@@ -7,13 +7,30 @@ from datetime import datetime
 from typing import Any, Literal
 
 RunStatus = Literal["started", "completed", "failed", "cancelled"]
+"""A run is `started` from its creation until it ends in one of the other three ways."""
 StepStatus = Literal["created", "started", "completed", "failed", "skipped", "cancelled"]
+"""A step is `created` while it waits for its dependencies, and then `started` until it ends."""
 TaskStatus = Literal["queued", "started", "completed", "failed", "skipped", "cancelled"]
+"""A task is `queued` until a worker claims it, and again while it waits for a retry."""
 SkipReason = Literal["condition_unmet", "handler_failed", "dependency_skipped", "not_selected"]
+"""Why a step was skipped."""
 
 
 @dataclass(frozen=True)
 class StepState:
+    """One step of a run, as `Run.steps` returns it.
+
+    Attributes:
+        name: The step's name.
+        status: Where it stands.
+        output: What it returned, as plain JSON, once it has completed.
+        skip_reason: Why it was skipped, if it was.
+        error: The message of the error that ended it, if one did.
+        traceback: That error's traceback in the worker.
+        started_at: When it started, if it has.
+        finished_at: When it ended, if it has.
+    """
+
     name: str
     status: StepStatus
     output: Any
@@ -26,7 +43,21 @@ class StepState:
 
 @dataclass(frozen=True)
 class TaskState:
-    """`attempts` counts those that have ended, and `error` is that of the last one."""
+    """One task of a step, as `Run.tasks` returns it.
+
+    Attributes:
+        task_index: The index of its item in a map, and otherwise 0.
+        status: Where it stands.
+        attempts: How many of its attempts have ended.
+        output: What it returned, as plain JSON, once it has completed.
+        error: The error of the last attempt.
+        traceback: That error's traceback in the worker.
+        queue_name: The queue of its PGMQ message.
+        message_id: The id of that message.
+        child_run_id: The run that it started, if its step is a subflow.
+        started_at: When it started, if it has.
+        finished_at: When it ended, if it has.
+    """
 
     task_index: int
     status: TaskStatus
@@ -43,7 +74,14 @@ class TaskState:
 
 @dataclass(frozen=True)
 class StepProgress:
-    """`total` is None for a map that has not started."""
+    """How far one step is.
+
+    Attributes:
+        status: Where it stands.
+        done: How many of its tasks are done.
+        total: How many tasks it has, or `None` for a map that has not started.
+        skip_reason: Why it was skipped, if it was.
+    """
 
     status: StepStatus
     done: int
@@ -53,6 +91,13 @@ class StepProgress:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run is, as `Run.progress` returns it.
+
+    Attributes:
+        status: The run's status.
+        steps: The progress of each step, by name.
+    """
+
     status: RunStatus
     steps: dict[str, StepProgress]
 
@@ -63,12 +108,22 @@ class Progress:
 
     @property
     def total(self) -> int:
+        """How many steps the run has."""
         return len(self.steps)
 
 
 @dataclass(frozen=True)
 class Event:
-    """A step, or with no `step` the run, has reached `status`. A run's ids rise, with gaps."""
+    """A change in the status of a run or of one of its steps, as `Run.events` yields it.
+
+    Attributes:
+        id: Rises within a run, with gaps. Pass it as `after=` to continue from this event.
+        step: The step's name, or `None` if the event is the run's own.
+        status: The status that was reached.
+        at: When that happened.
+        skip_reason: Why the step was skipped, if it was.
+        error: The error's message, if there was one.
+    """
 
     id: int
     step: str | None
@@ -79,5 +134,5 @@ class Event:
 
     @property
     def type(self) -> str:
-        """Such as `run:started` or `step:skipped`."""
+        """The subject and its status, such as `run:started` or `step:skipped`."""
         return f"{'step' if self.step else 'run'}:{self.status}"

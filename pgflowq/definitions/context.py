@@ -14,12 +14,36 @@ T = TypeVar("T")
 RUN_INPUT = "pgflowq: the run's input"
 
 Input: TypeAlias = Annotated[T, RUN_INPUT]
-"""`Input[T]` marks the parameter that receives the run's input, validated as `T`."""
+"""Marks a step's parameter that gets the run's input, which is validated as `T`.
+
+Example:
+    ```python
+    @invoice.step(depends_on=[total])
+    def bill(order: Input[Order], total: int) -> str: ...
+    ```
+"""
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """How a worker was started. No queues means all of the app's."""
+    """How a worker was started, as `Context.worker` has it. `pgflowq worker` sets these.
+
+    Attributes:
+        queues: The queues that it was told to serve. Empty means all of the app's.
+        concurrency: How many child processes it has.
+        async_concurrency: How many async handlers one child runs at once.
+        lease: The seconds after which its tasks go to others if it stops renewing their leases.
+        grace: The seconds that running handlers get to finish when it shuts down.
+        burst: Whether it exits once it has no work.
+        start_method: How children are started: `"fork"` or `"spawn"`.
+        max_tasks_per_child: After how many tasks a child is replaced, if ever.
+        max_memory_per_child: The memory above which a child is replaced, if any.
+        environment: The environment that it runs in.
+        git_commit: The commit that its code is, if that is known.
+        pinned_only: Whether it serves only the runs that are pinned to that commit.
+        metrics_port: The port on which it serves metrics, if any.
+        metrics_host: The address on which it serves them.
+    """
 
     queues: tuple[str, ...] = ()
     concurrency: int = 1
@@ -39,7 +63,14 @@ class WorkerSettings:
 
 @dataclass(frozen=True)
 class RunError:
-    """Why a failure handler was called."""
+    """Why a failure handler was called, as `Context.error` has it.
+
+    Attributes:
+        cancelled: Whether the run was cancelled. Otherwise it failed.
+        step: The name of the step that failed, if one did.
+        message: The error's message.
+        traceback: The error's traceback, if it has one.
+    """
 
     cancelled: bool
     step: str | None
@@ -52,7 +83,31 @@ class RunError:
 
 @dataclass(kw_only=True)
 class Context:
-    """Given to the parameter that is annotated with it."""
+    """What a handler can learn about its task. A parameter annotated `Context` gets one.
+
+    Make it the first parameter: only there does a type checker leave it out of `Task.delay`.
+
+    Attributes:
+        run_id: The id of the run.
+        flow: The name of the flow or task.
+        step: The name of the step.
+        task_index: The index of the item in a map, and otherwise 0.
+        attempt: Which attempt this is, counted from 1.
+        is_last_attempt: Whether a failure now would leave no attempts.
+        queue_name: The queue of the task's PGMQ message.
+        message_id: The id of that message.
+        worker: The settings of the worker that runs it.
+        environment: The run's environment, if it has one.
+        scheduled_for: The tick that a scheduled run is for, in UTC, and otherwise `None`.
+        error: In a failure handler, why the run stopped.
+
+    Example:
+        ```python
+        @app.task
+        def charge(ctx: Context, cents: int) -> None:
+            gateway.charge(cents, idempotency_key=ctx.idempotency_key)
+        ```
+    """
 
     run_id: str
     flow: str
@@ -71,12 +126,15 @@ class Context:
 
     @cached_property
     def flow_input(self) -> Any:
-        """The run's input as plain JSON, loaded on first use."""
+        """The run's input as plain JSON, loaded on first use.
+
+        Loading a large one blocks, so an async handler should take an `Input` parameter instead.
+        """
         return self._load_input()
 
     @cached_property
     def idempotency_key(self) -> str:
-        """Names this task, the same on every attempt: give it to whatever must act only once."""
+        """A name for this task that is the same on every attempt, for whatever must act once."""
         return f"{self.run_id}:{self.step}:{self.task_index}"
 
     @cached_property

@@ -23,6 +23,8 @@ _INPUT_LIMITS = PayloadLimits(65_536, 32, 0, 0)
 
 
 class StepOverrides(TypedDict, total=False):
+    """The options of a step that an environment can override. `HandlerOptions` describes each."""
+
     max_attempts: int
     base_delay: Duration
     max_delay: Duration

@@ -16,62 +16,103 @@ from pgflowq.queue_names import is_queue_name
 T = TypeVar("T")
 
 Duration = float | timedelta
+"""Seconds, with fractions, or a timedelta."""
 Mode = Literal["fail", "skip", "skip-cascade"]
+"""What becomes of a step: it fails its run, is skipped, or is skipped with all its descendants."""
 RetryOn = type[BaseException] | Sequence[type[BaseException]] | Callable[[BaseException], bool]
+"""One or more exception classes, or a function that says whether to retry an exception."""
 
 Dependency = object
 """A step's name, its decorated function, or what `subflow` or `wait_for` returned."""
 
 
 class HandlerOptions(TypedDict, total=False):
+    """How a handler is run and retried. Every step and task that has a handler takes these."""
+
     max_attempts: int
+    """How many attempts each task gets, the first included. The default is 3."""
     base_delay: Duration
+    """The wait after the first failed attempt. The default is one second."""
     max_delay: Duration
+    """The longest wait between attempts. The default is an hour, or `base_delay` if longer."""
     backoff: Literal["exponential", "fixed"]
+    """`"exponential"`, the default, doubles the wait after each attempt. `"fixed"` does not."""
     retry_on: RetryOn
+    """The exceptions that are retried, by default all. Any other spends every attempt."""
     timeout: Duration | None
+    """How long one attempt may take before its handler is stopped. The default is no limit."""
     start_delay: Duration | None
+    """Holds the first attempt back for this long, counted from when the step starts."""
     interruptible: bool
+    """`False` lets a running handler finish when its run fails or is cancelled."""
     queue: str
+    """Where its tasks wait. The default is the flow's name, or `"default"` for `@app.task`."""
     limit: str | None
+    """The name of a limit that `App.limit` has declared."""
     tags: Sequence[str]
+    """Words by which a start or a workflow can select the step."""
 
 
 class FlowDefaults(HandlerOptions, total=False):
+    """The options of `App.flow`, which apply to each of its steps that does not set its own."""
+
     when_unmet: Mode
+    """What becomes of a step whose condition is not met. The default is `"skip"`."""
     when_exhausted: Mode
+    """What becomes of a step that runs out of attempts. The default is `"fail"`."""
 
 
 class GraphOptions(TypedDict, total=False):
+    """A step's place in its flow, and the conditions on which it runs."""
+
     depends_on: Sequence[Dependency]
+    """The steps that must complete or be skipped first, as functions or names."""
     if_: Any
+    """A JSON pattern that must match for the step to run, such as `{"scan": {"clean": True}}`.
+
+    It is matched against the dependencies' outputs by name, with the run's input under `"run"`. For
+    a step with no dependencies, it is matched against the run's input itself.
+    """
     if_not: Any
+    """A JSON pattern, as for `if_`, that must not match."""
     when_unmet: Mode
+    """What becomes of the step if its condition is not met. The default is `"skip"`."""
     when_exhausted: Mode
+    """What becomes of the step if it runs out of attempts or of time. The default is `"fail"`."""
     tags: Sequence[str]
+    """Words by which a start or a workflow can select the step."""
 
 
-class StepOptions(HandlerOptions, total=False):
+class StepOptions(HandlerOptions, GraphOptions, total=False):
+    """The options of `Flow.step`: those of `HandlerOptions` and `GraphOptions`, and a name."""
+
     name: str
-    depends_on: Sequence[Dependency]
-    if_: Any
-    if_not: Any
-    when_unmet: Mode
-    when_exhausted: Mode
+    """The step's name. The default is its function's."""
 
 
 class MapOptions(StepOptions, total=False):
+    """The options of `Flow.map`: those of `StepOptions`, and one for its items."""
+
     when_item_exhausted: Literal["fail", "skip"]
+    """An item with no attempts left exhausts the step, unless `"skip"` puts `None` in its place."""
 
 
 class SubflowOptions(GraphOptions, total=False):
+    """The options of `Flow.subflow`, besides those of `GraphOptions`."""
+
     name: str
+    """The step's name. The default is the child flow's."""
     start_delay: Duration | None
+    """Holds the child run back for this long."""
     when_item_exhausted: Literal["fail", "skip"]
+    """With `over=`, a failed child exhausts the step, unless `"skip"` puts `None` in its place."""
 
 
 class TaskOptions(HandlerOptions, total=False):
+    """The options of `App.task` and `Flow.on_failure`: those of `HandlerOptions`, and a name."""
+
     name: str
+    """The task's name. The default is its function's."""
 
 
 DEFAULTS: Mapping[str, Any] = {

@@ -11,10 +11,16 @@ from pgflowq.errors import DefinitionError, choices
 
 
 class Selection(TypedDict, total=False):
+    """Chooses the steps that a run executes. The others are skipped as `not_selected`."""
+
     tags: Sequence[str] | None
+    """Run the steps that have any of these tags."""
     steps: Sequence[Dependency] | None
+    """Run these steps too, given by name or function."""
     include_deps: bool
+    """Also run everything upstream of the tagged and named steps."""
     include_dependents: bool
+    """Also run everything downstream of them."""
 
 
 def plain_selection(options: Mapping[str, Any]) -> Selection:

@@ -21,7 +21,10 @@ from pgflowq.payloads.reading import Reader
 
 @dataclass(eq=False)
 class Step:
-    """A step has a `handler`, unless it runs a subflow or waits for a signal."""
+    """One step of a flow. `Flow.subflow` and `Flow.wait_for` return one, for use in `depends_on`.
+
+    A step has a `handler`, unless it runs a subflow or waits for a signal.
+    """
 
     flow_name: str
     spec: StepSpec
@@ -35,6 +38,7 @@ class Step:
 
     @property
     def name(self) -> str:
+        """The step's name."""
         return self.spec["name"]
 
     @cached_property

@@ -22,35 +22,55 @@ from pgflowq.payloads.limits import PayloadLimits
 
 
 class FiringOptions(TypedDict, total=False):
+    """What a schedule does when it cannot simply fire on time."""
+
     overlap: Literal["skip", "allow"]
+    """While a run of the workflow is going, `"skip"` a tick (the default) or `"allow"` it."""
     catch_up: Literal["one", "none", "all"]
+    """Which ticks run after downtime: the latest `"one"` (the default), `"none"` or `"all"`."""
 
 
 class CronOptions(FiringOptions, total=False):
+    """A schedule by a cron expression."""
+
     cron: str | None
+    """Five fields, such as `"30 2 * * *"`, or an alias such as `"@daily"`."""
     timezone: str
+    """The expression's IANA time zone, such as `"Europe/Paris"`. The default is `"UTC"`."""
 
 
 class IntervalOptions(FiringOptions, total=False):
+    """A schedule at a fixed interval, which first fires one interval after it is registered."""
+
     every: Duration | str | None
+    """Seconds, a timedelta, or text such as `"90s"`, `"15m"` or `"1h30m"`. At least 0.1 s."""
 
 
 class RunOptions(Selection, total=False):
+    """What each run of a workflow is started with, besides its `Selection` of steps."""
+
     input: Any
+    """The run's input, or a task's arguments by name. The default is `{}`."""
     environment: str | None
+    """The environment that it runs in. The default is that of the worker that fires it."""
     release: int | str | None
+    """Pins it to the release with this id, or to the `"latest"`. The default is the current code."""
 
 
-class CronWorkflowOptions(RunOptions, CronOptions): ...
+class CronWorkflowOptions(RunOptions, CronOptions):
+    """The options of `App.workflow` with a cron expression, or with no schedule."""
 
 
-class IntervalWorkflowOptions(RunOptions, IntervalOptions): ...
+class IntervalWorkflowOptions(RunOptions, IntervalOptions):
+    """The options of `App.workflow` with an interval."""
 
 
-class CronTaskOptions(TaskOptions, CronOptions): ...
+class CronTaskOptions(TaskOptions, CronOptions):
+    """The options of `App.task` with a cron expression, or with no schedule."""
 
 
-class IntervalTaskOptions(TaskOptions, IntervalOptions): ...
+class IntervalTaskOptions(TaskOptions, IntervalOptions):
+    """The options of `App.task` with an interval."""
 
 
 SCHEDULE_OPTIONS = CronOptions.__annotations__.keys() | IntervalOptions.__annotations__.keys()

@@ -25,6 +25,7 @@ from pgflowq.schedules.planning import checked_against_code, new_run
 SQL = statements(__file__)
 
 Outcome = Literal["started", "skipped", "missed", "refused"]
+"""What became of a tick: see `Firing`."""
 
 _LONGEST_BACKFILL = 10_000
 _SLOTS_PER_STATEMENT = 100
@@ -32,10 +33,31 @@ _SLOTS_PER_STATEMENT = 100
 
 @dataclass(frozen=True)
 class WorkflowState:
+    """A workflow as the database has it, as `App.list_workflows` returns it.
+
+    Attributes:
+        name: The workflow's name.
+        flow: The name of the flow that it runs.
+        cron: Its cron expression, if it has one.
+        timezone: The time zone of that expression.
+        every: Its interval in seconds, if it has one.
+        overlap: Its `overlap` option.
+        catch_up: Its `catch_up` option.
+        input: The input of its runs, as plain JSON.
+        selection: The steps that it runs. It is empty for the whole flow.
+        environment: The environment that it names, if any.
+        release: The id of the release that it is pinned to, or `"latest"`, if it is pinned.
+        in_code: Whether an app's code defines it, rather than `pgflowq workflows create`.
+        paused: Whether it is paused.
+        last_run_id: The id of its latest run, if it has one.
+        last_status: That run's status.
+        last_run_at: When that run started.
+    """
+
     name: str
     flow: str
     recurrence: str
-    """For people: "every 15m", "0 2 * * * (UTC)" or "on demand"."""
+    """Its schedule in words: "every 15m", "0 2 * * * (UTC)" or "on demand"."""
     cron: str | None
     timezone: str
     every: float | None
@@ -48,22 +70,33 @@ class WorkflowState:
     in_code: bool
     paused: bool
     next_fire_at: datetime | None
-    """None while it is paused, or if it runs on demand."""
+    """Its next tick. It is `None` while the workflow is paused, or if it runs only on demand."""
     last_run_id: str | None
     last_status: RunStatus | None
     last_run_at: datetime | None
     warning: str | None
-    """Why it is not firing, or why its run is not moving."""
+    """Why it is not firing, or why its run is not moving, if either is so."""
 
 
 @dataclass(frozen=True)
 class Firing:
+    """What became of one tick of a schedule, as `Workflow.firings` returns it.
+
+    Attributes:
+        scheduled_for: The tick.
+        fired_at: When a worker dealt with it.
+        outcome: `"started"`, `"skipped"` because a run was still going, `"missed"` during downtime,
+            or `"refused"` because its run could not be made.
+        reason: Why no run was started, if none was.
+        run_status: The status of the run that `run_id` names.
+    """
+
     scheduled_for: datetime
     fired_at: datetime
     outcome: Outcome
     reason: str | None
     run_id: str | None
-    """The run that was started or, for a skipped slot, the one that was still going."""
+    """The run that was started or, for a skipped tick, the one that was still going."""
     run_status: RunStatus | None
 
 
