@@ -39,11 +39,13 @@ chaos: $(DEVELOPING) postgresql
 upstream: $(DEVELOPING) postgresql
 	$(BIN)/python -m tests.upstream $(ARGS)
 
-lint: $(DEVELOPING)
+lint: $(DEVELOPING) postgresql
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@scripts/install sql-linter
+	$(BIN)/python scripts/lint_sql.py
 
 format: $(DEVELOPING)
 	$(BIN)/ruff check --fix-only --quiet
