@@ -1,10 +1,10 @@
 -- The tables, views and types that the migrations add up to. `make schema` writes this file.
--- The reasons for them are in pgflowq/db/sql/migrations, and the functions in ../functions.
+-- The reasons for them are in pgflowq/schema/migrations, and the functions in ../functions.
 -- docs/sql.md says which are public.
 
 create schema pgflowq;
 
-create type pgflowq.face as enum ('flows', 'celery');
+create type pgflowq.queue_kind as enum ('flows', 'celery');
 
 create domain pgflowq.run_status as text
     check (value = any (array['started'::text, 'completed'::text, 'failed'::text, 'cancelled'::text]));
@@ -68,7 +68,7 @@ create table pgflowq.grants (
 create table pgflowq.queues (
     queue_name text not null,
     pgmq_name text not null,
-    face pgflowq.face not null,
+    face pgflowq.queue_kind not null,
     paused boolean not null default false,
     created_at timestamptz not null default now(),
     constraint queues_pkey primary key (queue_name),
@@ -306,13 +306,13 @@ create table pgflowq.limits (
     constraint limits_rate_seconds_check check (rate_seconds > 0::double precision)
 ) with (fillfactor=10);
 
-create table pgflowq.limit_slots (
+create table pgflowq.limit_permits (
     token bigint not null,
     limit_name text not null,
     expires_at timestamptz not null,
     constraint limit_slots_pkey primary key (token)
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=1000);
-create index limit_slots_limit_name_idx on pgflowq.limit_slots (limit_name);
+create index limit_slots_limit_name_idx on pgflowq.limit_permits (limit_name);
 
 create table pgflowq.message_audit (
     only_row boolean not null default true,
@@ -552,6 +552,11 @@ create view pgflowq.serving_workers as
     worker_states.heartbeat_at, worker_states.expires_at, worker_states.is_live, worker_states.state
    from pgflowq.worker_states
   where worker_states.state = 'running'::text;
+
+create view pgflowq.dead_letters as
+ select set_aside.set_aside_id as dead_letter_id, set_aside.queue_name, set_aside.message_id,
+    set_aside.body, set_aside.headers, set_aside.reason, set_aside.set_aside_at as created_at
+   from pgflowq.set_aside;
 
 create type pgflowq.leased_message as (
     message_id bigint,

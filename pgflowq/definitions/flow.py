@@ -27,8 +27,8 @@ from pgflowq.errors import DefinitionError, PayloadError, choices
 Outputs = dict[str, Any]
 
 _LONGEST_RETRY_DELAY = 3600.0
-# The engine recurses for each level, and PostgreSQL's default stack can run out at about 70.
-_DEEPEST_SUBFLOW = 50
+# A cancel recurses in the server for each level, and each level nests the run's output once more.
+_DEEPEST_SUBFLOW = 128
 
 
 class FlowDefinition:

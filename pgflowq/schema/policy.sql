@@ -2,10 +2,10 @@
 --
 -- A function that clients call is SECURITY DEFINER, and its settings hold for all that it calls.
 -- They include how literals are read, since it may run in a transaction of the user's own.
+--
 -- Queue and run tables swing between empty and huge faster than their statistics follow, so the
--- planner is left one way to run a statement: loop over the batch and probe an index. For the
--- same reason a join on a key is written `key = any (array[value])`. With a plain `=` the
--- planner may turn the loop inside out and walk a whole table that it remembers as tiny.
+-- planner is left one way to run a statement: loop over the batch and probe an index. The settings
+-- below pin that plan, and README.md explains the idioms that the functions use to the same end.
 do $$
 declare
     routine record;
@@ -13,7 +13,9 @@ begin
     for routine in
         select oid::regprocedure as signature, prosecdef as is_entry_point
         from pg_proc
-        where pronamespace = 'pgflowq'::regnamespace
+        -- A body that is written as `return ...` has had its names resolved, and is inlined in its
+        -- callers as long as it has no setting.
+        where pronamespace = 'pgflowq'::regnamespace and prosqlbody is null
     loop
         execute format(
             'alter function %s set search_path = pg_catalog, pg_temp', routine.signature

@@ -48,7 +48,7 @@ def test_a_spent_rate_holds_up_nothing_else_even_of_a_lower_priority():
 def test_a_task_that_waits_for_its_retry_holds_no_slot(journal, then, sql):
     failing = tasks.alone.delay(journal.name, "first", then)
     eventually(lambda: failing.tasks("alone")[0].attempts == 1)
-    assert sql("select count(*) from pgflowq.limit_slots where limit_name = 'single'") == [(0,)]
+    assert sql("select count(*) from pgflowq.limit_permits where limit_name = 'single'") == [(0,)]
     journal.write("go")
     assert tasks.alone.delay(journal.name, "second").wait(60) == "completed"
 
@@ -68,7 +68,7 @@ def test_a_cancelled_task_keeps_its_slot_until_its_handler_has_stopped(journal):
 
 @pytest.mark.slow
 def test_a_slot_outlasts_the_lease_of_a_live_worker_but_not_of_a_dead_one(serve, journal, sql):
-    expiry = "select expires_at from pgflowq.limit_slots where limit_name = 'single'"
+    expiry = "select expires_at from pgflowq.limit_permits where limit_name = 'single'"
     with serve("-c", 1, "-Q", "doomed", "--lease", 3) as worker:
         tasks.doomed.delay(journal.name)
         journal.wait_for("doomed began")

@@ -94,5 +94,7 @@ def test_every_public_name_and_option_is_in_the_references():
 
     classes = [pgflowq.App, pgflowq.Flow, pgflowq.Task, pgflowq.Run, pgflowq.Workflow]
     members = {name for each in classes for name in vars(each) if not name.startswith("_")}
-    assert {*pgflowq.__all__, *members, *StartOptions.__annotations__} - words("reference/python.md") == set()
+    assert {*pgflowq.__all__, *members, *StartOptions.__annotations__} - words(
+        "reference/python.md"
+    ) == set()
     assert set(MapOptions.__annotations__) - words("reference/step-options.md") == set()

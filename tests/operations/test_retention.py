@@ -133,7 +133,7 @@ def test_a_batch_ends_at_either_budget(app, sql, puppet):
 def test_leftovers_go_and_live_ones_stay(database, sql, new_puppet):
     new_puppet().beat(pid=1)
     new_puppet().beat(pid=2, status="stopped")
-    sql("insert into pgflowq.limit_slots values (1, 'a', now()), (2, 'a', 'infinity')")
+    sql("insert into pgflowq.limit_permits values (1, 'a', now()), (2, 'a', 'infinity')")
     sql(
         "insert into pgflowq.set_aside (queue_name, message_id, reason, set_aside_at) "
         "select 'q', n, 'bad', now() - case when n <= 1500 then '2d' else '0' end::interval "
@@ -144,7 +144,7 @@ def test_leftovers_go_and_live_ones_stay(database, sql, new_puppet):
     assert prune(database, NOW) == (0, 1, 1, 0)
 
     assert sql("select pid from pgflowq.workers") == [(1,)]
-    assert sql("select token from pgflowq.limit_slots") == [(2,)]
+    assert sql("select token from pgflowq.limit_permits") == [(2,)]
 
 
 def test_the_setting_is_applied_past_any_number_of_unfinished_runs(database, sql, ping):
@@ -171,13 +171,13 @@ def test_with_no_retention_only_workers_long_gone_are_deleted(database, sql, pin
 
 
 def test_workers_share_one_pass_and_then_rest(url, database, sql):
-    lapsed_slot = "insert into pgflowq.limit_slots values (1, 'a', now())"
-    sql(lapsed_slot)
+    lapsed_permit = "insert into pgflowq.limit_permits values (1, 'a', now())"
+    sql(lapsed_permit)
     with psycopg.connect(url) as rival:
         rival.execute("select from pgflowq.retention_pass for update")
         assert apply_retention(database) == (0, False)
-        assert sql("select count(*) from pgflowq.limit_slots") == [(1,)]
+        assert sql("select count(*) from pgflowq.limit_permits") == [(1,)]
     finish_pass(database)
-    sql(lapsed_slot)  # The key is free again.
+    sql(lapsed_permit)  # The key is free again.
     finish_pass(database)
-    assert sql("select count(*) from pgflowq.limit_slots") == [(1,)]
+    assert sql("select count(*) from pgflowq.limit_permits") == [(1,)]

@@ -11,7 +11,7 @@ from pgflowq.operations.doctor import examine
 from tests.support.puppet import Puppet
 from tests.support.workers import Worker
 
-DEEPEST = 50
+DEEPEST = 128
 
 
 def nest(app, flow, levels):
@@ -38,13 +38,27 @@ def test_the_deepest_subflows_fail_are_retried_and_complete(app, sql):
     assert list(run.get(timeout=0)) == [f"level_{DEEPEST - 2}"]
 
 
+@pytest.mark.parametrize(("when_unmet", "outcome"), [("skip", "completed"), ("fail", "skipped")])
+def test_a_long_chain_of_subflows_that_need_no_handler_ends_at_once(app, when_unmet, outcome):
+    leaf, chain = app.flow("leaf"), app.flow("chain")
+    leaf.step(lambda: 1, name="work", if_={"go": True}, when_unmet=when_unmet)
+    for place in range(300):
+        after = [f"link_{place - 1}"] if place else []
+        chain.subflow(
+            leaf, name=f"link_{place}", input="run", depends_on=after, when_exhausted="skip"
+        )
+    run = chain.start({})
+    assert run.status() == "completed"
+    assert {step.status for step in run.steps().values()} == {outcome}
+
+
 @pytest.mark.parametrize("end", ["top", "bottom"])
 def test_one_more_level_is_refused_at_import(end):
     app = App()
     leaf, extra = app.flow("leaf"), app.flow("extra")
     top = nest(app, leaf, DEEPEST)
     parent, child = (extra, top) if end == "top" else (leaf, extra)
-    with pytest.raises(DefinitionError, match="nest subflows 51 deep, and the limit is 50"):
+    with pytest.raises(DefinitionError, match="nest subflows 129 deep, and the limit is 128"):
         parent.subflow(child)
 
 

@@ -69,4 +69,17 @@ where status in ('failed', 'cancelled')
 
 -- These have other names now. Only the engine's own functions called them.
 drop function if exists pgflowq.record_setbacks, pgflowq.weigh_leaves, pgflowq.hand_on,
-    pgflowq.occupy_limit, pgflowq.free_limit_slots;
+    pgflowq.occupy_limit, pgflowq.free_limit_slots, pgflowq.create_runs, pgflowq.start_subflows;
+
+-- These get other parameters or results.
+drop function if exists pgflowq.create_tasks, pgflowq.start_steps, pgflowq.complete_runs,
+    pgflowq.report_to_parents;
+
+-- The usual words for these things. Released code reads the table set_aside and the column
+-- queues.face, so those two keep their names.
+alter type pgflowq.face rename to queue_kind;
+alter table pgflowq.limit_slots rename to limit_permits;
+create view pgflowq.dead_letters as
+select set_aside_id as dead_letter_id, queue_name, message_id, body, headers, reason,
+    set_aside_at as created_at
+from pgflowq.set_aside;

@@ -21,7 +21,7 @@ select format('task %s[%s] of run %s is %s', step_name, task_index, run_id, stat
 from pgflowq.step_tasks where status in ('queued', 'started')
 union all
 select format('a slot of limit %s is taken', limit_name)
-from pgflowq.limit_slots where expires_at > now()
+from pgflowq.limit_permits where expires_at > now()
 union all
 select format('queue %s holds %s messages', queue_name, queue_length)
 from (

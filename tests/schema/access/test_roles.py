@@ -209,7 +209,8 @@ def test_nothing_is_public_and_every_function_fixes_its_search_path(site, runs):
     assert run(site.admin, public) == []
     paths = """
         select distinct pronamespace::regnamespace::text,
-            'search_path=pg_catalog, pg_temp' = any (proconfig)
+            -- A standard SQL body has had its names resolved when it was created.
+            prosqlbody is not null or 'search_path=pg_catalog, pg_temp' = any (proconfig)
         from pg_proc where pronamespace::regnamespace::text ~ '^pgflowq' order by 1
     """
     assert run(site.admin, paths) == [("pgflowq", True), ("pgflowq_queues", True)]

@@ -2,31 +2,32 @@
 --
 -- A message waits in a lane, named by its `lane` header. A lane holds what a consumer would
 -- otherwise filter or sort by, such as priority, so that taking from it is one index range.
-create or replace function pgflowq.ensure_queue(queue text, wanted_face pgflowq.face)
+create or replace function pgflowq.ensure_queue(queue text, wanted_face pgflowq.queue_kind)
 returns text
 language plpgsql security definer set lock_timeout = '5s' as $$
 declare
+    wanted_kind alias for wanted_face;  -- The released name of the parameter.
     short_name text := pgflowq.pgmq_name(queue);
     queue_table text := pgflowq.queue_table(queue);
-    owner_face pgflowq.face;
+    existing_kind pgflowq.queue_kind;
 begin
     -- A queue that exists takes no lock, so nobody waits for one that is being created.
-    select face into owner_face from pgflowq.queues where queue_name = queue;
+    select face into existing_kind from pgflowq.queues where queue_name = queue;
     if not found or to_regclass(queue_table) is null then
         perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
-        select face into owner_face from pgflowq.queues where queue_name = queue;
+        select face into existing_kind from pgflowq.queues where queue_name = queue;
     end if;
 
-    if owner_face <> wanted_face then
+    if existing_kind <> wanted_kind then
         raise exception 'Queue "%" belongs to %, so % cannot use it.', queue,
-            case owner_face when 'celery' then 'Celery' else 'flows' end,
-            case wanted_face when 'celery' then 'Celery' else 'flows' end
+            case existing_kind when 'celery' then 'Celery' else 'flows' end,
+            case wanted_kind when 'celery' then 'Celery' else 'flows' end
             using errcode = 'PQ005', hint = 'Give one of them another queue.';
     end if;
 
     if exists (select from pg_tables where schemaname = 'pgmq' and tablename = 'q_' || short_name)
     then
-        if owner_face is not null then
+        if existing_kind is not null then
             return queue_table;
         end if;
         raise exception 'Queue "%" is a PGMQ queue that pgflowq did not create.', queue
@@ -35,7 +36,7 @@ begin
     end if;
 
     insert into pgflowq.queues (queue_name, pgmq_name, face)
-    values (queue, short_name, wanted_face)
+    values (queue, short_name, wanted_kind)
     on conflict do nothing;
     perform pgflowq.create_pgmq_queue(short_name);
     execute format(

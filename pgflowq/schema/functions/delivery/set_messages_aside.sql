@@ -13,7 +13,7 @@ begin
             where m.msg_id = any (array[s.message_id]) and m.read_ct = s.lease_token
             returning m.msg_id, m.message, m.headers - 'leased' - 'lost', s.reason
         )
-        insert into pgflowq.set_aside (queue_name, message_id, body, headers, reason)
+        insert into pgflowq.dead_letters (queue_name, message_id, body, headers, reason)
         select $4, * from removed
         $move$,
         pgflowq.queue_table(queue)

@@ -23,8 +23,8 @@ begin
     ));
     get diagnostics workers = row_count;
 
-    delete from pgflowq.limit_slots where token = any (array(
-        select token from pgflowq.limit_slots where expires_at < now()
+    delete from pgflowq.limit_permits where token = any (array(
+        select token from pgflowq.limit_permits where expires_at < now()
         limit batch_size for update skip locked
     ));
     get diagnostics limit_slots = row_count;

@@ -7,7 +7,7 @@ create or replace function pgflowq.stalled_tasks(patience interval, slow_after i
 returns table (kind text, queue text, tasks bigint, example text)
 language plpgsql security definer as $$
 declare
-    face pgflowq.face;
+    face pgflowq.queue_kind;
     intact text[] := '{}';
     suspects pgflowq.task_ref[];
     held pgflowq.leased_message[];

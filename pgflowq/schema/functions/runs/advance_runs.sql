@@ -1,5 +1,6 @@
 -- The engine's loop. It starts the steps that are ready and records those that have ended, which
 -- makes others ready or ends them in turn, until only handlers can move the runs further.
+-- Subflows begin and end within the same loop, so their depth takes no room on the server's stack.
 -- The caller holds the runs' locks.
 create or replace function pgflowq.advance_runs(
     endings pgflowq.step_ending[] default '{}', ready pgflowq.step_ref[] default '{}'
@@ -7,19 +8,26 @@ create or replace function pgflowq.advance_runs(
 returns void
 language plpgsql as $$
 declare
+    started record;
     ended pgflowq.ended_step[];
+    ended_subflows uuid[];
 begin
     loop
-        if cardinality(ready) > 0 then
-            endings := endings || pgflowq.start_steps(ready);
-        end if;
+        while cardinality(ready) > 0 loop
+            started := pgflowq.start_steps(ready);
+            endings := endings || started.endings;
+            ready := started.subflow_steps;
+        end loop;
         exit when cardinality(endings) = 0;
         if pg_column_size(endings) >= 65536 then
             endings := pgflowq.check_leaf_sizes(endings);
         end if;
         ended := pgflowq.end_steps(endings);
-        perform pgflowq.complete_runs(ended);
+        ended_subflows := pgflowq.complete_runs(ended);
         select * into ready, endings from pgflowq.release_dependents(ended);
+        if ended_subflows is not null then
+            endings := endings || pgflowq.report_to_parents(ended_subflows);
+        end if;
     end loop;
     if ended is not null then
         perform pg_notify('pgflowq_steps', '');

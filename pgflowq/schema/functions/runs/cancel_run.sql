@@ -7,6 +7,7 @@ begin
         return false;
     end if;
     perform pgflowq.stop_runs(array[(run_id, 'cancelled', null, null, null)::pgflowq.run_stop]);
+    perform pgflowq.advance_runs(pgflowq.report_to_parents(array[run_id]));
     return true;
 end
 $$;

@@ -1,6 +1,7 @@
--- Counts ended steps off their runs, and completes the runs that have none left.
+-- Counts ended steps off their runs, and completes the runs that have none left. Returns the
+-- runs that may be subflows which have just ended: completed here, or stopped by a failed step.
 create or replace function pgflowq.complete_runs(ended pgflowq.ended_step[])
-returns void
+returns uuid[]
 language plpgsql as $$
 declare
     any_completed boolean;
@@ -22,14 +23,13 @@ begin
         returning r.run_id, r.remaining_steps, r.parent_run_id
     )
     select count(*) > 0, array_agg(run_id) filter (where parent_run_id is not null)
+        || (select array_agg(run_id) from unnest(ended) where status = 'failed')
     into any_completed, subflow_runs
     from counted where remaining_steps = 0;
 
     if any_completed then
         perform pg_notify('pgflowq_runs', '');
     end if;
-    if subflow_runs is not null then
-        perform pgflowq.report_to_parents(subflow_runs);
-    end if;
+    return subflow_runs;
 end
 $$;

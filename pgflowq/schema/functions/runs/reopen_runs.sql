@@ -89,9 +89,9 @@ begin
     where r.run_id = any (run_ids);
 
     -- Spared handlers may have finished every step after the run stopped.
-    perform pgflowq.complete_runs(array(
+    perform pgflowq.advance_runs(pgflowq.report_to_parents(pgflowq.complete_runs(array(
         select (unnest(run_ids), null, null, null, null, null)::pgflowq.ended_step
-    ));
+    ))));
 
     -- The steps that stay release their dependents once more, as when they first ended.
     select * into ready, endings from pgflowq.release_dependents(resolved);

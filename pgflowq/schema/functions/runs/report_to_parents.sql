@@ -1,6 +1,7 @@
--- Reports the end of subflows' runs as the outcome of the tasks that they belong to.
+-- Reports the end of subflows' runs as the outcome of the tasks that they belong to, and
+-- returns the endings of the parents' steps that follow.
 create or replace function pgflowq.report_to_parents(run_ids uuid[])
-returns void
+returns pgflowq.step_ending[]
 language plpgsql as $$
 declare
     reports pgflowq.report[] := array(
@@ -21,11 +22,12 @@ declare
                 and task_index = r.parent_task_index and status = 'started'
             offset 0
         ) t
-        where r.run_id = any (run_ids)
+        where r.run_id = any (run_ids) and r.finished_at is not null
     );
 begin
-    if cardinality(reports) > 0 then
-        perform pgflowq.apply_reports(reports);
+    if cardinality(reports) = 0 then
+        return '{}';
     end if;
+    return (pgflowq.record_reports(reports)).endings;
 end
 $$;

@@ -1,5 +1,5 @@
 -- A short cut for `delay()`: runs of a flow that is one plain step, with no options. It writes
--- what create_runs would, in half the statements. Returns false if that has to follow: for any
+-- what the general path would, in half the statements. Returns false if that has to follow: for any
 -- other flow, or if a run existed.
 create or replace function pgflowq.start_lone_tasks(runs jsonb, version integer)
 returns boolean
@@ -38,7 +38,7 @@ begin
     from created;
 
     if run_ids is not null then
-        lane := '0:' || step.step_id::text || '::';
+        lane := pgflowq.task_lane(0, step.step_id, null, null);
         insert into pgflowq.step_tasks
             (run_id, step_id, task_index, flow_name, step_name, queue_name, lane, message_id)
         select unnest(run_ids), step.step_id, 0, step.flow_name, step.step_name, step.queue_name,

@@ -1,4 +1,5 @@
 -- Fails or cancels runs, with everything unfinished in them. A finished run is left as it is.
+-- If a subflow stops while its parent goes on, the caller must report it to that parent.
 create or replace function pgflowq.stop_runs(stops pgflowq.run_stop[])
 returns void
 language plpgsql as $$
@@ -31,7 +32,6 @@ begin
     select distinct run_id from pgflowq.step_tasks
     where run_id = any (run_ids) and finished_at is null
     on conflict do nothing;
-    perform pgflowq.report_to_parents(run_ids);
     perform pg_notify('pgflowq_runs', '');
 end
 $$;

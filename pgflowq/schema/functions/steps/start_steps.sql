@@ -1,11 +1,12 @@
 -- Starts steps whose dependencies are resolved, and returns the endings of those that need no
 -- handler: not selected, their condition unmet, an empty map, a wait whose signal has come.
-create or replace function pgflowq.start_steps(ready pgflowq.step_ref[])
-returns pgflowq.step_ending[]
+-- Also returns the first steps of the subflows that it has created.
+create or replace function pgflowq.start_steps(
+    ready pgflowq.step_ref[], out endings pgflowq.step_ending[], out subflow_steps pgflowq.step_ref[]
+)
 language plpgsql as $$
 #variable_conflict use_variable
 declare
-    endings pgflowq.step_ending[];
     tasks pgflowq.new_task[];
     maps pgflowq.step_ref[];
     waits pgflowq.step_ref[];
@@ -56,8 +57,7 @@ begin
         from pgflowq.split_maps(maps) split;
     end if;
     if tasks is not null then
-        perform pgflowq.create_tasks(tasks);
+        subflow_steps := pgflowq.create_tasks(tasks);
     end if;
-    return endings;
 end
 $$;

@@ -70,7 +70,7 @@ begin
         started_at = clock_timestamp(), started_event = nextval('pgflowq.event_ids')
     where run_id = report.run_id and step_id = link.step_id;
 
-    next_lane := concat(run.priority, ':', link.step_id, '::', run.pinned_commit);
+    next_lane := pgflowq.task_lane(run.priority, link.step_id, null, run.pinned_commit);
     insert into pgflowq.step_tasks (
         run_id, step_id, task_index, flow_name, step_name, status, token, worker_id, started_at,
         queue_name, lane, message_id

@@ -1,13 +1,12 @@
--- Creates tasks and sends their messages, or starts their subflows.
---
--- A task's lane is `priority:step:size:commit`. Lanes of one priority take turns, and `size` is
--- the order of magnitude of the task's map, so a small run never waits behind a huge one.
+-- Creates tasks and sends their messages, or creates their subflows. Returns the first steps of
+-- those subflows, for the caller to start.
 create or replace function pgflowq.create_tasks(tasks pgflowq.new_task[])
-returns void
+returns pgflowq.step_ref[]
 language plpgsql as $$
 declare
     batch record;
     message_ids bigint[];
+    ready pgflowq.step_ref[];
 begin
     for batch in
         select d.queue_name, array_agg(t) as tasks,
@@ -15,9 +14,7 @@ begin
             array_agg(jsonb_build_object(
                 'run_id', t.run_id, 'step_id', t.step_id, 'task_index', t.task_index
             )) as bodies,
-            array_agg(concat(
-                r.priority, ':', t.step_id, ':', length(t.map_width::text), ':', r.pinned_commit
-            )) as lanes,
+            array_agg(pgflowq.task_lane(r.priority, t.step_id, t.map_width, r.pinned_commit)) as lanes,
             array_agg(
                 greatest(case when d.kind <> 'failure' then r.not_before end, clock_timestamp())
                 + coalesce(d.start_delay, 0) * interval '1s'
@@ -33,12 +30,10 @@ begin
             ) r
         -- A wide map goes in pieces, or the server would hold all its messages many times over.
         group by d.queue_name, case when d.queue_name is not null then t.task_index / 10000 end
-        -- A subflow can end at once and stop these runs, so their other tasks must exist by then.
-        order by d.queue_name nulls last,
-            case when d.queue_name is not null then t.task_index / 10000 end
+        order by d.queue_name, case when d.queue_name is not null then t.task_index / 10000 end
     loop
         if batch.queue_name is null then
-            perform pgflowq.start_subflows(batch.tasks);
+            ready := pgflowq.create_subflows(batch.tasks);
             continue;
         end if;
         message_ids := pgflowq.send_messages(
@@ -55,5 +50,6 @@ begin
                 unnest(message_ids), unnest(batch.lanes), unnest(batch.due_at)
         ) as sent (t, flow_name, step_name, message_id, lane, due_at);
     end loop;
+    return ready;
 end
 $$;

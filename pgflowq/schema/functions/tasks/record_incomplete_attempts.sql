@@ -6,7 +6,7 @@ language plpgsql as $$
 declare
     -- A lost lease is forgiven, and so are two more. It is rarely the task's fault.
     most_lost_leases constant integer := 4;
-    setbacks pgflowq.settled_task[];
+    incomplete pgflowq.settled_task[];
     batch record;
 begin
     with reported as (
@@ -71,17 +71,17 @@ begin
             t.queue_name, t.message_id, t.lane, t.queued_at, null, t.error, t.traceback
         )::pgflowq.settled_task as task
     )
-    select array_agg(task) into setbacks from recorded;
+    select array_agg(task) into incomplete from recorded;
 
     for batch in
         select queue_name, array_agg(message_id) as message_ids,
             array_agg(due_at) as due_at, array_agg(lane) as lanes
-        from unnest(setbacks) where status = 'queued' group by queue_name
+        from unnest(incomplete) where status = 'queued' group by queue_name
     loop
         perform pgflowq.release_messages(
             batch.queue_name, batch.message_ids, null, batch.due_at, batch.lanes
         );
     end loop;
-    return setbacks;
+    return incomplete;
 end
 $$;

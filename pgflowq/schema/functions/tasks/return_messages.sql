@@ -1,5 +1,5 @@
 -- Lets go of leased messages that started nothing: back into the queue if their task is
--- unfinished, and otherwise set aside.
+-- unfinished, and otherwise to the dead letters.
 create or replace function pgflowq.return_messages(queue text, messages pgflowq.task_message[])
 returns void
 language plpgsql as $$

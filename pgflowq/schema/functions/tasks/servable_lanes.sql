@@ -1,6 +1,5 @@
 -- The waiting lanes that a worker can take from. One without a priority is none of the engine's
--- making, and any worker clears it. `steps` also has the negative id of a task whose calls the
--- worker may decline, and so passes over those that have been declined.
+-- making, and any worker clears it.
 create or replace function pgflowq.servable_lanes(
     queue text, steps jsonb, own_commit text, pinned_only boolean
 )
@@ -15,8 +14,6 @@ begin
         end as priority
         from pgflowq.waiting_lanes(queue) w
     ) l
-    where l.priority is null or steps ? split_part(l.lane, ':', 2) and case split_part(l.lane, ':', 4)
-        when '' then not pinned_only else split_part(l.lane, ':', 4) = own_commit
-    end and not (l.lane like '%:declined:%' and steps ? ('-' || split_part(l.lane, ':', 2)));
+    where l.priority is null or pgflowq.can_serve_lane(l.lane, steps, own_commit, pinned_only);
 end
 $$;

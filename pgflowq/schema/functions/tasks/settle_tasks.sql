@@ -6,22 +6,22 @@ language plpgsql security definer as $$
 declare
     reports pgflowq.report[];
     run_ids uuid[];
-    slot_tokens bigint[];
-    setbacks pgflowq.settled_task[];
+    permit_tokens bigint[];
+    incomplete pgflowq.settled_task[];
 begin
     select array_agg(r), array_agg(r.run_id), array_agg(r.token) filter (where r.held_slot)
-    into reports, run_ids, slot_tokens
+    into reports, run_ids, permit_tokens
     from jsonb_populate_recordset(null::pgflowq.report, batch) r;
 
     perform pgflowq.lock_runs(run_ids);
-    if slot_tokens is not null then
-        perform pgflowq.free_permits(slot_tokens);
+    if permit_tokens is not null then
+        perform pgflowq.free_permits(permit_tokens);
     end if;
-    setbacks := pgflowq.apply_reports(reports);
-    if setbacks is not null then
+    incomplete := pgflowq.apply_reports(reports);
+    if incomplete is not null then
         return query
         select s.token, s.status, greatest(extract(epoch from s.due_at - now()), 0)::float8
-        from unnest(setbacks) s;
+        from unnest(incomplete) s;
     end if;
 end
 $$;

@@ -1,11 +1,11 @@
--- Frees the slots of handlers that have stopped, and wakes every queue that may be waiting for one.
+-- Frees the permits of handlers that have stopped, and wakes every queue that may be waiting for one.
 create or replace function pgflowq.free_permits(tokens bigint[])
 returns void
 language plpgsql as $$
 declare
     names text[];
 begin
-    with freed as (delete from pgflowq.limit_slots where token = any (tokens) returning limit_name)
+    with freed as (delete from pgflowq.limit_permits where token = any (tokens) returning limit_name)
     select array_agg(distinct limit_name) into names from freed;
 
     perform pg_notify(pgflowq.queue_table(queue_name), '')

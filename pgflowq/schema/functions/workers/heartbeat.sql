@@ -1,15 +1,16 @@
--- Registers a worker or says that it lives, and renews its limit slots. `state` has the columns
+-- Registers a worker or says that it lives, and renews its permits. `state` has the columns
 -- of pgflowq.workers that the worker knows, with `stuck_seconds` in place of `stuck_since`.
 -- Returns whether it has been asked to drain.
 create or replace function pgflowq.heartbeat(state jsonb, lease interval, slot_tokens bigint[])
 returns boolean
 language plpgsql security definer as $$
 declare
+    permit_tokens alias for slot_tokens;  -- The released name of the parameter.
     worker pgflowq.workers := jsonb_populate_record(null::pgflowq.workers, state);
 begin
-    update pgflowq.limit_slots set expires_at = clock_timestamp() + lease
+    update pgflowq.limit_permits set expires_at = clock_timestamp() + lease
     where token = any (array(
-        select token from pgflowq.limit_slots where token = any (slot_tokens) for update skip locked
+        select token from pgflowq.limit_permits where token = any (permit_tokens) for update skip locked
     ));
 
     worker.drain_requested := false;

@@ -19,12 +19,12 @@ begin
     end if;
 
     if rule.concurrency is not null then
-        delete from pgflowq.limit_slots where token = any (array(
-            select token from pgflowq.limit_slots
+        delete from pgflowq.limit_permits where token = any (array(
+            select token from pgflowq.limit_permits
             where limit_name = name and expires_at <= clock_timestamp() for update skip locked
         ));
-        allowed := rule.concurrency - count(*) from pgflowq.limit_slots where limit_name = name;
-        -- A freed slot is announced. This is for one that lapses.
+        allowed := rule.concurrency - count(*) from pgflowq.limit_permits where limit_name = name;
+        -- A freed permit is announced. This is for one that lapses.
         wait := 1;
     end if;
 

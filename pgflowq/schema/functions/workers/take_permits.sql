@@ -3,7 +3,7 @@ create or replace function pgflowq.take_permits(name text, tokens bigint[], leas
 returns void
 language plpgsql as $$
 begin
-    insert into pgflowq.limit_slots (token, limit_name, expires_at)
+    insert into pgflowq.limit_permits (token, limit_name, expires_at)
     select unnest(tokens), name, clock_timestamp() + lease
     from pgflowq.limits where limit_name = name and concurrency is not null;
 

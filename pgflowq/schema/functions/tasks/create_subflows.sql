@@ -1,6 +1,7 @@
 -- Creates tasks that are runs of another flow. They have no message and hold no worker.
-create or replace function pgflowq.start_subflows(tasks pgflowq.new_task[])
-returns void
+-- Returns the first steps of the new runs.
+create or replace function pgflowq.create_subflows(tasks pgflowq.new_task[])
+returns pgflowq.step_ref[]
 language plpgsql as $$
 declare
     children pgflowq.new_run[];
@@ -30,8 +31,6 @@ begin
         lateral (select * from pgflowq.steps where step_id = t.step_id offset 0) d,
         lateral (select * from pgflowq.runs where run_id = t.run_id offset 0) r;
 
-    if children is not null then
-        perform pgflowq.create_runs(children);
-    end if;
+    return pgflowq.insert_runs(children);
 end
 $$;

@@ -46,9 +46,9 @@ def comparable(row):
     return json.dumps({key: bool(value) if key in DRAWN else value for key, value in row.items()})
 
 
-def hand_on(engine, report, steps=EVERY_STEP, room=1):
+def advance_chain(engine, report, steps=EVERY_STEP, room=1):
     return engine.sql(
-        f"""select token, look_again_in from pgflowq.hand_on(
+        f"""select token, look_again_in from pgflowq.advance_chain(
             jsonb_populate_record(null::pgflowq.report, %s), %s, 'q', {steps}, %s::integer[], '1h'
         )""",
         *(json.dumps(report), WORKER_ID, [room]),
@@ -79,7 +79,7 @@ def assert_same_as_the_long_way(engine, report):
 def test_a_plain_link_takes_the_short_cut(engine, chain, output):
     done = report(first_of_chain(engine, **chain), output=output)
     assert_same_as_the_long_way(engine, done)
-    assert len(hand_on(engine, done)) == 2
+    assert len(advance_chain(engine, done)) == 2
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_plain_link_takes_the_short_cut(engine, chain, output):
 )
 def test_any_other_link_goes_the_long_way(engine, chain):
     done = report(first_of_chain(engine, **chain), output=[1])
-    assert hand_on(engine, done) == []
+    assert advance_chain(engine, done) == []
     assert_same_as_the_long_way(engine, done)
 
 
@@ -122,21 +122,21 @@ def test_any_other_link_goes_the_long_way(engine, chain):
 def test_what_happened_meanwhile_is_respected(engine, meanwhile):
     job = first_of_chain(engine, first={"interruptible": False})
     meanwhile(engine, job)
-    assert hand_on(engine, report(job, output=1)) == []
+    assert advance_chain(engine, report(job, output=1)) == []
     assert_same_as_the_long_way(engine, report(job, output=1))
 
 
 def test_a_worker_is_handed_only_what_it_can_run_and_has_room_for(engine):
     job = first_of_chain(engine)
-    assert hand_on(engine, report(job), steps=f"""'{{"{job.step_id}": 1}}'""") == []
-    assert hand_on(engine, report(job), room=0) == []
-    assert hand_on(engine, report(job, "failed")) == []
+    assert advance_chain(engine, report(job), steps=f"""'{{"{job.step_id}": 1}}'""") == []
+    assert advance_chain(engine, report(job), room=0) == []
+    assert advance_chain(engine, report(job, "failed")) == []
 
 
 def test_the_worker_learns_when_a_delayed_task_is_due(engine, sql):
     job = first_of_chain(engine)
     sql("select pgflowq.start_flow('chain', start_delay => '1h')")
-    _, outlook = hand_on(engine, report(job))
+    _, outlook = advance_chain(engine, report(job))
     assert outlook == (None, pytest.approx(3600, abs=300))
 
 

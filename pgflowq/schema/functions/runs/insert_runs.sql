@@ -1,6 +1,7 @@
--- Creates runs with their steps, and starts the root steps. One whose id or key exists is left out.
-create or replace function pgflowq.create_runs(new_runs pgflowq.new_run[])
-returns void
+-- Inserts runs with their steps, and returns the steps that depend on no other. A run whose id or
+-- idempotency key exists is left out.
+create or replace function pgflowq.insert_runs(new_runs pgflowq.new_run[])
+returns pgflowq.step_ref[]
 language plpgsql as $$
 declare
     roots pgflowq.step_ref[];
@@ -52,6 +53,6 @@ begin
     if created_count < cardinality(new_runs) then
         perform from pgflowq.settings for key share;
     end if;
-    perform pgflowq.advance_runs(ready => roots);
+    return roots;
 end
 $$;
