@@ -1,4 +1,4 @@
-"""Writes a results file into docs/performance.md and its chart: `make bench-docs`."""
+"""Writes a results file into the manual's performance page and its chart: `make bench-docs`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def main(path: Path, page: Path) -> None:
     block = [
         BEGIN,
         f"![Each workload's median by system, with the range of its rounds]({picture.name})",
-        report.tables(results),
+        report.summary(results),
         f"{_MACHINE.format_map(results.machine)}\nVersions: {versions}.",
         END,
     ]

@@ -20,12 +20,13 @@ _ASIDES = {
     "server_percent": "server",
     "start_mb": "from",
 }
-_COSTS = {"worker_us": "Worker µs", "server_us": "Server µs", "client_us": "Client µs"}
+_SUMMARY_HEADER = ["Median", "Range", "Worker µs", "Server µs"]
+_OURS = {"pgflowq": "", "celery-pgflowq": ", with Celery"}
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def tables(results: Results, only: Collection[str] = CASES) -> str:
-    """The targets that concern the given cases, and then the cases' own figures."""
+    """What the benchmark prints: the targets of the given cases, and then all their figures."""
     parts = []
     for heading, targets in TARGETS.items():
         if rows := [_target_row(each, results) for each in targets if each.figure.case in only]:
@@ -38,8 +39,25 @@ def tables(results: Results, only: Collection[str] = CASES) -> str:
             title = case.title if system == measured[0] else ""
             cells = _series_cells(results.cases[name][system], case.metric)
             rows.append([title, SYSTEMS[system].title, *cells])
-    header = ["Workload", "System", "Size", "Rounds", "Median", "Range", *_COSTS.values(), "Also"]
+    header = ["Workload", "System", "Size", "Rounds", *_SUMMARY_HEADER, "Client µs", "Also"]
     return "\n\n".join([*parts, _table(header, rows)])
+
+
+def summary(results: Results) -> str:
+    """The manual's table: each workload on pgflowq, beside Celery on Redis, and what failed."""
+    rows, failures = [], []
+    for name, case in CASES.items():
+        measured = results.cases.get(name, {})
+        redis = Figure(name, "celery-redis").median(results)
+        for system, series in measured.items():
+            if series.failure:
+                failures.append(f"{case.title}: {SYSTEMS[system].title} failed ({series.failure}).")
+        for system, suffix in _OURS.items():
+            if system in measured:
+                cells = _summary_cells(measured[system], case.metric)
+                rows.append([case.title + suffix, *cells, quantity(redis, case.metric)])
+    header = ["Workload on pgflowq", *_SUMMARY_HEADER, "Celery on Redis"]
+    return "\n\n".join([_table(header, rows), *failures])
 
 
 def quantity(value: float | None, metric: str) -> str:
@@ -72,7 +90,6 @@ def _target_row(target: Target, results: Results) -> list[str]:
 
 
 def _series_cells(series: Series, metric: str) -> list[str]:
-    values = series.values(metric)
     asides = [
         f"{label} {text}"
         for aside, label in _ASIDES.items()
@@ -80,12 +97,26 @@ def _series_cells(series: Series, metric: str) -> list[str]:
     ]
     return [
         f"{series.size:,}" + ("" if series.scale == 1 else " (scaled)"),
-        str(len(values)),
-        "FAILED" if series.failure else quantity(series.median(metric), metric),
-        f"{_number(min(values))} to {_number(max(values))}" if len(values) > 1 else "",
-        *(quantity(series.median(cost) or None, cost) for cost in _COSTS),
+        str(len(series.values(metric))),
+        *_summary_cells(series, metric),
+        _cost(series, "client_us"),
         series.failure[:80].replace("|", "\\|") if series.failure else ", ".join(asides),
     ]
+
+
+def _summary_cells(series: Series, metric: str) -> list[str]:
+    """The median, the range, and the CPU time of a task in the worker and in the server."""
+    values = series.values(metric)
+    return [
+        "FAILED" if series.failure else quantity(series.median(metric), metric),
+        f"{_number(min(values))} to {_number(max(values))}" if len(values) > 1 else "",
+        _cost(series, "worker_us"),
+        _cost(series, "server_us"),
+    ]
+
+
+def _cost(series: Series, metric: str) -> str:
+    return quantity(series.median(metric) or None, metric)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -98,6 +98,7 @@ def test_publishing_replaces_only_the_generated_block_and_refuses_scaled_runs(re
     written = page.read_text()
     assert "100 to 9,000" in written
     assert "no result in 60 s" in written
+    assert "MISSED" not in written
     assert written.split(publish.BEGIN)[0] == original.split(publish.BEGIN)[0]
     assert written.split(publish.END)[1:] == original.split(publish.END)[1:]
     drawn = ElementTree.parse(page.with_suffix(".svg"))
