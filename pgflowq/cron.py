@@ -20,7 +20,7 @@ from pgflowq.errors import DefinitionError
 __all__ = ["next_occurrence"]
 
 _LONGEST_EXPRESSION = 500
-# croniter would draw these anew each time, so no two workers would agree on a slot.
+# croniter would draw these anew each time, so no two workers would agree on a tick.
 _RANDOM_FIELD = re.compile(r"\b[rh]\b", re.IGNORECASE)
 _RANGE = re.compile(r"\b(\w+)-(\w+)(/\d+)?")
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]

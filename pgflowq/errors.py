@@ -1,10 +1,9 @@
-"""Every exception that pgflowq raises, and those that a handler raises to steer it."""
+"""Every exception that pgflowq raises."""
 
-from __future__ import annotations
+from importlib import import_module
+from typing import Any
 
-import difflib
-from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from pgflowq.suggestions import choices as choices
 
 
 class PgflowqError(Exception):
@@ -80,87 +79,8 @@ class WaitTimeout(PgflowqError, TimeoutError):
     """The run did not end within the wait's timeout, and goes on. Also a `TimeoutError`."""
 
 
-class Retry(Exception):
-    """Raise this in a handler to spend an attempt and try again.
-
-    Args:
-        after: A wait that replaces the backoff: seconds, a timedelta, or a datetime with a time
-            zone. A negative wait, or a time that has passed, means now.
-
-    Example:
-        ```python
-        if response.status_code == 503:
-            raise Retry(after=30)
-        ```
-    """
-
-    def __init__(self, after: float | timedelta | datetime | None = None) -> None:
-        super().__init__(after)
-        self.after = None if after is None else seconds_to_wait(after, "Retry(after=)")
-
-    def __str__(self) -> str:
-        return "the handler asked for another attempt"
-
-
-class Snooze(Exception):
-    """Raise this in a handler to run it again later, without spending an attempt.
-
-    Args:
-        seconds: The wait: seconds, a timedelta, or a datetime with a time zone. A negative wait, or
-            a time that has passed, means now.
-
-    Example:
-        ```python
-        if not export.is_ready():
-            raise Snooze(60)
-        ```
-    """
-
-    def __init__(self, seconds: float | timedelta | datetime) -> None:
-        super().__init__(seconds)
-        self.seconds = seconds_to_wait(seconds, "Snooze()")
-
-
-class Fail(Exception):
-    """Raise this in a handler to fail its task at once, however many attempts are left.
-
-    Example:
-        ```python
-        raise Fail("the card was declined")
-        ```
-    """
-
-
-_LONGEST_DURATION = timedelta(days=36_500).total_seconds()
-
-
-def seconds(duration: float | timedelta, what: str) -> float:
-    """Return a duration as seconds, or refuse it as the option `what`."""
-    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not is_number or not 0 <= value <= _LONGEST_DURATION:
-        raise DefinitionError(
-            f"{what} takes seconds or a timedelta, from zero to a hundred years, not {duration!r}."
-        )
-    return float(value)
-
-
-def seconds_to_wait(wait: float | timedelta | datetime, what: str) -> float:
-    """Like `seconds`, for a wait that a program may compute: one that is already over is zero."""
-    if isinstance(wait, datetime):
-        if wait.utcoffset() is None:
-            raise DefinitionError(
-                f"{what} takes a datetime only with a time zone, not {wait!r}. "
-                "Make it from datetime.now(UTC), or call its astimezone()."
-            )
-        wait = wait - datetime.now(UTC)
-    value = wait.total_seconds() if isinstance(wait, timedelta) else wait
-    return 0.0 if isinstance(value, int | float) and value < 0 else seconds(wait, what)
-
-
-def choices(wrong: str, known: Iterable[str]) -> str:
-    """Say what could have been meant instead of the name `wrong`."""
-    names = sorted(known)
-    closest = difflib.get_close_matches(wrong, names, n=1)
-    guess = f'Did you mean "{closest[0]}"? ' if closest else ""
-    return f"{guess}Known: {', '.join(names) or 'none'}."
+def __getattr__(name: str) -> Any:
+    """Keep the released imports of these three names from this module working."""
+    if name in ("Fail", "Retry", "Snooze"):
+        return getattr(import_module("pgflowq"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

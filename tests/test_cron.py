@@ -222,10 +222,10 @@ def test_the_catch_up_slot_is_the_last_that_was_missed(cron, every):
     chance = random.Random(27)
     for slot, following in chance.sample(list(pairwise(slots)), 10):
         for now in (slot, slot + (following - slot) * chance.random()):
-            assert recurrence.turn(slots[0], now, "one") == (slot, following)
+            assert recurrence.plan_firing(slots[0], now, "one") == (slot, following)
 
 
 def test_with_no_catch_up_a_slot_still_fires_if_it_is_only_a_little_late():
     hourly, following = Recurrence("0 * * * *", "UTC", None, NOW), NOW + timedelta(hours=1)
-    assert hourly.turn(NOW, NOW + timedelta(seconds=59), "none") == (NOW, following)
-    assert hourly.turn(NOW, NOW + timedelta(seconds=61), "none") == (None, following)
+    assert hourly.plan_firing(NOW, NOW + timedelta(seconds=59), "none") == (NOW, following)
+    assert hourly.plan_firing(NOW, NOW + timedelta(seconds=61), "none") == (None, following)

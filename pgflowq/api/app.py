@@ -19,7 +19,7 @@ from pgflowq.client.states import RunStatus
 from pgflowq.db.url import DatabaseUrl
 from pgflowq.definitions.app import AppDefinition, ProcessHook
 from pgflowq.definitions.context import Context
-from pgflowq.definitions.environments import StepOverrides, make_layer
+from pgflowq.definitions.environments import StepOverrides, make_declaration
 from pgflowq.definitions.flow import Outputs
 from pgflowq.definitions.limits import make_limit
 from pgflowq.definitions.options import (
@@ -37,8 +37,9 @@ from pgflowq.definitions.workflow import (
     IntervalTaskOptions,
     IntervalWorkflowOptions,
 )
-from pgflowq.errors import DefinitionError, choices
-from pgflowq.schedules import declaring, saved
+from pgflowq.errors import DefinitionError
+from pgflowq.schedules import declaring, stored
+from pgflowq.suggestions import choices
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -235,8 +236,8 @@ class App:
             app.environment("staging", input={"table": "scratch"}, max_attempts=1)
             ```
         """
-        layer = make_layer(self._definition.limits, name, flows, input, steps, options)
-        self._definition.add_environment_layer(layer)
+        declaration = make_declaration(self._definition.limits, name, flows, input, steps, options)
+        self._definition.add_environment(declaration)
 
     def limit(self, name: str, *, concurrency: int | None = None, rate: str | None = None) -> None:
         """Declare a limit that holds across all workers, for the steps and tasks that name it.
@@ -369,7 +370,7 @@ class App:
         name = flow.name if isinstance(flow, Flow | Task) else flow
         return self._client.list_runs(name, status, workflow, positive_integer(limit, "limit="))
 
-    def list_workflows(self) -> list[saved.WorkflowState]:
+    def list_workflows(self) -> list[stored.WorkflowState]:
         """List the database's workflows, after registering this app's if no worker has yet.
 
         Returns:

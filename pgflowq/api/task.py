@@ -13,9 +13,10 @@ from pgflowq.client import starting
 from pgflowq.client.run import Run
 from pgflowq.client.starting import StartOptions
 from pgflowq.definitions.binding import TaskBinding
+from pgflowq.definitions.durations import seconds_to_wait
 from pgflowq.definitions.options import Duration
 from pgflowq.definitions.step import Step
-from pgflowq.errors import DefinitionError, PayloadError, RunNotFound, seconds_to_wait
+from pgflowq.errors import DefinitionError, PayloadError, RunNotFound
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,7 +9,7 @@ from pgflowq.client.client import Client
 from pgflowq.client.run import Run
 from pgflowq.definitions.flow import Outputs
 from pgflowq.releases.checkout import current_commit
-from pgflowq.schedules import saved
+from pgflowq.schedules import stored
 from pgflowq.schedules.declaring import declared
 from pgflowq.schedules.planning import new_run
 
@@ -42,7 +42,7 @@ class Workflow:
         client = self._client
         definition = declared(client, self.name)
         run = new_run(client.database, definition, client.app.environment, current_commit())
-        return client.run_of_flow(saved.start(client.database, run), self.flow.name)
+        return client.run_of_flow(stored.start(client.database, run), self.flow.name)
 
     def backfill(self, start: datetime, end: datetime) -> list[Run[Outputs]]:
         """Start runs for past ticks, all at once. A tick that already has a run keeps it.
@@ -60,29 +60,29 @@ class Workflow:
         """
         client = self._client
         definition = declared(client, self.name)
-        row = {**saved.find(client.database, self.name).row, **vars(definition)}
-        own = saved.Saved(row, client.app.environment)
-        run_ids = saved.start_slots(client.database, own, start, end)
+        row = {**stored.find(client.database, self.name).row, **vars(definition)}
+        own = stored.WorkflowRow(row, client.app.environment)
+        run_ids = stored.start_slots(client.database, own, start, end)
         return [client.run_of_flow(run_id, self.flow.name) for run_id in run_ids]
 
     def pause(self) -> None:
         """Stop firing until `resume` is called. The pause lasts through restarts and deploys."""
         declared(self._client, self.name)
-        saved.pause(self._client.database, self.name)
+        stored.pause(self._client.database, self.name)
 
     def resume(self) -> None:
         """Fire again, from the next tick on. The ticks that fell in the pause are not caught up."""
         declared(self._client, self.name)
-        saved.resume(self._client.database, self.name)
+        stored.resume(self._client.database, self.name)
 
-    def firings(self) -> list[saved.Firing]:
+    def firings(self) -> list[stored.Firing]:
         """Say what became of the latest hundred ticks.
 
         Returns:
             Their firings, the newest first.
         """
         declared(self._client, self.name)
-        return saved.firings(self._client.database, self.name)
+        return stored.firings(self._client.database, self.name)
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name}>"

@@ -24,13 +24,13 @@ from pgflowq.cli.output import (
 from pgflowq.cli.runs import given_json, timeout_option, wait_and_print, wait_option
 from pgflowq.cli.selection import dry_run_option, print_plan, selection_options
 from pgflowq.client.client import Client
-from pgflowq.client.versions import variant_of
+from pgflowq.client.versions import version_in_environment
 from pgflowq.cron import next_occurrence
 from pgflowq.db.database import Database
 from pgflowq.errors import DefinitionError
 from pgflowq.releases import releases
 from pgflowq.releases.checkout import current_commit
-from pgflowq.schedules import declaring, saved
+from pgflowq.schedules import declaring, stored
 from pgflowq.schedules.planning import new_run
 
 _name_argument = click.argument("name")
@@ -81,15 +81,15 @@ def list_workflows(client: Client, as_json: bool) -> None:
     type=click.IntRange(1, 100),
     default=10,
     show_default=True,
-    help="How many slots.",
+    help="How many ticks.",
 )
 @json_option
 @with_database_app
 def show(client: Client, name: str, limit: int, as_json: bool) -> None:
-    """Show a workflow, and what became of its latest slots."""
+    """Show a workflow, and what became of its latest ticks."""
     database = _knowing(client, name)
-    workflow = saved.get_workflow(database, name)
-    firings = saved.firings(database, name)[:limit]
+    workflow = stored.get_workflow(database, name)
+    firings = stored.firings(database, name)[:limit]
     if as_json:
         print_json(vars(workflow) | {"firings": firings})
         return
@@ -118,7 +118,7 @@ def show(client: Client, name: str, limit: int, as_json: bool) -> None:
     if is_scheduled:
         say()
         print_table(
-            ["Slot", "Outcome", "Run", "Status", "Why"],
+            ["Tick", "Outcome", "Run", "Status", "Why"],
             [
                 (
                     f.scheduled_for,
@@ -152,7 +152,7 @@ def show(client: Client, name: str, limit: int, as_json: bool) -> None:
     type=click.Choice(["one", "none", "all"]),
     default="one",
     show_default=True,
-    help="How many missed slots run after downtime.",
+    help="How many missed ticks run after downtime.",
 )
 @selection_options
 @click.option("--environment", metavar="NAME", help="The environment that it runs in.")
@@ -172,7 +172,7 @@ def create(
     """Save a workflow that is in no code. Without --cron or --every it runs on demand."""
     database = client.database
     options["input"] = given_json(input, "{}", database.payload_limits.max_payload_bytes)
-    saved.create(client, name, flow, options, replace)
+    stored.create(client, name, flow, options, replace)
     _print_state(database, name, "Saved", as_json)
 
 
@@ -182,7 +182,7 @@ def create(
 @with_database_app
 def pause(client: Client, name: str, as_json: bool) -> None:
     """Stop a workflow from firing. That lasts through restarts and deploys."""
-    saved.pause(database := _knowing(client, name), name)
+    stored.pause(database := _knowing(client, name), name)
     _print_state(database, name, "Paused", as_json)
 
 
@@ -191,8 +191,8 @@ def pause(client: Client, name: str, as_json: bool) -> None:
 @json_option
 @with_database_app
 def resume(client: Client, name: str, as_json: bool) -> None:
-    """Let a workflow go on with its next slot from now."""
-    saved.resume(database := _knowing(client, name), name)
+    """Let a workflow go on with its next tick from now."""
+    stored.resume(database := _knowing(client, name), name)
     _print_state(database, name, "Resumed", as_json)
 
 
@@ -201,7 +201,7 @@ def resume(client: Client, name: str, as_json: bool) -> None:
 @with_database
 def delete(database: Database, name: str) -> None:
     """Delete a workflow. Its runs stay."""
-    saved.delete(database, name)
+    stored.delete(database, name)
     say(f"Deleted {name}.")
 
 
@@ -217,14 +217,14 @@ def run(
 ) -> None:
     """Run a workflow now, and print the run's id."""
     database = _knowing(client, name)
-    workflow = saved.find(database, name)
+    workflow = stored.find(database, name)
     environment = client.app.environment or workflow.usual_environment
     fields = new_run(database, workflow.definition, environment, current_commit())
     if dry_run:
-        graph = variant_of(database, fields["version_id"], None).graph
+        graph = version_in_environment(database, fields["version_id"], None).graph
         print_plan(graph, workflow.definition.selection, as_json)
         return
-    run_id = saved.start(database, fields)
+    run_id = stored.start(database, fields)
     if warning := releases.no_worker_warning(database, run_id):
         remark(text(warning, "yellow"))
     if wait or timeout is not None:
@@ -242,20 +242,20 @@ def run(
 @json_option
 @with_database_app
 def backfill(client: Client, name: str, start: str, end: str, as_json: bool) -> None:
-    """Run past slots, once each, and print every slot's run.
+    """Run past ticks, once each, and print every tick's run.
 
     START and END are included. They are ISO 8601 dates or times, by default in the workflow's
     time zone.
     """
     database = _knowing(client, name)
-    zone = saved.get_workflow(database, name).timezone
-    run_ids = saved.backfill(database, name, _moment(start, zone), _moment(end, zone, time.max))
+    zone = stored.get_workflow(database, name).timezone
+    run_ids = stored.backfill(database, name, _moment(start, zone), _moment(end, zone, time.max))
     if as_json:
         print_json([{"run_id": run_id} for run_id in run_ids])
     elif run_ids:
         click.echo("\n".join(run_ids))
     else:
-        remark("No past slot lies in that time.")
+        remark("No past tick lies in that time.")
 
 
 @workflows.command()
@@ -287,12 +287,12 @@ def _knowing(client: Client, name: str) -> Database:
     return client.database
 
 
-def _next_firing(workflow: saved.WorkflowState) -> object:
+def _next_firing(workflow: stored.WorkflowState) -> object:
     return text("paused", "yellow") if workflow.paused else workflow.next_fire_at
 
 
 def _print_state(database: Database, name: str, done: str, as_json: bool) -> None:
-    workflow = saved.get_workflow(database, name)
+    workflow = stored.get_workflow(database, name)
     if as_json:
         print_json(workflow)
     elif workflow.next_fire_at:

@@ -10,13 +10,13 @@ from pydantic_core import to_json
 
 from pgflowq.client.queues import create_many_queues
 from pgflowq.client.run import Run
-from pgflowq.client.versions import Version, variant_of
+from pgflowq.client.versions import Version, version_in_environment
 from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.db.url import DatabaseUrl
 from pgflowq.definitions.app import AppDefinition
-from pgflowq.definitions.environments import Variant
+from pgflowq.definitions.environments import EnvironmentVersion
 from pgflowq.definitions.flow import FlowDefinition, Outputs
 from pgflowq.errors import DatabaseUnavailable, RunNotFound
 
@@ -32,7 +32,7 @@ class Client:
     def _use(self, url: DatabaseUrl | None) -> None:
         self.database = Database(url)
         self._watcher = RunWatcher(self.database)
-        self._known: dict[tuple[object, ...], tuple[Version, Variant | None]] = {}
+        self._known: dict[tuple[object, ...], tuple[Version, EnvironmentVersion | None]] = {}
 
     def configure(self, url: DatabaseUrl | None) -> None:
         """Use another database from now on. Runs that it has handed out keep the former."""
@@ -56,12 +56,12 @@ class Client:
         """The id that the database has now for this process's flow, registered if need be."""
         return self.register([flow])[flow]
 
-    def version_to_start(self, flow: FlowDefinition) -> tuple[Version, Variant | None]:
+    def version_to_start(self, flow: FlowDefinition) -> tuple[Version, EnvironmentVersion | None]:
         """The flow's version in its app's environment, with the overrides if there are any.
 
         It is remembered, so the statement that uses it must check that the database still has it.
         """
-        environment = self.app.environment if self.app.environment_layers else None
+        environment = self.app.environment if self.app.environments else None
         key = (flow, environment, self.app.revision)
         if not (known := self._known.get(key)):
             known = self.database.retry(lambda: self._look_up(flow, environment))
@@ -104,9 +104,11 @@ class Client:
 
     def _look_up(
         self, flow: FlowDefinition, environment: str | None
-    ) -> tuple[Version, Variant | None]:
+    ) -> tuple[Version, EnvironmentVersion | None]:
         version_id = self.version_of(flow)
-        variant = variant_of(self.database, version_id, environment) if environment else None
+        variant = (
+            version_in_environment(self.database, version_id, environment) if environment else None
+        )
         params = [variant.version_id if variant else version_id, flow.name]
         if not (rows := self.database.fetch_once(SQL["version"], params)):
             raise DatabaseUnavailable(f'The database lost "{flow.name}" as it was registered.')

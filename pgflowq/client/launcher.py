@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pgflowq.client.client import Client
 from pgflowq.client.starting import StartOptions, encoded_inputs, start, start_version
-from pgflowq.client.versions import current_version, variant_of
+from pgflowq.client.versions import current_version, version_in_environment
 from pgflowq.db.connection import Connection
 from pgflowq.definitions.selection import plain_selection, selected_steps
 from pgflowq.errors import DefinitionError, PayloadError
@@ -31,7 +31,7 @@ class Launcher:
             version_id = client.version_of(self._flow)
         else:
             version_id = database.retry(lambda: current_version(database, flow_name))
-        self._variant = variant_of(database, version_id, client.app.environment)
+        self._variant = version_in_environment(database, version_id, client.app.environment)
         self.graph = self._variant.graph
         self.selection = plain_selection(options)
         self._selected = selected_steps(self.graph, self.selection)

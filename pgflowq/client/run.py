@@ -15,18 +15,12 @@ from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import RETRY_SECONDS, Params, Rows, retry_seconds_for_wait
 from pgflowq.db.loops import on_loop
 from pgflowq.db.statements import statements
+from pgflowq.definitions.durations import seconds
 from pgflowq.definitions.options import Duration
 from pgflowq.definitions.step import name_of
-from pgflowq.errors import (
-    DefinitionError,
-    RunCancelled,
-    RunFailed,
-    RunNotFound,
-    WaitTimeout,
-    choices,
-    seconds,
-)
+from pgflowq.errors import DefinitionError, RunCancelled, RunFailed, RunNotFound, WaitTimeout
 from pgflowq.payloads.encoding import encode
+from pgflowq.suggestions import choices
 
 SQL = statements(__file__)
 R = TypeVar("R", covariant=True)

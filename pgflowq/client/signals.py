@@ -8,8 +8,8 @@ from __future__ import annotations
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.errors import PayloadError
-from pgflowq.payloads.encoding import decode
-from pgflowq.payloads.schemas import Schema, adapter_for
+from pgflowq.payloads.decoding import decode
+from pgflowq.payloads.portable_schemas import Schema, adapter_for
 
 SQL = statements(__file__)
 
@@ -21,12 +21,12 @@ def check_signal(database: Database, run_id: str, name: str, payload: str) -> No
     the payload fits one of the versions that may serve the run.
     """
     versions = database.fetch(SQL["schemas"], {"run_id": run_id, "name": name, "payload": payload})
-    misfits = [_misfit(schemas, payload) for (schemas,) in versions]
-    if misfits and all(misfits):
-        raise PayloadError(f'The signal "{name}" was not sent, because {misfits[0]}.')
+    problems = [_problem(schemas, payload) for (schemas,) in versions]
+    if problems and all(problems):
+        raise PayloadError(f'The signal "{name}" was not sent, because {problems[0]}.')
 
 
-def _misfit(schemas_by_step: dict[str, list[Schema]], payload: str) -> str | None:
+def _problem(schemas_by_step: dict[str, list[Schema]], payload: str) -> str | None:
     for step, schemas in schemas_by_step.items():
         for schema in schemas:
             try:

@@ -16,12 +16,13 @@ from pgflowq.db.connection import Connection
 from pgflowq.db.database import Database, Rows, fetch_rows
 from pgflowq.db.statements import statements
 from pgflowq.db.transaction import CallerTransaction, caller_transaction
-from pgflowq.definitions.environments import Variant
+from pgflowq.definitions.durations import seconds_to_wait
+from pgflowq.definitions.environments import EnvironmentVersion
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
 from pgflowq.definitions.options import Duration, refuse_unknown
 from pgflowq.definitions.selection import Selection, plain_selection, selected_steps
-from pgflowq.errors import DefinitionError, PayloadError, seconds_to_wait
+from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 
@@ -100,9 +101,9 @@ def start_version(
 def encoded_inputs(
     flow: FlowDefinition,
     inputs: Iterable[Any],
-    settings: PayloadLimits,
+    limits: PayloadLimits,
     selected: list[str] | None = None,
-    variant: Variant | None = None,
+    variant: EnvironmentVersion | None = None,
 ) -> list[bytes]:
     """The inputs as JSON, once each has passed the annotations of the steps that will get it."""
     # Whether a step with a condition gets this input is for the engine to say.
@@ -115,13 +116,13 @@ def encoded_inputs(
     encoded: list[bytes] = []
     for input in inputs:
         try:
-            payload = encode(input, what, settings)
+            payload = encode(input, what, limits)
             if variant:
                 payload = variant.overridden(payload)
             # What an environment overrides is not meant to arrive.
             sent = None if variant and variant.input else input
             if is_mapped:
-                _check_mappable(payload, settings.max_map_width)
+                _check_mappable(payload, limits.max_map_width)
             for check in checks:
                 check(sent, payload)
         except PayloadError as error:
@@ -143,7 +144,7 @@ def _prepare(
     app = client.app
     if selection := options and plain_selection(flow.with_step_names(options)):
         shared["selected_steps"] = selected_steps(app.graph_of(flow), selection)
-    has_overrides = app.environment and app.environment_layers
+    has_overrides = app.environment and app.environments
     variant = client.version_to_start(flow)[1] if has_overrides else None
     payloads = encoded_inputs(
         flow, inputs, client.database.payload_limits, shared.get("selected_steps"), variant

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pgflowq.definitions.context import Context
-from pgflowq.errors import Snooze
+from pgflowq.definitions.retries import Snooze
 
 _OPT_OUT_VARIABLE = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 _FLUSH_MILLISECONDS = 2000

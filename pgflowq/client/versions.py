@@ -9,7 +9,11 @@ from pydantic_core import to_json
 
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
-from pgflowq.definitions.environments import Variant, derived_graph, undeclared_environment
+from pgflowq.definitions.environments import (
+    EnvironmentVersion,
+    derived_graph,
+    undeclared_environment,
+)
 from pgflowq.definitions.graph import Graph
 
 SQL = statements(__file__)
@@ -30,17 +34,19 @@ def current_version(database: Database, flow_name: str) -> int:
     return int(database.fetch_once(SQL["current_version"], [flow_name])[0][0])
 
 
-def variant_of(database: Database, version_id: int, environment: str | None) -> Variant:
+def version_in_environment(
+    database: Database, version_id: int, environment: str | None
+) -> EnvironmentVersion:
     """A version under an environment's overrides, registered if need be."""
     family: list[Graph] = [graph for (graph,) in database.fetch_once(SQL["family"], [version_id])]
     graph = family[-1]
     if environment is None or "environments" not in graph:
-        return Variant(version_id, graph, {})
+        return EnvironmentVersion(version_id, graph, {})
     if environment not in graph["environments"]:
         raise undeclared_environment(environment, list(graph["environments"]))
     input = graph["environments"][environment]["input"]
     derived = [derived_graph(each, environment) for each in family]
     if all(new["steps"] == old["steps"] for new, old in zip(derived, family, strict=True)):
-        return Variant(version_id, graph, input)
+        return EnvironmentVersion(version_id, graph, input)
     ((version_ids,),) = database.fetch_once(SQL["register"], [to_json(derived).decode()])
-    return Variant(version_ids[-1], derived[-1], input)
+    return EnvironmentVersion(version_ids[-1], derived[-1], input)

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 from pgflowq.definitions import environments
 from pgflowq.definitions.binding import TaskBinding
 from pgflowq.definitions.context import Context
-from pgflowq.definitions.environments import Layer
+from pgflowq.definitions.environments import EnvironmentDeclaration
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph
 from pgflowq.definitions.limits import Limit
 from pgflowq.definitions.options import check_name
 from pgflowq.definitions.signal_schemas import payload_schemas
 from pgflowq.definitions.workflow import WorkflowDefinition
-from pgflowq.errors import ConfigurationError, DefinitionError, choices
+from pgflowq.errors import ConfigurationError, DefinitionError
+from pgflowq.suggestions import choices
 
 
 class ProcessHook(NamedTuple):
@@ -35,7 +36,7 @@ class AppDefinition:
     def __init__(self, environment: str | None) -> None:
         self.environment = environment
         """The environment that this process runs in."""
-        self.environment_layers: list[Layer] = []
+        self.environments: list[EnvironmentDeclaration] = []
         self.flows: dict[str, FlowDefinition] = {}
         self.workflows: dict[str, WorkflowDraft] = {}
         self.limits: dict[str, Limit] = {}
@@ -64,8 +65,8 @@ class AppDefinition:
             raise DefinitionError(f'The app already has a workflow "{name}". Rename one of them.')
         self.workflows[name] = WorkflowDraft(definition, options.get("input"))
 
-    def add_environment_layer(self, layer: Layer) -> None:
-        self.environment_layers.append(layer)
+    def add_environment(self, declaration: EnvironmentDeclaration) -> None:
+        self.environments.append(declaration)
         self._revise()
 
     def flow_named(self, name: str) -> FlowDefinition:
@@ -97,8 +98,8 @@ class AppDefinition:
             elif step.spec["kind"] == "wait" and (schemas := payload_schemas(flow, step)):
                 step.spec["payload_schemas"] = schemas
         graph: Graph = {"name": flow.name, "steps": [step.spec for step in flow.all_steps()]}
-        if self.environment_layers:
-            graph["environments"] = environments.overrides_of(flow, self.environment_layers)
+        if self.environments:
+            graph["environments"] = environments.overrides_of(flow, self.environments)
         return graph
 
     def check_is_complete(self) -> None:
@@ -109,7 +110,7 @@ class AppDefinition:
             self.environment,
             *(each.definition.environment for each in self.workflows.values()),
         ]
-        environments.check_names(self.environment_layers, self.flows, used)
+        environments.check_names(self.environments, self.flows, used)
 
     def _revise(self) -> None:
         self.revision += 1

@@ -14,9 +14,10 @@ from typing_extensions import TypedDict
 from pgflowq.definitions.context import Context
 from pgflowq.definitions.graph import Signature, StepSpec, plain_skip_option
 from pgflowq.definitions.handler import Handler, is_context, is_optional, is_run_input
-from pgflowq.errors import DefinitionError, PayloadError, choices
+from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.payloads.annotations import or_none
-from pgflowq.payloads.reading import members_as_text
+from pgflowq.payloads.decoding import members_as_text
+from pgflowq.suggestions import choices
 
 Parameter = inspect.Parameter
 Arguments = tuple[list[Any], dict[str, Any]]

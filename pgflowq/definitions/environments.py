@@ -15,9 +15,10 @@ from pydantic_core import from_json, to_json
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph, Overrides, StepSpec
 from pgflowq.definitions.options import Duration, check_label, checked_options, listed
-from pgflowq.errors import DefinitionError, choices
+from pgflowq.errors import DefinitionError
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
+from pgflowq.suggestions import choices
 
 _INPUT_LIMITS = PayloadLimits(65_536, 32, 0, 0)
 
@@ -37,7 +38,7 @@ class StepOverrides(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Layer:
+class EnvironmentDeclaration:
     """One call of `app.environment`. With no `flows`, it is for all of the app's."""
 
     environment: str
@@ -47,7 +48,7 @@ class Layer:
     steps: dict[str, dict[str, Any]]
 
 
-class Variant(NamedTuple):
+class EnvironmentVersion(NamedTuple):
     """A version of a flow as an environment runs it."""
 
     version_id: int
@@ -63,14 +64,14 @@ class Variant(NamedTuple):
         return b"{%s,%s" % (own, to_json(self.input)[1:]) if own else to_json(self.input)
 
 
-def make_layer(
+def make_declaration(
     limit_names: Collection[str],
     name: str,
     flows: Sequence[object],
     input: Mapping[str, Any],
     steps: Mapping[str, StepOverrides],
     options: StepOverrides,
-) -> Layer:
+) -> EnvironmentDeclaration:
     owner = f'environment "{check_label(name, "an environment")}"'
     if not isinstance(input, Mapping):
         raise DefinitionError(f"{owner}: input= takes a dict of values, not {input!r}.")
@@ -78,7 +79,7 @@ def make_layer(
         raise DefinitionError(
             f'{owner}: steps= takes options by step: {{"load": {{"timeout": 5}}}}'
         )
-    return Layer(
+    return EnvironmentDeclaration(
         name,
         [str(getattr(flow, "name", flow)) for flow in listed(flows)],
         from_json(encode(dict(input), f"{owner}: input", _INPUT_LIMITS)),
@@ -91,41 +92,47 @@ def make_layer(
 
 
 def check_names(
-    layers: list[Layer], all_flows: Mapping[str, FlowDefinition], used: list[str | None]
+    declarations: list[EnvironmentDeclaration],
+    all_flows: Mapping[str, FlowDefinition],
+    used: list[str | None],
 ) -> None:
     """Refuse what names no flow, step or environment. `used` are the environments in use."""
-    for layer in layers:
-        owner = f'environment "{layer.environment}"'
-        for name in layer.flows:
+    for declaration in declarations:
+        owner = f'environment "{declaration.environment}"'
+        for name in declaration.flows:
             if name not in all_flows:
                 raise DefinitionError(
                     f'{owner} names no flow: "{name}". {choices(name, all_flows)}'
                 )
-        flows = [all_flows[name] for name in layer.flows or all_flows]
+        flows = [all_flows[name] for name in declaration.flows or all_flows]
         known = {step.name for flow in flows for step in flow.all_steps() if step.handler}
-        for name in layer.steps.keys() - known:
+        for name in declaration.steps.keys() - known:
             raise DefinitionError(
                 f'{owner} overrides "{name}", which is no step with a handler. '
                 + choices(str(name), known)
             )
-    declared = {layer.environment for layer in layers}
+    declared = {declaration.environment for declaration in declarations}
     for environment in used:
         if declared and environment is not None and environment not in declared:
             raise undeclared_environment(environment, sorted(declared))
 
 
-def overrides_of(flow: FlowDefinition, layers: list[Layer]) -> dict[str, Overrides]:
-    """What each of the app's environments changes in a flow. A later layer wins."""
+def overrides_of(
+    flow: FlowDefinition, declarations: list[EnvironmentDeclaration]
+) -> dict[str, Overrides]:
+    """What each of the app's environments changes in a flow. A later declaration wins."""
     environments: dict[str, Overrides] = {}
-    for layer in layers:
-        overrides = environments.setdefault(layer.environment, {"input": {}, "steps": {}})
-        if layer.flows and flow.name not in layer.flows:
+    for declaration in declarations:
+        overrides = environments.setdefault(declaration.environment, {"input": {}, "steps": {}})
+        if declaration.flows and flow.name not in declaration.flows:
             continue
         overrides["input"] |= {
-            key: value for key, value in layer.input.items() if _takes(flow, key)
+            key: value for key, value in declaration.input.items() if _takes(flow, key)
         }
         for step in flow.all_steps():
-            if step.handler and (options := layer.options | layer.steps.get(step.name, {})):
+            if step.handler and (
+                options := declaration.options | declaration.steps.get(step.name, {})
+            ):
                 overrides["steps"].setdefault(step.name, {}).update(options)
     return environments
 

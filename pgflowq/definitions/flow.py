@@ -22,7 +22,8 @@ from pgflowq.definitions.options import (
     listed,
 )
 from pgflowq.definitions.step import Step, name_of
-from pgflowq.errors import DefinitionError, PayloadError, choices
+from pgflowq.errors import DefinitionError, PayloadError
+from pgflowq.suggestions import choices
 
 Outputs = dict[str, Any]
 

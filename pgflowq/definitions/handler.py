@@ -16,8 +16,8 @@ from pydantic.fields import FieldInfo
 
 from pgflowq.definitions.context import RUN_INPUT, Context
 from pgflowq.errors import DefinitionError
-from pgflowq.payloads.reading import Reader
-from pgflowq.payloads.typed_dicts import with_portable_dicts
+from pgflowq.payloads.annotations import with_portable_dicts
+from pgflowq.payloads.decoding import TypedDecoder
 
 
 class UnresolvedAnnotation(DefinitionError):
@@ -53,8 +53,8 @@ class Handler:
             return Any
         return annotation
 
-    def reader(self, annotation: Any, what: str) -> Reader:
-        return Reader(annotation, self.adapter(annotation), what)
+    def reader(self, annotation: Any, what: str) -> TypedDecoder:
+        return TypedDecoder(annotation, self.adapter(annotation), what)
 
     def adapter(self, annotation: Any) -> TypeAdapter[Any]:
         try:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, TypeVar
 
-from pgflowq.errors import DefinitionError, PayloadError, choices, seconds
+from pgflowq.definitions.durations import seconds
+from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.queue_names import is_queue_name
+from pgflowq.suggestions import choices
 
 T = TypeVar("T")
 

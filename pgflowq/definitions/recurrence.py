@@ -1,15 +1,15 @@
-"""The slots of a schedule: by a cron expression, or on the grid of an interval."""
+"""The ticks of a schedule: by a cron expression, or on the grid of an interval."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
 
 from pgflowq.cron import next_occurrence
+from pgflowq.definitions.durations import seconds
 from pgflowq.definitions.options import Duration
-from pgflowq.errors import DefinitionError, seconds
+from pgflowq.errors import DefinitionError
 
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = re.compile(
@@ -19,19 +19,11 @@ _AMOUNT = re.compile(
 _LONGEST_TEXT = 100
 _SHORTEST_INTERVAL = 0.1
 _ON_TIME = timedelta(minutes=1)
-_TICK = timedelta(microseconds=1)
-
-
-class Turn(NamedTuple):
-    """The slot to fire now, if any, and where the schedule goes on."""
-
-    slot: datetime | None
-    next_at: datetime
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """An interval's slots lie whole intervals from `anchor`, so they cannot drift."""
+    """An interval's ticks lie whole intervals from `anchor`, so they cannot drift."""
 
     cron: str | None
     timezone: str
@@ -46,34 +38,38 @@ class Recurrence:
         return anchor + ((moment - anchor) // interval + 1) * interval
 
     def between(self, start: datetime, end: datetime, most: int) -> list[datetime]:
-        """Up to `most` slots from `start` to `end`, both included."""
-        slots: list[datetime] = []
-        slot = start.astimezone(UTC) - _TICK
-        while len(slots) < most and (slot := self.after(slot)) <= end:
-            slots.append(slot)
-        return slots
+        """Up to `most` ticks from `start` to `end`, both included."""
+        ticks: list[datetime] = []
+        tick = start.astimezone(UTC) - timedelta.resolution
+        while len(ticks) < most and (tick := self.after(tick)) <= end:
+            ticks.append(tick)
+        return ticks
 
-    def turn(self, due_at: datetime, now: datetime, catch_up: str) -> Turn:
-        """What to do at `now` about a schedule that has been due since `due_at`."""
+    def plan_firing(
+        self, due_at: datetime, now: datetime, catch_up: str
+    ) -> tuple[datetime | None, datetime]:
+        """For a schedule due since `due_at`: the tick to fire now, if any, and the next tick."""
         following = self.after(due_at)
         if catch_up == "all":
-            return Turn(due_at, following)
-        slot = due_at
+            return due_at, following
+        tick = due_at
         if following <= now:
-            slot, following = self._latest(due_at, now), self.after(now)
-        is_late = now - slot > min(_ON_TIME, (following - slot) / 2)
-        return Turn(None if is_late and catch_up == "none" else slot, following)
+            tick, following = self._latest(due_at, now), self.after(now)
+        is_late = now - tick > min(_ON_TIME, (following - tick) / 2)
+        return None if is_late and catch_up == "none" else tick, following
 
-    def _latest(self, slot: datetime, now: datetime) -> datetime:
-        """The last slot up to `now`, by bisection: a long downtime holds too many to walk."""
+    turn = plan_firing
+
+    def _latest(self, tick: datetime, now: datetime) -> datetime:
+        """The last tick up to `now`, by bisection: a long downtime holds too many to walk."""
         bound = now.astimezone(UTC)
-        while (following := self.after(slot)) <= bound:
+        while (following := self.after(tick)) <= bound:
             middle = following + (bound - following) / 2
             if (later := self.after(middle)) <= bound:
-                slot = later
+                tick = later
             else:
-                slot, bound = following, middle
-        return slot
+                tick, bound = following, middle
+        return tick
 
 
 def interval_seconds(every: Duration | str, what: str) -> float:

@@ -7,7 +7,8 @@ from typing import Any, TypedDict
 
 from pgflowq.definitions.graph import Graph, StepSpec
 from pgflowq.definitions.options import Dependency, listed
-from pgflowq.errors import DefinitionError, choices
+from pgflowq.errors import DefinitionError
+from pgflowq.suggestions import choices
 
 
 class Selection(TypedDict, total=False):

@@ -9,7 +9,7 @@ from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
 from pgflowq.definitions.handler import is_context, is_run_input
 from pgflowq.definitions.step import Step
-from pgflowq.payloads.schemas import ANY, Schema, schema_of
+from pgflowq.payloads.portable_schemas import ANY, Schema, schema_of
 
 
 def payload_schemas(flow: FlowDefinition, wait: Step) -> dict[str, list[Schema]]:

@@ -14,9 +14,9 @@ from pgflowq.definitions.graph import StepSpec
 from pgflowq.definitions.handler import Handler
 from pgflowq.errors import PayloadError
 from pgflowq.payloads.annotations import or_none
+from pgflowq.payloads.decoding import TypedDecoder
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
-from pgflowq.payloads.reading import Reader
 
 
 @dataclass(eq=False)
@@ -60,12 +60,12 @@ class Step:
         return list[returned]
 
     @cached_property
-    def output_reader(self) -> Reader:
-        return Reader(self.output_type, TypeAdapter(self.output_type), self.name)
+    def output_reader(self) -> TypedDecoder:
+        return TypedDecoder(self.output_type, TypeAdapter(self.output_type), self.name)
 
-    def encode_result(self, result: object, settings: PayloadLimits) -> bytes:
+    def encode_result(self, result: object, limits: PayloadLimits) -> bytes:
         """What its handler has returned, as JSON. Raises PayloadError if that would change it."""
-        encoded = encode(result, "the output", settings)
+        encoded = encode(result, "the output", limits)
         if (reader := self._result_reader).can_change:
             try:
                 arrived = reader(encoded)
@@ -75,7 +75,7 @@ class Step:
         return encoded
 
     @cached_property
-    def _result_reader(self) -> Reader:
+    def _result_reader(self) -> TypedDecoder:
         assert self.handler
         return self.handler.reader(self.handler.returns, "the output")
 

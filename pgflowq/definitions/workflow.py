@@ -54,7 +54,7 @@ class RunOptions(Selection, total=False):
     environment: str | None
     """The environment that it runs in. The default is that of the worker that fires it."""
     release: int | str | None
-    """Pins it to the release with this id, or to the `"latest"`. The default is the current code."""
+    """Pins it to a release, by id or as `"latest"`. The default is the current code."""
 
 
 class CronWorkflowOptions(RunOptions, CronOptions):

@@ -1,1 +1,8 @@
-"""Python values to JSON and back, the limits on their size, and JSON files."""
+"""Inputs, outputs and signals on their way to JSON and back.
+
+- `encoding` writes a value, once `size` has found that it is within the `limits`.
+- `decoding` reads JSON by an annotation, and `round_trip` finds what that trip would change.
+- `portable_schemas` stores an annotation as JSON, for a process that lacks the user's code.
+- `files` reads JSON and JSON Lines files.
+- `members` takes values apart for the others, and `annotations` does so for types.
+"""

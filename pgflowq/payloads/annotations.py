@@ -1,20 +1,22 @@
-"""What an annotation says of a value and of the value's members."""
+"""Takes type annotations apart, and rebuilds those that pydantic cannot use as they are."""
 
 from __future__ import annotations
 
 import dataclasses
+import sys
 import typing
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from types import UnionType
+from types import GenericAlias, UnionType
 from typing import Annotated, Any, NotRequired, Required
 
-from pydantic import BaseModel, GetPydanticSchema
+from pydantic import BaseModel, GetPydanticSchema, with_config
 from pydantic_core.core_schema import nullable_schema
-from typing_extensions import is_typeddict
+from typing_extensions import TypedDict, is_typeddict
 
 
 def or_none(annotation: Any) -> Any:
+    """The annotation, widened to allow None."""
     try:
         return annotation | None
     except TypeError:  # A union hashes its members, and metadata such as a dict has no hash.
@@ -82,7 +84,7 @@ def parts(annotation: Any) -> Iterator[list[Any]]:
 
 
 @lru_cache(1024)
-def fields_of(kind: type) -> Mapping[Any, Any]:
+def _fields_of_class(kind: type) -> Mapping[Any, Any]:
     """The annotations of a model, a dataclass, a TypedDict or a NamedTuple, by field."""
     if issubclass(kind, BaseModel):
         return {name: field.annotation for name, field in kind.model_fields.items()}
@@ -96,4 +98,39 @@ def fields_of(kind: type) -> Mapping[Any, Any]:
 
 def _fields(alternative: Any) -> Mapping[Any, Any]:
     named = typing.get_origin(alternative) or alternative
-    return fields_of(named) if isinstance(named, type) else {}
+    return _fields_of_class(named) if isinstance(named, type) else {}
+
+
+def with_portable_dicts(annotation: Any, enclosing: tuple[Any, ...] = ()) -> Any:
+    """Replace each `typing.TypedDict` in an annotation with an equal one from typing_extensions.
+
+    Before Python 3.12, pydantic accepts only the latter. Both are plain dicts when decoded.
+    """
+    if sys.version_info >= (3, 12):
+        return annotation
+    if typing.is_typeddict(annotation):
+        return annotation if annotation in enclosing else _portable_dict(annotation, enclosing)
+    if (origin := typing.get_origin(annotation)) is None:
+        return annotation
+    given = getattr(annotation, "__args__", ())
+    arguments = tuple(with_portable_dicts(argument, enclosing) for argument in given)
+    if arguments == given:
+        return annotation
+    if origin is UnionType:
+        return typing.Union[arguments]  # noqa: UP007
+    if isinstance(annotation, GenericAlias):
+        return GenericAlias(origin, arguments)
+    return annotation.copy_with(arguments)
+
+
+def _portable_dict(original: Any, enclosing: tuple[Any, ...]) -> Any:
+    fields = {}
+    for key, hint in typing.get_type_hints(original, include_extras=True).items():
+        field = with_portable_dicts(hint, (*enclosing, original))
+        # A mark in an annotation that was written as text is missing from `__required_keys__`.
+        is_marked = typing.get_origin(field) in (Required, NotRequired)
+        fields[key] = (
+            field if is_marked or key in original.__required_keys__ else NotRequired[field]
+        )
+    config: Any = getattr(original, "__pydantic_config__", {})
+    return with_config(config)(TypedDict(original.__name__, fields))  # type: ignore[operator]

@@ -1,4 +1,4 @@
-"""Python values to JSON that PostgreSQL accepts, and back."""
+"""Encodes Python values as JSON that PostgreSQL accepts, or says which member prevents that."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from typing import Any
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails, to_json
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic_core import to_json
 
 from pgflowq.errors import PayloadError
-from pgflowq.payloads.limits import PayloadLimits
-from pgflowq.payloads.size import LONGEST_NUMBER, Members, Scale, TooDeep, Unweighable, members_of
+from pgflowq.payloads.limits import PayloadLimits, too_deep, too_large
+from pgflowq.payloads.members import Members, members_of, path_to
+from pgflowq.payloads.size import LONGEST_NUMBER, check_size
 
 # What a flawed value leaves in pydantic's JSON. A model writes its NaN as null.
 _SUSPICIOUS = re.compile(rb"NaN|Infinity|\\u0000|null|\*{10}")
@@ -24,7 +23,6 @@ _ESCAPE = re.compile(rb"\\.")
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ALWAYS_FINE = frozenset({int, bool, type(None)})
-_SHOWN_PROBLEMS = 5
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,37 +32,22 @@ class JsonText:
     text: str
 
 
-def encode(value: object, what: str, settings: PayloadLimits) -> bytes:
-    """Return a value as JSON, or raise a PayloadError that leads from `what` to the flaw."""
+def encode(value: object, what: str, limits: PayloadLimits) -> bytes:
+    """Return a value as JSON, or raise a PayloadError that names the wrong member of `what`."""
     if value is None:
         return b"null"
     if type(value) is JsonText:
-        return _encode_text(value.text, what, settings)
-    value = _bounded(value, what, settings)
+        return _encode_text(value.text, what, limits)
+    value = check_size(value, what, limits)
     try:
         encoded = to_json(value, round_trip=True)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        _refuse_flaws(value, what, settings.max_nesting)
+        _refuse_flaws(value, what, limits.max_nesting)
         raise PayloadError(f"{what} cannot be written as JSON: {error}") from None
-    _check_limits(encoded, what, settings)
+    _check_limits(encoded, what, limits)
     if _SUSPICIOUS.search(encoded):
-        _refuse_flaws(value, what, settings.max_nesting)
+        _refuse_flaws(value, what, limits.max_nesting)
     return encoded
-
-
-def decode(adapter: TypeAdapter[Any], encoded: str | bytes, what: str) -> Any:
-    """Validate JSON by an annotation, or raise a PayloadError that leads to each misfit."""
-    try:
-        # A field that has only a validation alias is written by its name.
-        return adapter.validate_json(encoded, by_name=True)
-    except ValidationError as error:
-        problems = [
-            _misfit(what, problem)
-            for problem in error.errors(include_url=False, include_input=False)[:_SHOWN_PROBLEMS]
-        ]
-        if (unshown := error.error_count() - len(problems)) > 0:
-            problems.append(f"and {unshown} more")
-        raise PayloadError("; ".join(problems)) from None
 
 
 def storable_text(text: str, longest: int) -> str:
@@ -76,24 +59,7 @@ def storable_text(text: str, longest: int) -> str:
     return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
-def _misfit(what: str, problem: ErrorDetails) -> str:
-    """pydantic describes the JSON that it got, which misleads where JSON itself is the cause."""
-    keys, message = problem["loc"], problem["msg"]
-    if "[key]" in keys[1:]:
-        *to_dict, key = keys[: keys.index("[key]", 1)]
-        return (
-            f"{path_to(what, to_dict)} has the key {key!r:.80}: JSON's keys are text, and "
-            f"this text does not fit their annotation ({message})"
-        )
-    if problem["type"] == "set_item_not_hashable":
-        message = (
-            "JSON holds this item as a list or a dict, which no set can hold. Annotate the "
-            "set's items, as in set[tuple[int, int]]"
-        )
-    return f"{path_to(what, keys)}: {message}"
-
-
-def _encode_text(text: str, what: str, settings: PayloadLimits) -> bytes:
+def _encode_text(text: str, what: str, limits: PayloadLimits) -> bytes:
     def check_number(written: str) -> None:
         exponent = written.lower().partition("e")[2].lstrip("+-0")
         if len(exponent) > 4 or len(f"{Decimal(written):f}") > LONGEST_NUMBER:
@@ -104,18 +70,18 @@ def _encode_text(text: str, what: str, settings: PayloadLimits) -> bytes:
 
     try:
         encoded = text.encode()
-        _check_limits(encoded, what, settings)
+        _check_limits(encoded, what, limits)
         value = json.loads(
             text, parse_int=check_number, parse_float=check_number, parse_constant=refuse_constant
         )
     except UnicodeError:
         raise PayloadError(f"{what} is not UTF-8. Save it in that encoding.") from None
     except RecursionError:
-        raise _too_deep(what, settings.max_nesting) from None
+        raise too_deep(what, limits.max_nesting) from None
     except json.JSONDecodeError as error:
         raise PayloadError(f"{what} is not JSON: {_syntax_problem(error)}.") from None
     if "\\u" in text:
-        _refuse_flaws(value, what, settings.max_nesting)
+        _refuse_flaws(value, what, limits.max_nesting)
     return encoded.strip()
 
 
@@ -128,38 +94,11 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
     return f"{error.msg.removesuffix(' at')} at {line}column {error.colno}, where {found}"
 
 
-def _check_limits(encoded: bytes, what: str, settings: PayloadLimits) -> None:
-    if len(encoded) > settings.max_payload_bytes:
-        raise _too_large(what, settings)
-    if _is_deeper_than(encoded, settings.max_nesting):
-        raise _too_deep(what, settings.max_nesting)
-
-
-def _bounded(value: object, what: str, settings: PayloadLimits) -> object:
-    """The value, or an iterator's items, once it is clear that writing them comes to an end."""
-    scale = Scale(settings.max_nesting)
-    items: list[object] = []
-    try:
-        if not isinstance(value, Iterator):
-            if scale.weigh(value) > settings.max_payload_bytes:
-                raise _too_large(what, settings)
-            return value
-        weight = 0
-        for item in value:
-            items.append(item)
-            if (weight := weight + scale.weigh(item)) > settings.max_payload_bytes:
-                raise _too_large(what, settings)
-            if len(items) > settings.max_map_width:
-                raise PayloadError(
-                    f"{what} yields more items than the limit (max_map_width) of "
-                    f"{settings.max_map_width:,}. Does it ever end?"
-                )
-        return items
-    except TooDeep:
-        raise _too_deep(what, settings.max_nesting) from None
-    except Unweighable as error:
-        keys = [len(items) - 1, *error.keys] if items else error.keys
-        raise PayloadError(f"{path_to(what, keys)} {error.flaw}.") from None
+def _check_limits(encoded: bytes, what: str, limits: PayloadLimits) -> None:
+    if len(encoded) > limits.max_payload_bytes:
+        raise too_large(what, limits.max_payload_bytes)
+    if _is_deeper_than(encoded, limits.max_nesting):
+        raise too_deep(what, limits.max_nesting)
 
 
 def _is_deeper_than(encoded: bytes, limit: int) -> bool:
@@ -187,7 +126,7 @@ def _refuse_flaws(
     if id(value) in holders:
         raise PayloadError(f"{path_to(what, keys)} holds itself, which JSON cannot express.")
     if len(keys) >= max_nesting:
-        raise _too_deep(what, max_nesting)
+        raise too_deep(what, max_nesting)
     holders += (id(value),)
     for key, member in members:
         for part in key if isinstance(key, tuple) else (key,):
@@ -227,21 +166,3 @@ def _flaw(value: object) -> str | None:
     except (ValueError, TypeError):
         return f"is of type {type(value).__name__}, which JSON cannot hold"
     return None
-
-
-def _too_large(what: str, settings: PayloadLimits) -> PayloadError:
-    return PayloadError(
-        f"{what} is larger as JSON than the limit (max_payload_bytes) of "
-        f"{settings.max_payload_bytes:,} bytes. Store it elsewhere and pass a reference."
-    )
-
-
-def _too_deep(what: str, limit: int) -> PayloadError:
-    return PayloadError(f"{what} is nested deeper than the limit (max_nesting) of {limit} levels.")
-
-
-def path_to(what: str, keys: Iterable[object]) -> str:
-    return what + "".join(
-        f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r:.80}]"
-        for key in keys
-    )

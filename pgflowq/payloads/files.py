@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from pgflowq.errors import PayloadError
 from pgflowq.payloads.encoding import JsonText
+from pgflowq.payloads.limits import too_large
 
 
 def read_document(file: BinaryIO, longest: int) -> JsonText:
@@ -41,8 +42,5 @@ def _as_text(file: BinaryIO) -> Iterator[io.TextIOWrapper]:
 
 def _bounded(text: str, longest: int, what: str) -> JsonText:
     if len(text) > longest:
-        raise PayloadError(
-            f"{what} is larger than the limit (max_payload_bytes) of {longest:,} bytes. "
-            "Store it elsewhere and pass a reference."
-        )
+        raise too_large(what, longest)
     return JsonText(text)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from pgflowq.errors import PayloadError
+
 
 class PayloadLimits(NamedTuple):
     """Those columns of `pgflowq.settings` that are checked before a value is sent."""
@@ -10,3 +12,14 @@ class PayloadLimits(NamedTuple):
     max_nesting: int
     max_map_width: int
     max_error_length: int
+
+
+def too_large(what: str, limit: int) -> PayloadError:
+    return PayloadError(
+        f"{what} is larger as JSON than the limit (max_payload_bytes) of "
+        f"{limit:,} bytes. Store it elsewhere and pass a reference."
+    )
+
+
+def too_deep(what: str, limit: int) -> PayloadError:
+    return PayloadError(f"{what} is nested deeper than the limit (max_nesting) of {limit} levels.")

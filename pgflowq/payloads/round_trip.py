@@ -19,7 +19,7 @@ from pgflowq.payloads.annotations import (
     member_annotation,
     parts,
 )
-from pgflowq.payloads.size import members_of
+from pgflowq.payloads.members import members_of
 
 Change = tuple[tuple[object, ...], str]
 """The keys that lead to a member, and what happens to it."""

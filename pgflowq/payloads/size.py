@@ -1,102 +1,92 @@
 """Finds a value too large before it is written as JSON, which could take all the memory there is.
 
 A list that holds one other list twice, sixty levels deep, fits in a kilobyte and never ends as
-text. Each container is therefore weighed once, however often it occurs.
+text. Each container is therefore measured once, however often it occurs.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from datetime import datetime, time, timedelta
 from typing import Any
 
-from pydantic import BaseModel
-
-Members = Iterable[tuple[object, object]]
+from pgflowq.errors import PayloadError
+from pgflowq.payloads.limits import PayloadLimits, too_deep, too_large
+from pgflowq.payloads.members import members_of, path_to
 
 LONGEST_NUMBER = 4300
 """jsonb writes an exponent out as digits, and Python reads no more of them than this."""
 
 _TOO_MANY_DIGITS = 10**LONGEST_NUMBER
 _TEXTS = (str, bytes, bytearray)
-_SEQUENCES = (list, tuple, set, frozenset, deque)
 _MINUTE = timedelta(minutes=1)
 _SHORT = frozenset({bool, type(None)})
 
 
-class Unweighable(Exception):
-    """A member that cannot be written. `keys` lead to it, and are gathered on the way out."""
-
-    def __init__(self, flaw: str) -> None:
-        self.flaw = flaw
-        self.keys: deque[object] = deque()
+class _Unwritable(Exception):
+    """Its arguments are what is wrong with a member, and then the keys that lead to the member."""
 
 
-class TooDeep(Exception):
-    """What lies below the deepest level was not weighed."""
+def check_size(value: object, what: str, limits: PayloadLimits) -> object:
+    """Return the value, or an iterator's items, once it is clear that writing them will end."""
+    estimator = _SizeEstimator(what, limits.max_nesting)
+    items: list[object] = []
+    is_iterator = isinstance(value, Iterator)
+    size = 0
+    try:
+        for item in value if isinstance(value, Iterator) else [value]:
+            items.append(item)
+            if (size := size + estimator.size_of(item)) > limits.max_payload_bytes:
+                raise too_large(what, limits.max_payload_bytes)
+            if is_iterator and len(items) > limits.max_map_width:
+                raise PayloadError(
+                    f"{what} yields more items than the limit (max_map_width) of "
+                    f"{limits.max_map_width:,}. Does it ever end?"
+                )
+    except _Unwritable as error:
+        flaw, *keys = error.args
+        path = path_to(what, [len(items) - 1, *keys] if is_iterator else keys)
+        raise PayloadError(f"{path} {flaw}.") from None
+    return items if is_iterator else value
 
 
-class Scale:
-    """Gives a size that a value's JSON has at least, as PostgreSQL gives it back."""
+class _SizeEstimator:
+    """Gives a lower bound on the size of a value's JSON, as PostgreSQL would return it."""
 
-    __slots__ = ("_deepest", "_weights")
+    def __init__(self, what: str, max_nesting: int) -> None:
+        self._what = what
+        self._max_nesting = max_nesting
+        # Each container is kept with its size, so that no other can be given its id.
+        self._sizes: dict[int, tuple[int, object]] = {}
 
-    def __init__(self, deepest: int) -> None:
-        self._deepest = deepest
-        # Each container is kept with its weight, so that no other can be given its id.
-        self._weights: dict[int, tuple[int, object]] = {}
-
-    def weigh(self, value: Any, depth: int = 0) -> int:
+    def size_of(self, value: Any, depth: int = 0) -> int:
         if type(value) in _SHORT:
             return 3
         if isinstance(value, _TEXTS):
             return len(value) + 2
         if isinstance(value, int):
             if abs(value) >= _TOO_MANY_DIGITS:
-                raise Unweighable(f"has more than {LONGEST_NUMBER} digits. Pass it as a string")
+                raise _Unwritable(f"has more than {LONGEST_NUMBER} digits. Pass it as a string")
             return value.bit_length() // 4 or 1
         if isinstance(value, float):  # jsonb writes its exponent out.
             return abs(math.frexp(value)[1]) // 4 + 3
-        if known := self._weights.get(id(value)):
+        if known := self._sizes.get(id(value)):
             return known[0]
         if (members := members_of(value)) is None:
             if isinstance(value, Iterator):
-                raise Unweighable("is an iterator, which may never end. Make it a list")
+                raise _Unwritable("is an iterator, which may never end. Make it a list")
             if isinstance(value, datetime | time) and (value.utcoffset() or _MINUTE) % _MINUTE:
-                raise Unweighable("has an offset with seconds, which JSON cannot hold. Use UTC")
+                raise _Unwritable("has an offset with seconds, which JSON cannot hold. Use UTC")
             return 3
-        if depth >= self._deepest:
-            raise TooDeep
-        self._weights[id(value)] = 1, value  # One that holds itself is refused when it is written.
-        weight = self._weigh_members(members, depth + 1)
-        self._weights[id(value)] = weight, value
-        return weight
-
-    def _weigh_members(self, members: Members, depth: int) -> int:
-        weight = 1
+        if depth >= self._max_nesting:
+            raise too_deep(self._what, self._max_nesting)
+        self._sizes[id(value)] = 1, value  # One that holds itself is refused when it is written.
+        size = 1
         for key, member in members:
             try:
-                weight += self.weigh(member, depth) + (len(key) + 4 if type(key) is str else 1)
-            except Unweighable as error:
-                error.keys.appendleft(key)
-                raise
-        return weight
-
-
-def members_of(value: object) -> Members | None:
-    """The keys and members of a collection, a model or a dataclass. None for anything else."""
-    if isinstance(value, _SEQUENCES):
-        return enumerate(value)
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, BaseModel):
-        written = [name for name, field in type(value).model_fields.items() if not field.exclude]
-        stored = [(name, vars(value).get(name)) for name in written]
-        return [*stored, *(value.model_extra or {}).items()]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value)]
-        return [(name, getattr(value, name, None)) for name in names]
-    return None
+                size += self.size_of(member, depth + 1) + (len(key) + 4 if type(key) is str else 1)
+            except _Unwritable as error:
+                raise _Unwritable(error.args[0], key, *error.args[1:]) from None
+        self._sizes[id(value)] = size, value
+        return size

@@ -8,21 +8,21 @@ from typing import Literal
 from pgflowq.client.client import Client
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import DefinitionError, PayloadError
-from pgflowq.schedules import saved
+from pgflowq.schedules import stored
 from pgflowq.schedules.planning import checked_against_code
 
-Standing = Literal["starting", "running", "client", "release"]
+Declarer = Literal["starting", "running", "client", "release"]
 
 
 def own_definitions(client: Client) -> list[WorkflowDefinition]:
     return [_definition(client, name) for name in client.app.own_workflows()]
 
 
-def list_workflows(client: Client) -> list[saved.WorkflowState]:
+def list_workflows(client: Client) -> list[stored.WorkflowState]:
     """The database's workflows by name, with the app's registered if no worker has yet."""
     if definitions := own_definitions(client):
         declare(client, definitions, "client")
-    return saved.list_workflows(client.database)
+    return stored.list_workflows(client.database)
 
 
 def declared(client: Client, name: str) -> WorkflowDefinition:
@@ -36,15 +36,15 @@ def declared(client: Client, name: str) -> WorkflowDefinition:
 def declare(
     client: Client,
     definitions: Iterable[WorkflowDefinition],
-    standing: Standing,
+    declarer: Declarer,
     worker_id: str | None = None,
 ) -> None:
-    """Register definitions, all or none. pgflowq.declare_workflows explains the standings."""
-    now = saved.database_time(client.database)
+    """Register definitions, all or none. pgflowq.declare_workflows explains the declarers."""
+    now = stored.database_time(client.database)
     rows = f"[{','.join(definition.as_row(now) for definition in definitions)}]"
     client.database.fetch(
         "select pgflowq.declare_workflows(%s::jsonb, %s::text[], %s, %s)",
-        [rows, list(client.app.flows), standing, worker_id],
+        [rows, list(client.app.flows), declarer, worker_id],
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pgflowq.client.client import Client
 from pgflowq.client.starting import encoded_inputs
-from pgflowq.client.versions import current_version, variant_of
+from pgflowq.client.versions import current_version, version_in_environment
 from pgflowq.db.database import Database
 from pgflowq.definitions.selection import selected_steps
 from pgflowq.definitions.workflow import WorkflowDefinition
@@ -39,7 +39,7 @@ def new_run(
             release_id = releases.release_of(
                 database, git_commit, flow_name, version_id, environment
             )
-    variant = variant_of(database, version_id, environment)
+    variant = version_in_environment(database, version_id, environment)
     return {
         "workflow_name": workflow.workflow_name,
         "version_id": variant.version_id,

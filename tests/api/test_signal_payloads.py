@@ -14,8 +14,8 @@ from typing_extensions import TypedDict
 
 from pgflowq import App, PayloadError, RunFailed
 from pgflowq.cli import main
-from pgflowq.payloads.encoding import decode
-from pgflowq.payloads.schemas import adapter_for, schema_of
+from pgflowq.payloads.decoding import decode
+from pgflowq.payloads.portable_schemas import adapter_for, schema_of
 from tests.api.signals_app import (
     app,
     expense,

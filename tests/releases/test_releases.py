@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pgflowq.releases import releases
-from pgflowq.schedules import saved
+from pgflowq.schedules import stored
 from tests.support.waiting import eventually
 
 CODE = """
@@ -83,7 +83,7 @@ def test_a_pinned_workflow_keeps_its_behaviour_until_the_next_release(
     repository, serve, app, database, rewind, cli, url, sql
 ):
     def run_now(name):
-        return app.get_run(saved.run_now(database, name))
+        return app.get_run(stored.run_now(database, name))
 
     def fire():
         known = len(app.list_runs())
@@ -100,7 +100,7 @@ def test_a_pinned_workflow_keeps_its_behaviour_until_the_next_release(
     assert current.get(timeout=60) == run_now("current").get(timeout=60) == {"say": "new"}
 
     assert pinned.tasks("say")[0].status == "queued"
-    assert first_commit[:12] in saved.get_workflow(database, "pinned").warning
+    assert first_commit[:12] in stored.get_workflow(database, "pinned").warning
     assert "pgflowq worker --release 1" in cli("show", pinned.id, "--database-url", url).stdout
     current_worker.wait_for_log("pinned to release 1, and no live worker")
     old_worker = serve("--release", 1, "--start-method", "spawn")
@@ -119,7 +119,7 @@ def test_a_pinned_workflow_keeps_its_behaviour_until_the_next_release(
 
     # An ordinary worker that runs the release's commit serves it too.
     assert repository.cut()["id"] == 2
-    saved.create(database, "first", "greet", {"release": 1})
+    stored.create(database, "first", "greet", {"release": 1})
     fired = fire()
     assert [run.get(timeout=60) for run in fired] == [{"say": "newest", "repeat": "newest"}] * 2
     by_id = run_now("first")
@@ -157,8 +157,8 @@ def test_without_git_the_commit_comes_from_a_variable(repository, serve, app, da
     assert lost.wait() != 0 and "Release 1 needs commit abc123" in lost.log
 
     serve("--release", "latest", PGFLOWQ_GIT_COMMIT="abc123").ready()
-    assert [each.name for each in saved.list_workflows(database)] == ["pinned"]
-    assert app.get_run(saved.run_now(database, "pinned")).get(timeout=60) == {"say": "old"}
+    assert [each.name for each in stored.list_workflows(database)] == ["pinned"]
+    assert app.get_run(stored.run_now(database, "pinned")).get(timeout=60) == {"say": "old"}
 
 
 @pytest.mark.slow
@@ -203,6 +203,6 @@ def test_a_run_on_demand_links_to_the_release_of_its_commit(app, database, sql, 
     monkeypatch.setenv("PGFLOWQ_GIT_COMMIT", "bbbb")
     assert link(workflow.run_now().id) is None
     monkeypatch.setenv("PGFLOWQ_GIT_COMMIT", "aaaa")
-    assert link(workflow.run_now().id) == link(saved.run_now(database, "current")) == release.id
+    assert link(workflow.run_now().id) == link(stored.run_now(database, "current")) == release.id
     flow.step(name="unreleased")(lambda: None)
     assert link(workflow.run_now().id) is None

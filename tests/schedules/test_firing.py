@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from pgflowq import DefinitionError
-from pgflowq.schedules import saved
+from pgflowq.schedules import stored
 from tests.support.apps import workflow_named
 from tests.support.waiting import eventually, wait_until_blocked
 
@@ -23,7 +23,7 @@ def slots(sql):
 
 @pytest.fixture
 def outcomes(database):
-    return lambda name: [firing.outcome for firing in reversed(saved.firings(database, name))]
+    return lambda name: [firing.outcome for firing in reversed(stored.firings(database, name))]
 
 
 def test_three_workers_fire_each_slot_once_though_one_is_killed_at_the_tick(serve, slots, sql, url):
@@ -94,7 +94,7 @@ def test_a_slot_is_skipped_while_the_previous_run_is_going(serve, app, database,
     ).ready()
     eventually(lambda: outcomes("careful").count("skipped") >= 2 and len(slots("eager")) >= 2)
     (run,) = app.list_runs(workflow="careful")
-    skip = next(each for each in saved.firings(database, "careful") if each.outcome == "skipped")
+    skip = next(each for each in stored.firings(database, "careful") if each.outcome == "skipped")
     assert (skip.run_id, skip.reason) == (run.id, "the previous run was still going")
     assert "skipped" not in outcomes("eager")
     run.signal("gate")
@@ -112,7 +112,7 @@ def test_history_is_bounded_and_a_backfilled_slot_is_not_run_again(
     workflow_named(app, "w").backfill(due, due + 4 * HOUR)
     burst(w=options)
     assert slots("w") == [due + n * HOUR for n in range(110)]
-    assert [each.scheduled_for for each in saved.firings(database, "w")] == slots("w")[:9:-1]
+    assert [each.scheduled_for for each in stored.firings(database, "w")] == slots("w")[:9:-1]
 
 
 @pytest.mark.slow
@@ -129,30 +129,30 @@ def test_a_workflow_that_cannot_start_holds_up_no_other(sample, burst, rewind, s
 @pytest.mark.slow
 def test_a_running_worker_follows_what_an_operator_does(serve, database, slots, outcomes, sql):
     serve(coded={"every": "1h"}).ready()
-    saved.create(database, "adhoc", "stamp", {"every": 0.1})
+    stored.create(database, "adhoc", "stamp", {"every": 0.1})
     eventually(lambda: slots("adhoc"))
-    saved.pause(database, "adhoc")
+    stored.pause(database, "adhoc")
     fired = outcomes("adhoc")
-    saved.create(database, "witness", "stamp", {"every": 0.1})
+    stored.create(database, "witness", "stamp", {"every": 0.1})
     eventually(lambda: len(slots("witness")) >= 3)
     assert outcomes("adhoc") == fired
-    saved.resume(database, "adhoc")
+    stored.resume(database, "adhoc")
     eventually(lambda: outcomes("adhoc") != fired)
 
     # The code has changed under a saved selection.
     gone = '{"tags": ["gone"]}'
     sql("update pgflowq.workflows set selection = %s where workflow_name = 'adhoc'", gone)
     eventually(lambda: outcomes("adhoc")[-1] == "refused")
-    assert eventually(lambda: saved.get_workflow(database, "adhoc").warning).startswith(
+    assert eventually(lambda: stored.get_workflow(database, "adhoc").warning).startswith(
         'Its last firing was refused: flow "stamp" has no tag "gone"'
     )
-    saved.delete(database, "adhoc")
-    assert [each.name for each in saved.list_workflows(database)] == ["coded", "witness"]
+    stored.delete(database, "adhoc")
+    assert [each.name for each in stored.list_workflows(database)] == ["coded", "witness"]
     assert slots("adhoc")
     with pytest.raises(DefinitionError, match="would bring it back"):
-        saved.delete(database, "coded")
+        stored.delete(database, "coded")
     with pytest.raises(DefinitionError, match="defined in code"):
-        saved.create(database, "coded", "stamp", {}, replacing=True)
+        stored.create(database, "coded", "stamp", {}, replacing=True)
 
 
 @pytest.mark.slow
@@ -172,13 +172,13 @@ def test_a_workflow_removed_from_the_code_stops_firing(sample, burst, app, rewin
 
     burst(removed={"every": "1h"})
     assert slots("removed") == []
-    assert saved.get_workflow(old._client.database, "removed").next_fire_at > due["removed"] + HOUR
+    assert stored.get_workflow(old._client.database, "removed").next_fire_at > due["removed"] + HOUR
 
 
 @pytest.mark.slow
 def test_old_and_new_code_side_by_side(serve, sample, database, slots, start_worker, tmp_path):
     def listed():
-        return {each.name: each.recurrence for each in saved.list_workflows(database)}
+        return {each.name: each.recurrence for each in stored.list_workflows(database)}
 
     old = serve(changed={"every": "1h"}, removed={"every": 0.1}).ready()
     new = serve(changed={"every": "2h"}, added={"every": 0.1}).ready()
@@ -200,4 +200,4 @@ def test_old_and_new_code_side_by_side(serve, sample, database, slots, start_wor
     # The deploy is called off, and the old worker's definitions hold again.
     new.signal(signal.SIGTERM)
     eventually(lambda: listed()["changed"] == "every 1h")
-    assert saved.get_workflow(database, "added").warning == "No serving worker fires it."
+    assert stored.get_workflow(database, "added").warning == "No serving worker fires it."

@@ -14,8 +14,9 @@ from pgflowq.dashboard.pages import payloads, step
 from pgflowq.dashboard.request_context import Read, RequestContext
 from pgflowq.dashboard.timeline import Timeline
 from pgflowq.db.statements import statements
-from pgflowq.errors import RunNotFound, choices
+from pgflowq.errors import RunNotFound
 from pgflowq.payloads.encoding import JsonText
+from pgflowq.suggestions import choices
 
 SQL = statements(__file__)
 

@@ -1,4 +1,8 @@
-"""Reads JSON into the values of an annotation, where pydantic alone would lose something."""
+"""Decodes JSON into the values of an annotation.
+
+pydantic does the work. This module covers the two places where it would lose something: the digits
+of a Decimal, and a field that is written under one alias and read under another.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +14,22 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import ErrorDetails, from_json, to_json
 
 from pgflowq.errors import PayloadError
 from pgflowq.payloads.annotations import alternatives, class_of, member_annotation, parts
-from pgflowq.payloads.encoding import decode, path_to
+from pgflowq.payloads.members import path_to
 from pgflowq.payloads.round_trip import can_change, changes
 
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _STRING_OR_FRACTION = re.compile(rf"{_STRING}|(-?[0-9]++[.eE][-+.eE0-9]++)")
 _NEXT_KEY = re.compile(rf"\s*[{{,]\s*({_STRING})\s*:\s*")
 _MARK = "pgflowq number"
+_SHOWN_PROBLEMS = 5
 
 
-class Reader:
-    """Called with JSON, it returns the value. Its errors lead from `what` to the misfit."""
+class TypedDecoder:
+    """Call it with JSON to get a value of its annotation. Its errors call that value `what`."""
 
     def __init__(self, annotation: Any, adapter: TypeAdapter[Any], what: str) -> None:
         self._annotation = annotation
@@ -43,6 +48,7 @@ class Reader:
         self.refuse_changes(sent, self(encoded))
 
     def refuse_changes(self, sent: object, arrived: object) -> None:
+        """Raise a PayloadError if the trip through JSON has changed the value."""
         if self.can_change:
             for keys, change in changes([self._annotation], sent, arrived):
                 raise PayloadError(f"{path_to(self._what, keys)} {change}.")
@@ -60,6 +66,38 @@ class Reader:
         return any(_unread_aliases(each) for found in parts(self._annotation) for each in found)
 
 
+def decode(adapter: TypeAdapter[Any], encoded: str | bytes, what: str) -> Any:
+    """Validate JSON by an annotation, or raise a PayloadError that names each wrong member."""
+    try:
+        # A field that has only a validation alias is written by its name.
+        return adapter.validate_json(encoded, by_name=True)
+    except ValidationError as error:
+        problems = [
+            _describe(what, problem)
+            for problem in error.errors(include_url=False, include_input=False)[:_SHOWN_PROBLEMS]
+        ]
+        if (unshown := error.error_count() - len(problems)) > 0:
+            problems.append(f"and {unshown} more")
+        raise PayloadError("; ".join(problems)) from None
+
+
+def _describe(what: str, problem: ErrorDetails) -> str:
+    """pydantic describes the JSON that it got, which misleads where JSON itself is the cause."""
+    keys, message = problem["loc"], problem["msg"]
+    if "[key]" in keys[1:]:
+        *to_dict, key = keys[: keys.index("[key]", 1)]
+        return (
+            f"{path_to(what, to_dict)} has the key {key!r:.80}: JSON's keys are text, and "
+            f"this text does not fit their annotation ({message})"
+        )
+    if problem["type"] == "set_item_not_hashable":
+        message = (
+            "JSON holds this item as a list or a dict, which no set can hold. Annotate the "
+            "set's items, as in set[tuple[int, int]]"
+        )
+    return f"{path_to(what, keys)}: {message}"
+
+
 def members_as_text(encoded: str | bytes) -> Iterator[tuple[str, str]]:
     """Each key of a JSON object with its `"key": value` as written, so no number is rounded."""
     text, end = _as_text(encoded), 0
@@ -72,6 +110,7 @@ def members_as_text(encoded: str | bytes) -> Iterator[tuple[str, str]]:
 def _with_decimals_quoted(adapter: TypeAdapter[Any], text: str) -> str:
     """pydantic reads a number with a fraction through a float, but a string exactly."""
     fractions = {found[1] for found in _STRING_OR_FRACTION.finditer(text) if found[1]}
+    # Each inexact number is swapped for a marker, to learn which of them are meant as Decimals.
     if not (inexact := {number for number in fractions if repr(float(number)) != number}):
         return text
     marked = _STRING_OR_FRACTION.sub(

@@ -1,0 +1,291 @@
+"""The workflows in a database, and what an operator does to them without the app's code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic_core import from_json, to_json
+
+from pgflowq.client import starting, tracing
+from pgflowq.client.client import Client
+from pgflowq.client.states import RunStatus
+from pgflowq.cron import in_utc
+from pgflowq.db.database import Database
+from pgflowq.db.statements import statements
+from pgflowq.db.transaction import caller_transaction
+from pgflowq.definitions.selection import Selection
+from pgflowq.definitions.workflow import WorkflowDefinition, as_json
+from pgflowq.errors import DefinitionError
+from pgflowq.releases.checkout import current_commit
+from pgflowq.schedules.planning import checked_against_code, new_run
+from pgflowq.suggestions import choices
+
+SQL = statements(__file__)
+
+Outcome = Literal["started", "skipped", "missed", "refused"]
+"""What became of a tick: see `Firing`."""
+
+_LONGEST_BACKFILL = 10_000
+_TICKS_PER_STATEMENT = 100
+
+
+@dataclass(frozen=True)
+class WorkflowState:
+    """A workflow as the database has it, as `App.list_workflows` returns it.
+
+    Attributes:
+        name: The workflow's name.
+        flow: The name of the flow that it runs.
+        cron: Its cron expression, if it has one.
+        timezone: The time zone of that expression.
+        every: Its interval in seconds, if it has one.
+        overlap: Its `overlap` option.
+        catch_up: Its `catch_up` option.
+        input: The input of its runs, as plain JSON.
+        selection: The steps that it runs. It is empty for the whole flow.
+        environment: The environment that it names, if any.
+        release: The id of the release that it is pinned to, or `"latest"`, if it is pinned.
+        in_code: Whether an app's code defines it, rather than `pgflowq workflows create`.
+        paused: Whether it is paused.
+        last_run_id: The id of its latest run, if it has one.
+        last_status: That run's status.
+        last_run_at: When that run started.
+    """
+
+    name: str
+    flow: str
+    recurrence: str
+    """Its schedule in words: "every 15m", "0 2 * * * (UTC)" or "on demand"."""
+    cron: str | None
+    timezone: str
+    every: float | None
+    overlap: str
+    catch_up: str
+    input: Any
+    selection: Selection
+    environment: str | None
+    release: str | None
+    in_code: bool
+    paused: bool
+    next_fire_at: datetime | None
+    """Its next tick. It is `None` while the workflow is paused, or if it runs only on demand."""
+    last_run_id: str | None
+    last_status: RunStatus | None
+    last_run_at: datetime | None
+    warning: str | None
+    """Why it is not firing, or why its run is not moving, if either is so."""
+
+
+@dataclass(frozen=True)
+class Firing:
+    """What became of one tick of a schedule, as `Workflow.firings` returns it.
+
+    Attributes:
+        scheduled_for: The tick.
+        fired_at: When a worker dealt with it.
+        outcome: `"started"`, `"skipped"` because a run was still going, `"missed"` during downtime,
+            or `"refused"` because its run could not be made.
+        reason: Why no run was started, if none was.
+        run_status: The status of the run that `run_id` names.
+    """
+
+    scheduled_for: datetime
+    fired_at: datetime
+    outcome: Outcome
+    reason: str | None
+    run_id: str | None
+    """The run that was started or, for a skipped tick, the one that was still going."""
+    run_status: RunStatus | None
+
+
+@dataclass(frozen=True)
+class WorkflowRow:
+    """A row of pgflowq.workflows."""
+
+    row: Mapping[str, Any]
+    usual_environment: str | None = None
+
+    @property
+    def definition(self) -> WorkflowDefinition:
+        return WorkflowDefinition.from_row(self.row)
+
+    @property
+    def next_fire_at(self) -> datetime | None:
+        stored = self.row["next_fire_at"]
+        return datetime.fromisoformat(stored).astimezone(UTC) if stored else None
+
+
+def list_workflows(database: Database) -> list[WorkflowState]:
+    return [_state(*row) for row in database.fetch(SQL["states"], [None])]
+
+
+def get_workflow(database: Database, name: str) -> WorkflowState:
+    """Raises DefinitionError if there is none, as does every function here that takes a name."""
+    return _state(*_row(database, name))
+
+
+def firings(database: Database, name: str) -> list[Firing]:
+    """What became of the latest hundred ticks, the newest first."""
+    _row(database, name)
+    return [Firing(*row) for row in database.fetch(SQL["firings"], [name])]
+
+
+def create(
+    client: Client,
+    name: str,
+    flow_name: str,
+    options: Mapping[str, Any],
+    replacing: bool = False,
+) -> None:
+    """Save a workflow that is in no app's code. `options` are those of `app.workflow`.
+
+    What its first firing would refuse is refused now. That includes the input, given the code.
+    """
+    database = client.database
+    definition = WorkflowDefinition.checked(name, flow_name, options)
+    definition = definition.with_input(options.get("input"), database.payload_limits)
+    row = definition.as_row(database_time(database))
+    if flow_name not in client.app.flows or definition.release:
+        new_run(database, definition, None)
+    else:
+        checked_against_code(client, definition)
+    database.fetch(SQL["create"], [row, replacing])
+
+
+def delete(database: Database, name: str) -> None:
+    _row(database, name)
+    database.fetch(SQL["delete"], [name])
+
+
+def pause(database: Database, name: str) -> None:
+    _row(database, name)
+    database.fetch(SQL["pause"], [name])
+
+
+def resume(database: Database, name: str) -> None:
+    """Go on with the next tick from now. Those that fell in the pause are not caught up."""
+    is_done = False
+    while not is_done:
+        workflow = find(database, name)
+        recurrence = workflow.definition.recurrence(workflow.next_fire_at)
+        next_at = recurrence and recurrence.after(database_time(database))
+        ((is_done,),) = database.fetch(SQL["resume"], [name, workflow.row["digest"], next_at])
+
+
+def run_now(database: Database, name: str) -> str:
+    """Start a run, whatever the schedule, a pause or a run that is going, and return its id."""
+    workflow = find(database, name)
+    run = new_run(database, workflow.definition, workflow.usual_environment, current_commit())
+    return start(database, run)
+
+
+def backfill(database: Database, name: str, start: datetime, end: datetime) -> list[str]:
+    """Start the past ticks from `start` to `end` that have no run. Returns every tick's run."""
+    return start_slots(database, find(database, name), start, end)
+
+
+def find(database: Database, name: str) -> WorkflowRow:
+    row, _, usual_environment, *_ = _row(database, name)
+    return WorkflowRow(row, usual_environment)
+
+
+def database_time(database: Database) -> datetime:
+    now: datetime = database.fetch(SQL["now"])[0][0]
+    return now.astimezone(UTC)
+
+
+def start(database: Database, run: Mapping[str, Any]) -> str:
+    (run_id,) = starting.new_run_ids(1)
+    if tracing.is_on():
+        run = {**run, "trace_context": tracing.start_carrier(run["workflow_name"], 1)}
+    params = [to_json([{"run_id": run_id}]).decode(), as_json(run)]
+    _write(database, starting.SQL["start_version"], params)
+    return run_id
+
+
+def start_slots(
+    database: Database, workflow: WorkflowRow, start: datetime, end: datetime
+) -> list[str]:
+    definition = workflow.definition
+    owner = f'workflow "{definition.workflow_name}"'
+    if not (recurrence := definition.recurrence(workflow.next_fire_at)):
+        raise DefinitionError(f"{owner} has no schedule, so it has no ticks. Run it now instead.")
+    start, end = in_utc(start, "A backfill"), in_utc(end, "A backfill")
+    if start > end:
+        raise DefinitionError(f"The backfill ends ({end}) before it starts ({start}).")
+    ticks = recurrence.between(start, min(end, database_time(database)), _LONGEST_BACKFILL + 1)
+    if len(ticks) > _LONGEST_BACKFILL:
+        raise DefinitionError(
+            f"{owner} has over {_LONGEST_BACKFILL:,} ticks in that time, which is the limit of one "
+            f"backfill. End this one at {ticks[-2].isoformat()}."
+        )
+    run = as_json(new_run(database, definition, workflow.usual_environment, current_commit()))
+    run_ids: list[str] = []
+    for first in range(0, len(ticks), _TICKS_PER_STATEMENT):
+        batch = [tick.isoformat() for tick in ticks[first : first + _TICKS_PER_STATEMENT]]
+        run_ids += _write(database, SQL["start_slots"], [run, f"{{{','.join(batch)}}}"]).split()
+    return run_ids
+
+
+def _write(database: Database, statement: str, params: list[str]) -> Any:
+    caller = caller_transaction(None)
+    rows = (
+        caller.fetch(database, statement, params) if caller else database.fetch(statement, params)
+    )
+    return rows[0][0]
+
+
+def _row(database: Database, name: str) -> tuple[Any, ...]:
+    if name.isprintable() and (rows := database.fetch(SQL["states"], [name])):
+        return rows[0]
+    known = [known for (known,) in database.fetch(SQL["names"])]
+    raise DefinitionError(f"There is no workflow {name!r}. {choices(name, known)}")
+
+
+def _state(
+    row: Mapping[str, Any],
+    has_worker: bool,
+    _: str | None,
+    last_run_id: str | None,
+    last_status: RunStatus | None,
+    last_run_at: datetime | None,
+    awaited_commit: str | None,
+    last_outcome: Outcome | None,
+    last_reason: str | None,
+) -> WorkflowState:
+    workflow = WorkflowRow(row)
+    definition = workflow.definition
+    next_fire_at = None if row["paused"] else workflow.next_fire_at
+    warning = None
+    if awaited_commit:
+        warning = (
+            f"Its run is pinned to commit {awaited_commit[:12]}, which no serving worker runs."
+        )
+    elif next_fire_at and not has_worker:
+        warning = "No serving worker fires it."
+    elif last_outcome == "refused":
+        warning = f"Its last firing was refused: {last_reason}"
+    return WorkflowState(
+        name=definition.workflow_name,
+        flow=definition.flow_name,
+        recurrence=definition.recurrence_text,
+        cron=definition.cron,
+        timezone=definition.timezone,
+        every=definition.every_seconds,
+        overlap=definition.overlap,
+        catch_up=definition.catch_up,
+        input=from_json(definition.input),
+        selection=definition.selection,
+        environment=definition.environment,
+        release=definition.release,
+        in_code=definition.version_id is not None,
+        paused=row["paused"],
+        next_fire_at=next_fire_at,
+        last_run_id=last_run_id,
+        last_status=last_status,
+        last_run_at=last_run_at,
+        warning=warning,
+    )
