@@ -51,6 +51,16 @@ format: $(DEVELOPING)
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 
+.PHONY: docs reference
+
+# Builds the manual into site/. To browse it while you edit, run `.venv/bin/mkdocs serve`.
+docs: $(DEVELOPING)
+	$(BIN)/python scripts/write_reference.py --check
+	$(BIN)/mkdocs build $(ARGS)
+
+reference: $(DEVELOPING)
+	$(BIN)/python scripts/write_reference.py
+
 postgresql: $(INSTALLED)
 	@scripts/install postgresql
 

@@ -44,7 +44,8 @@ def test_other_examples_run_or_name_only_what_exists(page):
     definers = {"flow", "task", "step", "map", "subflow", "wait_for", "on_failure"}
     options = {*MapOptions.__annotations__, *SCHEDULE_OPTIONS, "step_queues", "over", "input"}
     for code in blocks(page, "python"):
-        if "= App(" in code:
+        # A docstring's example is a fragment, which leaves out its imports and its database.
+        if "= App(" in code and page.name != "python.md":
             exec(code, {"__name__": __name__})
         for node in ast.walk(ast.parse(code)):
             match node:

@@ -8,8 +8,8 @@ import pytest
 
 import pgflowq
 from pgflowq.cli import main
-from pgflowq.client.starting import StartOptions
 from pgflowq.definitions.options import MapOptions
+from pgflowq.definitions.workflow import SCHEDULE_OPTIONS
 from tests.docs.pages import PAGES, ROOT, blocks, name_of, prose
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -76,25 +76,11 @@ def test_the_commands_that_are_shown_exist(page):
             assert used <= allowed, line
 
 
-def test_every_command_and_option_is_in_the_reference():
-    """An option stands in a section that names its command, or at the top if it is shared."""
-    shared, *sections = prose(ROOT / "docs/reference/cli.md").split("\n## ")
-    missing = []
-    for path, command in commands():
-        name = " ".join(path)
-        own = [section for section in sections if re.search(f"`{name}[ `]", section)]
-        described = set(re.findall(r"--?[A-Za-z][\w-]*", "".join([shared, *own])))
-        missing += [f"{name} {flag}" for flag in flags(command) - described] if own else [name]
-    assert not missing
+def test_every_public_name_is_in_the_reference():
+    described = anchors(ROOT / "docs/reference/python.md")
+    assert {name for name in pgflowq.__all__ if name.lower() not in described} == set()
 
 
-def test_every_public_name_and_option_is_in_the_references():
-    def words(name):
-        return set(re.findall(r"\w+", " ".join(quoted(ROOT / "docs" / name))))
-
-    classes = [pgflowq.App, pgflowq.Flow, pgflowq.Task, pgflowq.Run, pgflowq.Workflow]
-    members = {name for each in classes for name in vars(each) if not name.startswith("_")}
-    assert {*pgflowq.__all__, *members, *StartOptions.__annotations__} - words(
-        "reference/python.md"
-    ) == set()
-    assert set(MapOptions.__annotations__) - words("reference/step-options.md") == set()
+def test_every_option_is_in_the_reference():
+    options = {*MapOptions.__annotations__, *SCHEDULE_OPTIONS}
+    assert options - set(quoted(ROOT / "docs/reference/step-options.md")) == set()

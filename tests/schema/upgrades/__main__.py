@@ -1,4 +1,4 @@
-"""Writes docs/schema.sql and, for a release, the record that holds later versions to it."""
+"""Writes docs/reference/schema.sql and, for a release, the record that later ones must match."""
 
 import argparse
 import io

@@ -10,12 +10,12 @@ from pgflowq.db.cluster import find_binaries
 from pgflowq.db.statements import statements
 
 SQL = statements(__file__)
-READABLE_SCHEMA = Path(__file__).parents[3] / "docs" / "schema.sql"
+READABLE_SCHEMA = Path(__file__).parents[3] / "docs/reference/schema.sql"
 
 _PREFACE = """\
 -- The tables, views and types that the migrations add up to. `make schema` writes this file.
 -- The reasons for them are in pgflowq/schema/migrations, and the functions in ../functions.
--- docs/sql.md says which are public.
+-- docs/reference/sql.md says which are public.
 
 create schema pgflowq;"""
 # What only psql or only some servers understand, and what names the server.

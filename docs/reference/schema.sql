@@ -1,6 +1,6 @@
 -- The tables, views and types that the migrations add up to. `make schema` writes this file.
 -- The reasons for them are in pgflowq/schema/migrations, and the functions in ../functions.
--- docs/sql.md says which are public.
+-- docs/reference/sql.md says which are public.
 
 create schema pgflowq;
 
