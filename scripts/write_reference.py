@@ -24,7 +24,7 @@ Import these names from `pgflowq`, unless a heading names another module. A name
 underscore is private, and so is any module that the manual does not mention.
 
 Keyword options are typed with dictionaries. [Step options](step-options.md) lists those of steps,
-tasks and workflows, such as `StepOptions` and `CronOptions`. The others are
+tasks and workflows, such as `HandlerOptions`, `StepOptions` and `CronOptions`. The others are
 [below](#options-and-returned-values)."""
 
 MAIN_NAMES = ["App", "Task", "Flow", "Run", "Workflow", "Context", "Input", "transaction"]
@@ -92,20 +92,34 @@ def _describe(thing: Documented, title: str, level: int) -> Iterator[str]:
         yield f"```py\n{signature}\n```"
     assert thing.docstring, f"{thing.path} is public and needs a docstring."
     for section in thing.docstring.parsed:
-        yield _section(section)
+        if not isinstance(section, griffe.DocstringSectionAttributes):
+            yield _section(section)
     if thing.is_class:
-        members = [
-            member
-            for name, member in thing.members.items()
-            if member.docstring and not name.startswith("_")
-        ]
-        # A property with more than a summary, such as `App.task`, needs room for it.
-        fields = [m for m in members if m.is_attribute and "```" not in m.docstring.value]
-        if fields:
-            yield _list((field.name, field.docstring.value) for field in fields)
-        for member in members:
-            if member not in fields:
-                yield from _describe(member, f"{title}.{member.name}", level + 1)
+        yield from _members(thing, level)
+
+
+def _members(owner: Documented, level: int) -> Iterator[str]:
+    """A class's attributes as one list, wherever each is documented, and then its methods."""
+    attributes = [
+        (each.name, each.description)
+        for section in owner.docstring.parsed
+        if isinstance(section, griffe.DocstringSectionAttributes)
+        for each in section.value
+    ]
+    public = [member for name, member in owner.members.items() if not name.startswith("_")]
+    methods = []
+    for member in filter(lambda member: member.docstring, public):
+        # A property with an example, such as `App.task`, needs a section as a method does.
+        if member.is_attribute and "```" not in member.docstring.value:
+            attributes.append((member.name, member.docstring.value))
+        else:
+            methods.append(member)
+    if attributes:
+        yield "**Attributes**\n\n" + _list(attributes)
+    elif public and not methods:
+        yield "**Keys:** " + ", ".join(f"`{member.name}`" for member in public)
+    for method in methods:
+        yield from _describe(method, f"{owner.name}.{method.name}", level + 1)
 
 
 def _signature(thing: Documented) -> str | None:
@@ -145,8 +159,6 @@ def _section(section: griffe.DocstringSection) -> str:
             return section.value
         case griffe.DocstringSectionParameters():
             return "**Arguments**\n\n" + _list((e.name, e.description) for e in section.value)
-        case griffe.DocstringSectionAttributes():
-            return "**Attributes**\n\n" + _list((e.name, e.description) for e in section.value)
         case griffe.DocstringSectionRaises():
             return "**Raises**\n\n" + _list((e.annotation, e.description) for e in section.value)
         case griffe.DocstringSectionReturns() | griffe.DocstringSectionYields():

@@ -18,7 +18,7 @@ from tests.support.proxy import Proxy
 from tests.support.servers import ReplicatedPair
 from tests.support.waiting import eventually
 
-# docs/guarantees.md states 6 s and 11 s. The rest is room for a busy machine.
+# docs/explanation/guarantees.md states 6 s and 11 s. The rest is room for a busy machine.
 NOTICED_WITHIN = 30
 
 

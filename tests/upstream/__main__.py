@@ -21,7 +21,7 @@ SETUPS = {
     "both": "pgflowq as broker and backend",
 }
 
-# docs/celery.md lists these too.
+# docs/reference/celery.md lists these too.
 EXCEPTIONS = {
     "both": {
         "test_chord::test_chord_on_error": "it reads Redis's keys",
