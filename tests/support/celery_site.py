@@ -25,12 +25,12 @@ def pgflowq_url(url):
 class Process:
     """A program in a process group of its own, with its output in a file."""
 
-    def __init__(self, name, command, environment, directory):
+    def __init__(self, name, command, environment, directory, cwd=ROOT):
         self.name = name
         self._log = directory / f"{name}.log"
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(
-                command, env=environment, cwd=ROOT, stdin=subprocess.DEVNULL,
+                command, env=environment, cwd=cwd, stdin=subprocess.DEVNULL,
                 stdout=log, stderr=log, start_new_session=True,
             )  # fmt: skip
 

@@ -10,5 +10,9 @@ def require_program(name):
     """The program's path. Without it the test is skipped, except in CI, where it fails."""
     if path := shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin"):
         return path
-    stop = pytest.fail if os.environ.get("CI") else pytest.skip
-    return stop(f"{name} is not installed; `scripts/install test-programs` installs it")
+    return skip_outside_ci(f"{name} is not installed; `scripts/install test-programs` installs it")
+
+
+def skip_outside_ci(reason):
+    """Skip the test for lack of something. CI installs all that tests need, so there it fails."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -1,0 +1,52 @@
+"""Every public name of the released package is still there, and takes the same arguments."""
+
+import json
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+# One name of each kind, to show that the search for released names finds that kind.
+SAMPLES = {
+    "python": ["pgflowq.Run.get", "pgflowq.testing.run", "pgflowq.errors.PayloadError"],
+    "commands": ["pgflowq worker --burst", "pgflowq queues set-aside"],
+    "routes": ["POST /runs/{}/cancel"],
+    "sql": ["function start_flow returns uuid", "column runs.run_id uuid"],
+}
+
+
+@pytest.fixture(scope="module")
+def names(checkouts, python, cluster, create_database):
+    """The public names of each version, read from its own code and its own schema."""
+    found = {}
+    for version, checkout in checkouts.items():
+        url = cluster.url(create_database())
+        program = ["-m", "tests.compatibility.public_names", checkouts["released"]]
+        found[version] = json.loads(python(version, url, *program))
+        assert found[version]["checkout"] == str(checkout)
+    return found
+
+
+def broken_calls(released, current):
+    """How a call that fits the released parameters could fail to fit the current ones."""
+    for name, (position, _) in released.items():
+        if name not in current:
+            yield f"no longer takes {name}"
+        elif position is not None and current[name][0] != position:
+            yield f"has moved {name}"
+    for name, (_, is_required) in current.items():
+        if is_required and not released.get(name, (None, False))[1]:
+            yield f"now requires {name}"
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_released_names_still_work(names, kind):
+    released, current = names["released"][kind], names["current"][kind]
+    assert released.keys() >= set(SAMPLES[kind])
+    assert sorted(released.keys() - current.keys()) == []
+    assert [
+        f"{name} {how}"
+        for name, parameters in released.items()
+        if parameters is not None
+        for how in broken_calls(parameters, current[name] or {})
+    ] == []
