@@ -70,7 +70,7 @@ def undo(ctx: Context):
     return ctx.error.message
 
 
-often = app.workflow("often", squares, input=[3], every=1)
+often = app.workflow("often", squares, input=[3], every=1, overlap="allow")
 
 
 def outcome_of(run):

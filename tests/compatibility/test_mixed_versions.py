@@ -18,10 +18,10 @@ CELERY = "tests.compatibility.celery_app"
 
 @pytest.mark.parametrize(("first", "second"), [("released", "current"), ("current", "released")])
 def test_flows_pass_between_versions(first, second, checkouts, python, start_worker, url, sql):
-    workers = [
-        start_worker(f"{FLOWS}:app", "-c", 1, "-Q", queue, cwd=checkouts[version])
+    workers = {
+        version: start_worker(f"{FLOWS}:app", "-c", 1, "-Q", queue, cwd=checkouts[version])
         for queue, version in [("first", first), ("second", second)]
-    ]
+    }
     for producer, checkout in checkouts.items():
         assert json.loads(python(producer, url, "-m", FLOWS)) == {
             "producer": str(checkout),
@@ -36,12 +36,12 @@ def test_flows_pass_between_versions(first, second, checkouts, python, start_wor
     eventually(lambda: sql(undone) == [("sold out",)] * 2)
 
     # The schedule goes on firing when only the released worker is left.
-    for version in "current", "released":
-        sql("delete from pgflowq.firings")
-        eventually(lambda: sql("select 1 from pgflowq.firings where outcome = 'started'"))
-        worker = workers[version == second]
-        worker.process.terminate()
-        assert worker.wait() == 0
+    workers["current"].process.terminate()
+    assert workers["current"].wait() == 0
+    sql("delete from pgflowq.firings")
+    eventually(lambda: sql("select 1 from pgflowq.firings where outcome = 'started'"))
+    workers["released"].process.terminate()
+    assert workers["released"].wait() == 0
 
 
 def test_celery_tasks_pass_between_versions(checkouts, python, url, tmp_path):

@@ -1,5 +1,8 @@
--- What each kind of access is. No role writes a table or sees a queue but through the functions,
--- which run as their owner, so a queue that is created later needs no grant.
+-- Grants a role the tables and functions that its kind of access includes. This is the one place
+-- that defines what a producer, a worker and a reader may do.
+--
+-- No role may write to a table, or see a queue, except through the functions. Those run as their
+-- owner, so a queue that is created later needs no grant.
 create or replace function pgflowq.apply_grant(grantee regrole, access text)
 returns void
 language plpgsql as $$

@@ -1,4 +1,4 @@
--- Makes a role a producer, a worker or a reader, in place of whatever it could do before.
+-- Makes a role a producer, a worker or a reader, replacing whatever access it had before.
 create or replace function pgflowq.grant_access(role_name text, access text)
 returns void
 language plpgsql as $$

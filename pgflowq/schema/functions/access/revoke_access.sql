@@ -1,4 +1,4 @@
--- Takes away all that a role was granted in this schema, by grant_access or by hand.
+-- Revokes every privilege that a role has in this schema, whether from grant_access or by hand.
 create or replace function pgflowq.revoke_access(role_name text)
 returns void
 language plpgsql as $$

@@ -1,4 +1,5 @@
--- Stores a graph as rows of steps, with its edges laid out the way the engine walks them.
+-- Stores a flow's graph as a new version, with one row of `steps` for each step, and returns its
+-- id. Each step also lists its dependents, so that finishing a step needs no search of the graph.
 create or replace function pgflowq.create_version(graph jsonb, digest text, subflow_versions jsonb)
 returns integer
 language plpgsql as $$
@@ -18,9 +19,11 @@ begin
     values (graph ->> 'name', digest, graph)
     returning version_id into version;
 
+    -- Steps refer to each other by id, so all the ids are drawn before any row is written.
     select jsonb_object_agg(step ->> 'name', nextval('pgflowq.steps_step_id_seq')) into step_ids
     from jsonb_array_elements(graph -> 'steps') step;
 
+    -- `materialized` parses the JSON once, though it is read again for each step's dependents.
     with spec as materialized (
         select * from rows from (jsonb_to_recordset(graph -> 'steps') as (
             name text, kind text, depends_on text[], source text, subflow text, queue text,
@@ -38,8 +41,11 @@ begin
         s.max_attempts, s.backoff, s.base_delay, s.max_delay, s.timeout, s.start_delay,
         s.if_, s.if_not, s.when_unmet, s.when_exhausted, s.when_item_exhausted = 'skip',
         s.interruptible, s."limit",
+        -- Whether the flow is one plain task, whose runs start and end by a shorter path.
         step_count = 1 and s.kind = 'single' and s.queue is not null
             and num_nonnulls(s.if_, s.if_not, s.start_delay) = 0
+    -- A dependent with no other dependency (`sole`) is ready as soon as this step ends. One with
+    -- several (`shared`) has to count them down.
     from spec s, lateral (
         select
             array_agg((step_ids -> d.name)::integer) filter (where cardinality(d.depends_on) = 1),

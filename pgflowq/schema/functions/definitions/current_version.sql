@@ -1,4 +1,5 @@
--- The version for a caller that has no code: a serving worker's newest, else the newest of all.
+-- Returns the version of a flow to start for a caller that has no Python code, such as start_flow.
+-- That is the newest version that a serving worker has or, failing that, the newest of all.
 create or replace function pgflowq.current_version(flow text)
 returns integer
 language plpgsql stable security definer as $$

@@ -1,5 +1,5 @@
--- Registers flows, all or none, and returns their versions in the same order. A subflow comes
--- before the flows that use it. Limits that the database does not know yet are added.
+-- Registers flows in one transaction, and returns their version ids in the same order. In `graphs`,
+-- a subflow must come before the flows that use it. Limits that the database lacks are added.
 create or replace function pgflowq.register_flows(graphs jsonb, limits jsonb default '[]')
 returns integer[]
 language plpgsql security definer as $$
@@ -20,12 +20,14 @@ begin
         into graph_digest
         from jsonb_array_elements(given -> 'steps') step;
 
-        for look in 1..2 loop
+        -- A version that exists is found without a lock. Otherwise look again under the lock, in
+        -- case another session has registered it meanwhile.
+        for pass in 1..2 loop
             select version_id into version
             from pgflowq.flow_versions
             where flow_name = given ->> 'name' and digest = graph_digest;
             exit when found;
-            -- The lock under which queues are created, so that the two cannot deadlock.
+            -- Creating a queue takes this same lock, so the two cannot deadlock.
             perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
         end loop;
 
@@ -40,6 +42,7 @@ begin
         digest_by_name := digest_by_name || jsonb_build_object(given ->> 'name', graph_digest);
     end loop;
 
+    -- Rows are inserted in order of name, so that two registrations cannot deadlock.
     insert into pgflowq.limits (limit_name, concurrency, rate_count, rate_seconds)
     select limit_name, concurrency, rate_count, rate_seconds
     from jsonb_populate_recordset(null::pgflowq.limits, limits)

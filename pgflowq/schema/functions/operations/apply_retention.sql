@@ -1,6 +1,7 @@
--- Does the next batch of the retention pass, whichever worker calls. Returns how many runs it
--- deleted, and whether the pass goes on. A pass begins a minute after the last one ended, or
--- sooner if the retention is shorter than that.
+-- Deletes the next batch of what is older than the retention. Returns how many runs it deleted, and
+-- whether more batches follow. The position is kept in `retention_pass`, so any worker can
+-- continue. A new pass begins a minute after the last one ended, or sooner if the retention is
+-- shorter.
 create or replace function pgflowq.apply_retention(out deleted integer, out goes_on boolean)
 language plpgsql security definer as $$
 declare
@@ -10,6 +11,7 @@ declare
 begin
     deleted := 0;
     goes_on := false;
+    -- A locked row means that another worker is deleting a batch, so this one has nothing to do.
     select * into pass from pgflowq.retention_pass
     where rested_since <= now() - least(retention, '1 minute')
     for update skip locked;

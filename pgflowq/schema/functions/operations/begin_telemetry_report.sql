@@ -1,4 +1,6 @@
--- Records the day's report and says where to send it. Of several workers, one gets a row.
+-- Records the day's telemetry report, and returns where to send it. If several workers call at
+-- once, the lock on the settings row lets only the first find the report due. The others get no
+-- row.
 create or replace function pgflowq.begin_telemetry_report(report json)
 returns table (report_id bigint, url text)
 language plpgsql security definer as $$

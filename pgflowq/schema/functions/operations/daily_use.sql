@@ -1,5 +1,5 @@
--- Counts of the last day's use. They are reported by their order of magnitude, so no count goes
--- on past `most`, and flows are told from that many of the newest runs.
+-- Counts the last day's use for telemetry. Only each count's order of magnitude is reported, so
+-- counting stops at `most`, and flows and steps are counted from that many of the newest runs.
 create or replace function pgflowq.daily_use(most integer)
 returns json
 language plpgsql security definer as $$

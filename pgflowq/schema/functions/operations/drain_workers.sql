@@ -1,4 +1,5 @@
--- Asks workers to stop claiming, finish and exit. Each learns of it at its next heartbeat.
+-- Asks workers to stop claiming, finish their tasks and exit. Each learns of it at its next
+-- heartbeat. The rows are locked in order of id, so that two callers cannot deadlock.
 create or replace function pgflowq.drain_workers(worker_ids uuid[])
 returns setof uuid
 language plpgsql security definer as $$

@@ -1,4 +1,4 @@
--- Records what the receiver answered.
+-- Records the receiver's answer to a telemetry report.
 create or replace function pgflowq.end_telemetry_report(report bigint, answer text)
 returns void
 language plpgsql security definer as $$

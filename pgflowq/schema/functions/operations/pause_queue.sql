@@ -7,6 +7,7 @@ begin
     if not found then
         return false;
     end if;
+    -- Wake the queue's workers, so that they notice a resumed queue at once.
     perform pg_notify(pgflowq.queue_table(queue), '');
     return true;
 end

@@ -1,12 +1,13 @@
--- Deletes a batch of the messages that were set aside before `cutoff`, the workers that ended
--- before it or over a day ago, and lapsed limit slots. A null cutoff keeps the messages.
+-- Deletes a batch each of dead letters older than `cutoff`, of workers that ended before `cutoff`
+-- or over a day ago, and of expired permits. A null `cutoff` keeps all dead letters. The results
+-- are the three counts, named after their tables. Locked rows are skipped, so pruning never waits.
 create or replace function pgflowq.prune_leftovers(
     cutoff timestamptz, batch_size integer default 1000,
     out set_aside integer, out workers integer, out limit_slots integer
 )
 language plpgsql security definer as $$
 begin
-    -- Ids rise with time, so if the first batch holds no old message, none does.
+    -- Ids rise with time, so only the lowest ids need to be read to find the old dead letters.
     delete from pgflowq.set_aside where set_aside_id = any (array(
         select set_aside_id from pgflowq.set_aside
         where set_aside_at < cutoff and set_aside_id = any (array(

@@ -1,5 +1,6 @@
--- What each queue holds. Messages are counted in the two partial indexes that between them cover
--- the queue, so their size does not matter. A queue whose table was dropped holds nothing.
+-- Counts each queue's due, delayed and running messages and its dead letters. The two conditions on
+-- `leased` match the queue's two partial indexes, so the messages' bodies are never read. A queue
+-- whose table has been dropped counts as empty. The column `face` is the queue kind.
 create or replace function pgflowq.queue_figures()
 returns table (
     name text, face text, paused boolean, depth bigint, delayed bigint, running bigint,

@@ -1,5 +1,6 @@
--- Takes a batch of a queue's set-aside messages, up to an id, and counts them. With `replay` they
--- go to the back of the queue, and without it they are gone. Null `ids` means all.
+-- Removes a batch of a queue's dead letters with ids of at most `up_to`, and returns their number.
+-- With `replay` they are sent to the back of the queue, and without it they are discarded. `ids`
+-- selects among them, and null selects all.
 create or replace function pgflowq.take_set_aside(
     queue text, ids bigint[], up_to bigint, replay boolean, batch_size integer
 )
@@ -23,7 +24,7 @@ begin
     )
     select array_agg(case when replay then body end order by set_aside_id),
         array_agg(
-            -- The lane of suspects is served first, and a replay has no claim to that.
+            -- The `suspect` lane is served first, which a replayed message should not be.
             coalesce(nullif(coalesce(headers ->> 'first_lane', headers ->> 'lane'), 'suspect'), '')
             order by set_aside_id
         )

@@ -1,4 +1,4 @@
--- Whether telemetry is on, and its receiver has been sent nothing for a day.
+-- Returns whether telemetry is enabled and no report has been sent to its receiver for a day.
 create or replace function pgflowq.telemetry_is_due()
 returns boolean
 language plpgsql security definer as $$

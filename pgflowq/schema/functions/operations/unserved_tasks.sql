@@ -1,5 +1,6 @@
--- The waiting tasks that no serving worker would take, by step and pinned commit. It asks of the
--- registry what servable_lanes asks for one worker. A paused queue shows none.
+-- Counts the waiting tasks that no serving worker would claim, by step and pinned commit. The
+-- conditions are those that servable_lanes applies to one worker, here applied to all of them. A
+-- paused queue shows no such tasks.
 create or replace function pgflowq.unserved_tasks()
 returns table (
     queue text, flow_name text, step_name text, version_id integer, pinned_commit text,

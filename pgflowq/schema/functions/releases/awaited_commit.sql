@@ -1,4 +1,4 @@
--- The commit that an unfinished run is pinned to, if no serving worker runs it.
+-- Returns the commit that an unfinished run is pinned to if no serving worker runs it, else null.
 create or replace function pgflowq.awaited_commit(run uuid)
 returns text
 language plpgsql stable security definer as $$

@@ -1,11 +1,13 @@
--- Freezes an app's versions under a commit, unless that was done before. Several apps may share a
--- repository, so a release of the same commit counts only if it has one of these flows.
+-- Records an app's flow versions as the release of a commit, unless that release exists already.
+-- Several apps may share a repository, so an existing release of the same commit counts only if it
+-- includes one of these flows.
 create or replace function pgflowq.cut_release(
     commit_id text, branch text, for_environment text, version_ids integer[],
     out release bigint, out is_new boolean
 )
 language plpgsql security definer as $$
 begin
+    -- Without the lock, two callers could both find no release and both create one.
     perform pg_advisory_xact_lock(hashtextextended('pgflowq.releases', 0));
     select r.release_id into release
     from pgflowq.releases r join pgflowq.release_flows f using (release_id)

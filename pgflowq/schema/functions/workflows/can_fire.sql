@@ -1,4 +1,7 @@
--- Whether a workflow is one for this worker to fire.
+-- Returns whether a worker may fire a workflow. A workflow that is defined in code is fired by the
+-- workers that declared that definition, which `held_by` lists. One that is saved only in the
+-- database is fired by any worker that has its flow. A release's worker fires only pinned
+-- workflows.
 create or replace function pgflowq.can_fire(worker pgflowq.workers, workflow pgflowq.workflows)
 returns boolean
 language plpgsql stable as $$

@@ -1,4 +1,4 @@
--- Saves a workflow that is in no app's code. Any worker that has its flow fires it.
+-- Saves a workflow that is not defined in any app's code. Any worker that has its flow fires it.
 create or replace function pgflowq.create_workflow(definition jsonb, replacing boolean)
 returns void
 language plpgsql security definer as $$

@@ -1,16 +1,19 @@
--- Registers the workflows in an app's code. Old and new code meet here during a deploy, so what a
--- caller may replace depends on its `standing`:
+-- Registers the workflows that an app's code defines. During a deploy, old and new code both call
+-- this, so what a caller may replace depends on what kind of caller it is:
 --
---   starting   A worker that starts has the newest code, and replaces any definition.
---   running    A worker takes back a definition once no serving worker holds another.
---   client     Likewise, but it holds nothing, and brings back nothing that was retired.
---   release    A worker of frozen code only adds what is missing.
+--   starting   A starting worker has the newest code, so it replaces any definition.
+--   running    A running worker restores its definition once no serving worker has another one.
+--   client     A client does the same, but is not added to `held_by`, and leaves a retired
+--              workflow retired.
+--   release    A release's worker runs old code, so it only adds the workflows that are missing.
 create or replace function pgflowq.declare_workflows(
     definitions jsonb, app_flows text[], standing text, worker uuid
 )
 returns void
 language plpgsql security definer as $$
 declare
+    -- A parameter cannot be renamed when its function is replaced.
+    caller_kind alias for standing;
     given pgflowq.workflows;
     saved pgflowq.workflows;
     holders uuid[];
@@ -19,13 +22,14 @@ begin
     perform pgflowq.lock_workflows();
     for given in select * from jsonb_populate_recordset(null::pgflowq.workflows, definitions) loop
         select * into saved from pgflowq.workflows where workflow_name = given.workflow_name;
-        continue when found and standing = 'release'
-            or saved.retired_at is not null and standing = 'client'
+        continue when found and caller_kind = 'release'
+            or saved.retired_at is not null and caller_kind = 'client'
             or saved.digest = given.digest and saved.retired_at is null
-                and (standing = 'client' or worker = any (saved.held_by));
+                and (caller_kind = 'client' or worker = any (saved.held_by));
         holders := pgflowq.serving_among(saved.held_by);
         if saved.digest <> given.digest then
-            continue when standing <> 'starting' and (holders <> '{}' or saved.version_id is null);
+            continue when caller_kind <> 'starting'
+                and (holders <> '{}' or saved.version_id is null);
             if holders <> '{}' and not saved.app_flows && app_flows then
                 raise exception 'Another app on this database has a workflow "%", for its flow "%".',
                     saved.workflow_name, saved.flow_name
@@ -34,7 +38,7 @@ begin
             holders := '{}';
         end if;
         given.app_flows := app_flows;
-        given.held_by := case when standing in ('starting', 'running')
+        given.held_by := case when caller_kind in ('starting', 'running')
             then holders || worker else holders
         end;
         perform pgflowq.store_workflow(given);

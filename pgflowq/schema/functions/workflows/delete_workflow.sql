@@ -1,4 +1,4 @@
--- Deletes a workflow and its firings. Its runs stay.
+-- Deletes a workflow and its firings, but not its runs.
 create or replace function pgflowq.delete_workflow(workflow text)
 returns void
 language plpgsql security definer as $$

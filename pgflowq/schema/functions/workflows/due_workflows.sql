@@ -1,12 +1,13 @@
--- A worker's view of the schedules: the time, its workflows that are due by then (or by `horizon`),
--- when the next one will be, and how many definitions it holds.
+-- Tells a worker's scheduler what to do next. It returns the database's time (or `horizon`, if that
+-- is given), the worker's workflows that are due by then, the time at which the next one is due,
+-- and the number of definitions that list this worker in `held_by`.
 create or replace function pgflowq.due_workflows(
     worker uuid, horizon timestamptz,
     out checked_at timestamptz, out due jsonb, out next_at timestamptz, out held bigint
 )
 language plpgsql security definer as $$
 declare
-    own_row pgflowq.workers := (select w from pgflowq.workers w where worker_id = worker);
+    this_worker pgflowq.workers := (select w from pgflowq.workers w where worker_id = worker);
 begin
     checked_at := coalesce(horizon, clock_timestamp());
     select
@@ -16,6 +17,6 @@ begin
         count(*) filter (where worker = any (held_by))
     into due, next_at, held
     from pgflowq.workflows w
-    where pgflowq.can_fire(own_row, w);
+    where pgflowq.can_fire(this_worker, w);
 end
 $$;

@@ -1,10 +1,10 @@
--- Deals with one slot and advances the schedule, in one transaction, so that a slot is fired once
--- whichever worker dies. The caller has read the workflow as `seen_digest`, due at `due_at`, and
--- nothing happens if a rival got there first.
+-- Fires one tick of a schedule and advances the schedule. Both happen in one transaction, so a tick
+-- fires once even if a worker dies. The caller has read the definition `seen_digest`, due at
+-- `due_at`. If another worker has fired or changed the workflow since, nothing happens.
 --
--- `slot` is later than `due_at` when the slots between were missed, and null when all were.
--- `run` has fields of pgflowq.new_run, unless the caller has a `refusal` instead.
--- It returns what it recorded, or else in how many seconds to look again.
+-- The tick to fire is later than `due_at` if earlier ticks were missed, and null if all were. `run`
+-- holds fields of pgflowq.new_run. A caller that cannot build the run gives a `refusal`. The result
+-- is the firing that was recorded, or else the seconds to wait before trying again.
 create or replace function pgflowq.fire_workflow(
     workflow text, seen_digest text, due_at timestamptz, slot timestamptz, next_at timestamptz,
     run jsonb, refusal text,
@@ -13,10 +13,13 @@ create or replace function pgflowq.fire_workflow(
 language plpgsql security definer as $$
 #variable_conflict use_variable
 declare
+    -- A parameter cannot be renamed when its function is replaced.
+    tick alias for slot;
     kept_firings constant integer := 100;
     saved pgflowq.workflows;
-    going record;
+    unfinished record;
 begin
+    -- A locked row means that another worker is firing this tick, so there is no need to wait.
     select * into saved from pgflowq.workflows w
     where w.workflow_name = workflow and w.digest = seen_digest and w.next_fire_at = due_at
         and not w.paused and w.retired_at is null
@@ -26,38 +29,41 @@ begin
         return;
     end if;
 
-    select r.run_id, coalesce(r.retried_at, r.started_at) as started_at into going
+    select r.run_id, coalesce(r.retried_at, r.started_at) as started_at into unfinished
     from pgflowq.runs r
     where r.workflow_name = workflow and r.status = 'started' and saved.overlap = 'skip'
     order by 2
     limit 1;
-    if saved.catch_up = 'all' and going.started_at > slot then
-        -- That run did not keep the slot from firing on time, so the slot waits for its turn.
-        look_again_in := least(extract(epoch from clock_timestamp() - going.started_at) / 4, 5);
+    if saved.catch_up = 'all' and unfinished.started_at > tick then
+        -- That run began after this tick was due, so the tick waits instead of being skipped.
+        look_again_in := least(
+            extract(epoch from clock_timestamp() - unfinished.started_at) / 4, 5
+        );
         return;
     end if;
 
-    if slot is distinct from due_at then
+    if tick is distinct from due_at then
         outcome := 'missed';
-        reason := 'no worker fired it, or any slot from then until the next one listed';
+        reason := 'no worker fired it, or any tick from then until the next one listed';
         insert into pgflowq.firings (workflow_name, scheduled_for, outcome, reason)
         values (workflow, due_at, outcome, reason);
     end if;
-    if slot is not null then
-        if going.run_id is not null then
-            select 'skipped', going.run_id, 'the previous run was still going'
+    if tick is not null then
+        if unfinished.run_id is not null then
+            select 'skipped', unfinished.run_id, 'the previous run was still going'
             into outcome, run_id, reason;
         elsif refusal is not null then
             select 'refused', refusal into outcome, reason;
         else
-            select 'started', (pgflowq.start_slots(run, array[slot]))[1], null
+            select 'started', (pgflowq.start_slots(run, array[tick]))[1], null
             into outcome, run_id, reason;
         end if;
         insert into pgflowq.firings (workflow_name, scheduled_for, outcome, run_id, reason)
-        values (workflow, slot, outcome, run_id, reason);
+        values (workflow, tick, outcome, run_id, reason);
     end if;
 
     update pgflowq.workflows w set next_fire_at = next_at where w.workflow_name = workflow;
+    -- Keep only the newest firings.
     delete from pgflowq.firings f
     where f.workflow_name = workflow and f.firing_id <= (
         select firing_id from pgflowq.firings where workflow_name = workflow

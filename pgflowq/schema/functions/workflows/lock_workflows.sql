@@ -1,4 +1,5 @@
--- Whoever changes definitions holds this lock. A firing takes only its workflow's row.
+-- Takes the lock that every change to workflow definitions holds until it commits. Firing does not
+-- need it, because a firing locks only its own workflow's row.
 create or replace function pgflowq.lock_workflows()
 returns void
 language plpgsql as $$

@@ -1,5 +1,5 @@
--- Lets a paused workflow go on at `next_at`, which the caller has worked out from the definition
--- `seen_digest`. Returns false if that is no longer the definition.
+-- Resumes a paused workflow from the tick `next_at`, which the caller has computed from the
+-- definition `seen_digest`. Returns false if the definition has changed since.
 create or replace function pgflowq.resume_workflow(
     workflow text, seen_digest text, next_at timestamptz
 )

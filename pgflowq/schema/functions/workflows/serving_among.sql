@@ -1,4 +1,4 @@
--- Those of the given workers that still take new work.
+-- Returns those of the given workers that are serving, which means that they still take new work.
 create or replace function pgflowq.serving_among(worker_ids uuid[])
 returns uuid[]
 language plpgsql stable as $$

@@ -1,5 +1,5 @@
--- Writes a definition. What an operator has paused stays paused, and an unchanged recurrence keeps
--- its next firing, unless that fell while the workflow was gone from the code.
+-- Inserts or updates a workflow's definition. A paused workflow stays paused. An unchanged schedule
+-- keeps its next tick, unless that tick passed while the workflow was retired.
 create or replace function pgflowq.store_workflow(given pgflowq.workflows)
 returns void
 language plpgsql as $$

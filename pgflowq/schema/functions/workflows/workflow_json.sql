@@ -1,4 +1,4 @@
--- A workflow as Python reads it. The input stays text, so that no number in it is rounded.
+-- Returns a workflow's row as JSON for Python. The input stays text, so that no number is rounded.
 create or replace function pgflowq.workflow_json(workflow pgflowq.workflows)
 returns jsonb
 language plpgsql stable as $$

@@ -1,4 +1,5 @@
--- The workflows with what an operator wants to know of each, or the one that is named.
+-- Lists the workflows, or only the one named, each with its latest run, its latest firing, and
+-- whether a serving worker would fire it.
 create or replace function pgflowq.workflow_states(only_name text default null)
 returns table (
     definition jsonb, has_worker boolean, usual_environment text,
@@ -9,7 +10,7 @@ language plpgsql stable security definer as $$
 begin
     return query
     select pgflowq.workflow_json(w),
-        coalesce(firer.is_serving, false), firer.environment,
+        coalesce(scheduler.is_serving, false), scheduler.environment,
         run.run_id, run.status::text, run.started_at, pgflowq.awaited_commit(run.run_id),
         firing.outcome, firing.reason
     from pgflowq.workflows w
@@ -19,7 +20,7 @@ begin
         where pgflowq.can_fire(k, w)
         order by is_serving desc, k.started_at desc
         limit 1
-    ) firer on true
+    ) scheduler on true
     left join lateral (
         select r.run_id, r.status, r.started_at from pgflowq.runs r
         where r.workflow_name = w.workflow_name
