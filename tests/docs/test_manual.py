@@ -51,6 +51,12 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(target), link
 
 
+@every_page
+def test_the_source_paths_that_are_named_exist(page):
+    paths = [each for each in quoted(page) if re.fullmatch(r"(pgflowq|tests)/[a-z_/.]+", each)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_index_lists_every_page():
     index = ROOT / "docs/index.md"
     listed = {index.parent / link for link in links(index)}
