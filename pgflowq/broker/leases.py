@@ -68,7 +68,7 @@ class LeaseKeeper:
         regardless would lose its lease and start again, without end.
         """
         if not self.is_connected:
-            self._fetch(SQL["ping"])
+            self._fetch("select")
 
     @property
     def may_recover(self) -> bool:
@@ -77,7 +77,7 @@ class LeaseKeeper:
         During an outage nobody can renew, so afterwards the holders get time to come back.
         """
         now = time.monotonic()
-        return self._silence(now) < self._shortest_outage and now >= self._grace_until
+        return self._seconds_unanswered(now) < self._shortest_outage and now >= self._grace_until
 
     def hold(self, leases: Iterable[Lease], asked_at: float) -> None:
         """Keep leases alive. `asked_at` is the monotonic time just before they were taken."""
@@ -102,8 +102,8 @@ class LeaseKeeper:
         self._check_all.set()
         self._thread.join(timeout=1)
 
-    def _silence(self, now: float) -> float:
-        """For how many seconds the database has not answered, if it was ever asked."""
+    def _seconds_unanswered(self, now: float) -> float:
+        """For how many seconds the database has not answered, or 0 if it was never asked."""
         return 0.0 if self._answered_at is None else now - self._answered_at
 
     def _fetch(self, statement: str, params: Params = None) -> Rows:
@@ -116,7 +116,7 @@ class LeaseKeeper:
                 self.is_connected = False
                 raise
             now = time.monotonic()
-            if (silence := self._silence(now)) >= self._shortest_outage:
+            if (silence := self._seconds_unanswered(now)) >= self._shortest_outage:
                 grace = min(2 * silence, _LONGEST_GRACE_SECONDS)
                 self._grace_until = max(self._grace_until, now + grace)
             self._answered_at, self.is_connected = now, True
@@ -145,14 +145,14 @@ class LeaseKeeper:
                     has_failed = True
                     logger.warning("could not renew %d leases: %s", len(due), error)
             if not due or has_failed:
-                self._keep_in_touch()
+                self._ping_if_idle()
 
-    def _keep_in_touch(self) -> None:
+    def _ping_if_idle(self) -> None:
         """Use an idle connection now and then, to notice an outage and to reconnect after it."""
-        patience = self._shortest_outage / 3 if self.is_connected else 0.0
-        if self._silence(time.monotonic()) > patience:
+        interval = self._shortest_outage / 3 if self.is_connected else 0.0
+        if self._seconds_unanswered(time.monotonic()) > interval:
             with suppress(PgflowqError, psycopg.Error):
-                self._fetch(SQL["ping"])
+                self._fetch("select")
 
     def _renew(self, leases: list[Lease]) -> None:
         asked_at = time.monotonic()

@@ -1,4 +1,6 @@
 -- name: renew
+-- Renews leases, given as [queue name, message id, token], and returns those that it could not renew.
+-- One that is not `gone` was only locked by someone else, and is tried again.
 select q.queue_name, r.message_id, r.lease_token, r.gone
 from (
     select held ->> 0 as queue_name,
@@ -10,6 +12,3 @@ from (
 pgflowq.renew_leases(
     q.queue_name, q.message_ids, q.lease_tokens, make_interval(secs => %(seconds)s)
 ) r;
-
--- name: ping
-select 1;

@@ -7,11 +7,8 @@ from typing import Literal, NamedTuple
 import psycopg
 
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.errors import QueueError
 from pgflowq.queue_names import MAX_QUEUE_NAME_LENGTH, is_queue_name
-
-SQL = statements(__file__)
 
 QueueKind = Literal["flows", "celery"]
 
@@ -23,14 +20,14 @@ class MessageRef(NamedTuple):
     message_id: int
 
 
-def ensure_queue(database: Database, name: str, face: QueueKind) -> str:
+def ensure_queue(database: Database, name: str, kind: QueueKind) -> str:
     """Create a queue unless it exists, and return the channel that announces its messages."""
     if not is_queue_name(name):
         raise QueueError(
             f"{name!r} is no queue name: use 1 to {MAX_QUEUE_NAME_LENGTH} printable characters."
         )
     try:
-        ((channel,),) = database.fetch(SQL["ensure"], [name, face])
+        ((channel,),) = database.fetch("select pgflowq.ensure_queue(%s, %s)", [name, kind])
     except psycopg.errors.LockNotAvailable:
         raise QueueError(
             f'Queue "{name}" could not be created: another transaction holds its locks. Try again.'

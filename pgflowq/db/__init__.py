@@ -1,1 +1,1 @@
-"""Connections, the schema and the local cluster."""
+"""Connections to PostgreSQL, the caller's transaction, migrations and the local cluster."""

@@ -197,7 +197,7 @@ def adapt(connection: object) -> ConnectionAdapter | _Session:
         if isinstance(connection, getattr(sys.modules.get(module), name, ())):
             return wrap(connection)
     raise TransactionError(
-        f"This {type(connection).__name__} cannot carry work. Pass the connection that has the "
+        f"This {type(connection).__name__} is no connection. Pass the one that has the "
         "transaction: psycopg's, django.db.connection, or a SQLAlchemy Connection or Session."
     )
 
@@ -230,7 +230,7 @@ def _bind_arguments(session: Any) -> dict[str, Any]:
         if len(binds) != 1:
             raise TransactionError(
                 f"The session is bound to {len(binds)} PostgreSQL engines, so it is not clear "
-                "which is to carry the work. Pass the connection of a model in pgflowq's "
+                "which of them to use. Pass the connection of a model in pgflowq's "
                 'database: session.connection(bind_arguments={"mapper": Model}).'
             ) from None
         return {"bind": binds.pop()}

@@ -82,8 +82,8 @@ class Cluster:
         """Run one of PostgreSQL's programs as the cluster's owner."""
         result = self._try(program, *arguments)
         if result.returncode:
-            said = (result.stderr or result.stdout).strip()
-            raise ConfigurationError(f"{program} failed: {said}\nThe server's log is {self.log}.")
+            output = (result.stderr or result.stdout).strip()
+            raise ConfigurationError(f"{program} failed: {output}\nThe server's log is {self.log}.")
 
     def _try(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
         owner = unprivileged_user()
@@ -155,7 +155,7 @@ def find_binaries() -> Path:
             return directory
     if chosen := os.environ.get(BINARIES_VARIABLE):
         raise ConfigurationError(
-            f"{BINARIES_VARIABLE} names {chosen}, which lacks initdb or postgres. Mend or unset it."
+            f"{BINARIES_VARIABLE} names {chosen}, which lacks initdb or postgres. Fix or unset it."
         )
     raise ConfigurationError(
         "No PostgreSQL server is installed. Run `apt install postgresql`, `brew install "
@@ -164,7 +164,7 @@ def find_binaries() -> Path:
 
 
 def unprivileged_user() -> pwd.struct_passwd | None:
-    """Who runs the server when we are root, which PostgreSQL refuses to be."""
+    """The user to run the server as if we are root, since PostgreSQL refuses to run as root."""
     if os.geteuid() != 0:
         return None
     try:
@@ -198,7 +198,7 @@ def _digest(path: Path) -> str:
 
 
 def _make_private(directory: Path) -> None:
-    """Create a directory that only the cluster's owner can enter: the cluster trusts who can."""
+    """Create a directory that only the cluster's owner can enter. The cluster has no password."""
     owner = unprivileged_user()
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     if directory.lstat().st_uid not in (os.geteuid(), owner and owner.pw_uid):

@@ -1,4 +1,8 @@
-"""One connection: no setting left behind, no life after a fork, no endless wait on a dead peer."""
+"""The class of every connection that pgflowq opens.
+
+Such a connection leaves no setting behind in a pooler's session, is not used by a forked child, and
+does not wait for ever on a server that has stopped answering.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ T = TypeVar("T")
 SQL = statements(__file__)
 
 SILENCE_SECONDS = 5.0
-"""How long a statement may go unanswered before the server is asked whether it is at work."""
+"""How long a statement may go unanswered before the server is asked whether it still runs."""
 
 _DEFAULTS = {
     "connect_timeout": "5",
@@ -55,7 +59,7 @@ class Connection(psycopg.Connection[TupleRow]):
     _name: str
     _settings: dict[str, str]
     _shares_session = False
-    _fell_silent = False
+    _timed_out = False
 
     @classmethod
     def open(cls, url: DatabaseUrl) -> Self:
@@ -70,7 +74,7 @@ class Connection(psycopg.Connection[TupleRow]):
         _open_connections.add(connection)
         connection._url, connection._name = given["url"], options["application_name"]
         # A pooler hands us other clients' notifications, which psycopg would keep for ever.
-        connection.add_notify_handler(_ignore)
+        connection.add_notify_handler(lambda _: None)
         connection._set_up(wanted_settings(options))
         return connection
 
@@ -78,8 +82,8 @@ class Connection(psycopg.Connection[TupleRow]):
         self._settings = settings
         self.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         read_times_in_our_styles(self.adapters)
-        lasting = json.dumps(settings | {"default_transaction_isolation": "read committed"})
-        applied = self.execute(SQL["set_for_session"], [lasting, self.info.backend_pid])
+        for_session = json.dumps(settings | {"default_transaction_isolation": "read committed"})
+        applied = self.execute(SQL["set_for_session"], [for_session, self.info.backend_pid])
         self._shares_session = not applied.rowcount
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> psycopg.Cursor[TupleRow]:
@@ -100,7 +104,7 @@ class Connection(psycopg.Connection[TupleRow]):
         with super().transaction(*args, **kwargs) as transaction:
             if lacks_settings:
                 # SET takes no snapshot, so the caller can still choose another isolation level.
-                set_local = sql.SQL(SQL["set_local"]).format
+                set_local = sql.SQL("set local {} = {};").format
                 settings = self._settings.items()
                 self.execute(sql.Composed([set_local(sql.Identifier(n), v) for n, v in settings]))
             yield transaction
@@ -112,7 +116,7 @@ class Connection(psycopg.Connection[TupleRow]):
         try:
             return super().wait(self._watched(gen), *args, **kwargs)
         except psycopg.OperationalError:
-            if self._fell_silent:
+            if self._timed_out:
                 raise psycopg.OperationalError(
                     f"it stopped answering for over {SILENCE_SECONDS:g} s, with the connection "
                     "still open. Look at the network and at any proxy or pooler in between."
@@ -128,10 +132,10 @@ class Connection(psycopg.Connection[TupleRow]):
             raise
 
     def _watched(self, exchange: PQGen[T]) -> PQGen[T]:
-        """Pass an exchange through, and have a long silence looked into.
+        """Wrap psycopg's exchange with the server, and start a check after a long silence.
 
-        A proxy that stops forwarding keeps TCP happy, and a fixed timeout would cut short a
-        large cascade. Only the server can tell the two apart.
+        A proxy that stops forwarding still answers TCP keepalives, and a fixed timeout would cut
+        short a statement that is only slow. Only the server can tell the two apart.
         """
         quiet_since: float | None = None
         answered: threading.Event | None = None
@@ -144,7 +148,7 @@ class Connection(psycopg.Connection[TupleRow]):
                     quiet_since = time.monotonic()
                 elif time.monotonic() - quiet_since > SILENCE_SECONDS:
                     quiet_since, answered = None, answered or threading.Event()
-                    threading.Thread(target=self._look_into, args=[answered], daemon=True).start()
+                    threading.Thread(target=self._check, args=[answered], daemon=True).start()
                 awaited = exchange.send(ready)
         except StopIteration as end:
             result: T = end.value
@@ -153,26 +157,27 @@ class Connection(psycopg.Connection[TupleRow]):
             if answered:
                 answered.set()
 
-    def _look_into(self, answered: threading.Event) -> None:
+    def _check(self, answered: threading.Event) -> None:
+        """Ask on a second connection whether our statement is running. If not, end this one."""
         with ExitStack() as stack:
-            witness = None
+            checker = None
             with suppress(psycopg.Error, errors.PgflowqError):
                 # The login that opened this connection may have expired since.
                 options = _connection_options(self._url)
-                witness = stack.enter_context(psycopg.connect(**options, autocommit=True))
-                cutoff = threading.Timer(SILENCE_SECONDS, _sever, [witness])
+                checker = stack.enter_context(psycopg.connect(**options, autocommit=True))
+                cutoff = threading.Timer(SILENCE_SECONDS, sever, [checker])
                 cutoff.start()
                 stack.callback(cutoff.cancel)
-                if witness.execute(SQL["is_at_work"], [self._name]).fetchone() == (True,):
+                if checker.execute(SQL["is_running"], [self._name]).fetchone() == (True,):
                     return
-            # The answer may have left the server just before the witness looked.
+            # The answer may have left the server just before the check.
             if answered.wait(0.5):
                 return
-            self._fell_silent = True
-            _sever(self)
-            if witness:
+            self._timed_out = True
+            sever(self)
+            if checker:
                 with suppress(psycopg.Error):
-                    witness.execute(SQL["end_transaction"], [self._name])
+                    checker.execute(SQL["end_transaction"], [self._name])
 
 
 def _connection_options(url: DatabaseUrl) -> dict[str, Any]:
@@ -201,21 +206,17 @@ def reconnect_delays() -> Iterator[float]:
         delay = min(delay * 2, 5.0)
 
 
-def _ignore(notification: psycopg.Notify) -> None:
-    pass
-
-
-def _sever(connection: psycopg.Connection[Any]) -> None:
-    """Make whoever waits on the connection fail now."""
+def sever(connection: psycopg.Connection[Any]) -> None:
+    """Shut a connection's socket down from another thread, so that whoever waits on it fails."""
     with (
         suppress(OSError, psycopg.Error),
-        socket.socket(fileno=os.dup(connection.fileno())) as twin,
+        socket.socket(fileno=os.dup(connection.fileno())) as duplicate,
     ):
-        twin.shutdown(socket.SHUT_RDWR)
+        duplicate.shutdown(socket.SHUT_RDWR)
 
 
 def _disown_inherited_connections() -> None:
-    """Let go of the parent's sockets, which would keep its locks alive, without a word on them."""
+    """Drop the parent's sockets, which would keep its locks alive, and send nothing on them."""
     for connection in list(_open_connections):
         with suppress(psycopg.Error), open(os.devnull, "rb") as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)

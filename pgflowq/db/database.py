@@ -1,4 +1,9 @@
-"""A database as the rest of pgflowq uses it: set up on first use, pooled, safe across `fork`."""
+"""A database as the rest of pgflowq uses it: set up on first use, pooled, safe across `fork`.
+
+Each `Database` has a pool and a listener, and this module keeps the process's one registry of them.
+An `App` makes a `Database` of its own, so closing the app disturbs nobody else. Celery makes a
+connection or a backend for every thread, and those share one through `Database.acquire`.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +12,10 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -30,11 +36,13 @@ Rows = list[tuple[Any, ...]]
 RETRY_SECONDS = 15.0
 """How long `Database.fetch` keeps trying a database that it has reached before."""
 
-_ENDLESS_WAIT_PATIENCE_SECONDS = 60.0
+_ENDLESS_WAIT_RETRY_SECONDS = 60.0
 _READ_SETTINGS = f"select {', '.join(PayloadLimits._fields)} from pgflowq.settings"
 _POOL_SIZE = 10
 
-_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_registry: weakref.WeakSet[Database] = weakref.WeakSet()
+_registry_lock = threading.RLock()
+_to_release: deque[Database] = deque()
 
 
 class Database:
@@ -44,8 +52,35 @@ class Database:
         self.given_url = url
         self._url: DatabaseUrl | None = None
         self._payload_limits: PayloadLimits | None = None
+        self._users = 0
         self._start_afresh()
-        _databases.add(self)
+        with _registry_lock:
+            _registry.add(self)
+
+    @classmethod
+    def acquire(cls, url: str) -> Self:
+        """The instance that all callers with this URL share. It stays open until each releases it.
+
+        This does not connect.
+        """
+        with _registry_lock:
+            shared = [each for each in _registry if each._users and isinstance(each, cls)]
+            database = next((each for each in shared if each.given_url == url), None) or cls(url)
+            database._users += 1
+            while _to_release:
+                _to_release.popleft().release()
+            return database
+
+    def release(self) -> None:
+        with _registry_lock:
+            self._users -= 1
+            if self._users:
+                return
+        self.close()
+
+    def release_later(self) -> None:
+        """Release at the next `acquire`. A finalizer can interrupt anything, and must not lock."""
+        _to_release.append(self)
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
@@ -54,8 +89,7 @@ class Database:
 
     @property
     def url(self) -> DatabaseUrl:
-        if self._url is None:
-            self._url = resolve_url(self.given_url)
+        self._url = self._url or resolve_url(self.given_url)
         return self._url
 
     @property
@@ -67,7 +101,7 @@ class Database:
 
     @property
     def listener(self) -> Listener:
-        """This process's one listener on the database."""
+        """The listener on this database, started on first use."""
         with self._lock:
             if self._listener is None:
                 self._listener = Listener(self.url, self.fetch_once)
@@ -85,9 +119,8 @@ class Database:
             try:
                 with translated_errors():
                     migrator.prepare(connection)
-                    self._payload_limits = PayloadLimits(
-                        *fetch_rows(connection, _READ_SETTINGS, None)[0]
-                    )
+                    (settings,) = fetch_rows(connection, _READ_SETTINGS, None)
+                self._payload_limits = PayloadLimits(*settings)
             except BaseException:
                 connection.close()
                 raise
@@ -101,7 +134,7 @@ class Database:
             with translated_errors():
                 yield connection
         except DatabaseUnavailable:
-            # What ended this connection has most likely ended its siblings too.
+            # What ended this connection has most likely ended the pool's others too.
             self._discard(pool)
             raise
         finally:
@@ -121,7 +154,8 @@ class Database:
     def retry(self, action: Callable[[], T], retry_seconds: float = RETRY_SECONDS) -> T:
         """Repeat an action for as long as it loses its connection, up to `retry_seconds` seconds.
 
-        A database that was never reached may have a wrong URL. Only endless patience waits for it.
+        A database that was never reached may have a wrong URL, so it fails at once, unless
+        `retry_seconds` is infinite.
         """
         deadline = time.monotonic() + retry_seconds
         delays = reconnect_delays()
@@ -204,11 +238,12 @@ class Session:
 
 
 def retry_seconds_for_wait(remaining: float | None) -> float:
-    """How long a wait keeps trying. Even one that is up has time to replace a stale connection."""
-    return _ENDLESS_WAIT_PATIENCE_SECONDS if remaining is None else max(remaining, 0.1)
+    """How long to retry within a wait. Even one that has run out may replace a stale connection."""
+    return _ENDLESS_WAIT_RETRY_SECONDS if remaining is None else max(remaining, 0.1)
 
 
 def fetch_rows(connection: Connection, statement: str, params: Params) -> Rows:
+    """Run a statement and return its rows, with a second try if it loses a deadlock."""
     try:
         cursor = connection.execute(statement, params)
     except psycopg.errors.DeadlockDetected:
@@ -226,7 +261,10 @@ class _Pool(ConnectionPool[Connection]):
 
 
 def _forget_inherited_state() -> None:
-    for database in list(_databases):
+    """In a forked child, the pools and listeners are the parent's, and their threads are gone."""
+    global _registry_lock
+    _registry_lock = threading.RLock()
+    for database in list(_registry):
         database._start_afresh()
 
 

@@ -40,14 +40,14 @@ def translated_errors() -> Iterator[None]:
     except psycopg.Error as error:
         if kind := ERRORS_BY_SQLSTATE.get(error.sqlstate):
             hint = _ACCESS_HINT if error.sqlstate == "42501" else error.diag.message_hint
-            said = filter(None, [error.diag.message_primary, hint])
-            raise kind(" ".join(said)) from None
+            parts = filter(None, [error.diag.message_primary, hint])
+            raise kind(" ".join(parts)) from None
         if _is_lost_connection(error):
             cause = " ".join(str(error).split())
             raise errors.DatabaseUnavailable(f"PostgreSQL is unavailable: {cause}") from error
-        said = filter(None, [error.diag.message_primary or str(error), error.diag.message_hint])
+        parts = filter(None, [error.diag.message_primary or str(error), error.diag.message_hint])
         kind_of_cause: type = type(error)
-        translated = _with_our_root(kind_of_cause)(f"PostgreSQL refused: {'. '.join(said)}")
+        translated = _as_pgflowq_error(kind_of_cause)(f"PostgreSQL refused: {'. '.join(parts)}")
         vars(translated).update(vars(error))
         raise translated from error
 
@@ -59,7 +59,8 @@ def _is_lost_connection(error: psycopg.Error) -> bool:
 
 
 @cache
-def _with_our_root(kind: type) -> type[psycopg.Error]:
+def _as_pgflowq_error(kind: type) -> type[psycopg.Error]:
+    """A subclass of one of psycopg's errors that is a PgflowqError too."""
     return type(kind.__name__, (errors.PgflowqError, kind), {"__module__": __name__})
 
 
@@ -67,5 +68,5 @@ def __getattr__(name: str) -> type[psycopg.Error]:
     """Let pickle and Celery, which look an exception's class up by name, find those made here."""
     kind = getattr(psycopg.errors, name, None)
     if isinstance(kind, type) and psycopg.Error in kind.__mro__:
-        return _with_our_root(kind)
+        return _as_pgflowq_error(kind)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,55 +5,56 @@ from __future__ import annotations
 import logging
 import secrets
 import selectors
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing
 
-import psycopg
 from psycopg import sql
 
 from pgflowq.db.connection import Connection, reconnect_delays
-from pgflowq.db.statements import statements
 from pgflowq.db.url import DatabaseUrl
+from pgflowq.db.wakeup import Wakeup
 
-SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.listener")
 
-_PROOF_SECONDS = 5.0
-_DEAF_POLL_SECONDS = 0.25
+_LISTEN = sql.SQL("listen {};")
+_UNLISTEN = sql.SQL("unlisten {};")
+_PROBE_SECONDS = 5.0
+_FALLBACK_POLL_SECONDS = 0.25
 
 
 class Listener:
     """Calls its subscribers, on its own thread, whenever their channel may have news.
 
     That is: once LISTEN has taken effect, on each notification, and several times a second for
-    as long as it cannot prove that it hears. Behind a transaction pooler LISTEN succeeds and
-    hears nothing, so the proof is a notification sent from another connection.
+    as long as notifications are not known to arrive. Behind a transaction pooler LISTEN succeeds
+    and receives nothing, so the listener sends itself a probe from another connection.
     """
 
-    def __init__(self, url: DatabaseUrl, run_elsewhere: Callable[[str, list[str]], object]) -> None:
+    def __init__(
+        self, url: DatabaseUrl, execute_on_pool: Callable[[str, list[str]], object]
+    ) -> None:
         self.hearing = False
+        """Whether the probes arrive. While they do not, the subscribers are woken on a timer."""
         self._url = url
-        self._run_elsewhere = run_elsewhere
-        self._proof_channel = f"pgflowq_proof_{secrets.token_hex(8)}"
-        self._proof_is_out = False
+        self._execute_on_pool = execute_on_pool
+        self._probe_channel = f"pgflowq_proof_{secrets.token_hex(8)}"
+        self._probe_is_pending = False
         self._subscribers: dict[str, tuple[Callable[[], object], ...]] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell_push.setblocking(False)
+        self._wakeup = Wakeup()
         self._changed: set[str] = set()
         self._thread = threading.Thread(target=self._run, name="pgflowq-listener", daemon=True)
         self._thread.start()
 
     def subscribe(self, channel: str, wake: Callable[[], object]) -> Callable[[], None]:
-        """Have `wake` called, which must not block. Returns the function that ends that."""
+        """Call `wake`, which must not block, for a channel. Returns a function to unsubscribe."""
         with self._lock:
             self._subscribers[channel] = (*self._subscribers.get(channel, ()), wake)
             self._changed.add(channel)
-        self._ring()
+        self._wakeup.set()
 
         def unsubscribe() -> None:
             with self._lock:
@@ -62,22 +63,18 @@ class Listener:
                     self._subscribers[channel] = others
                     return
                 self._changed.add(channel)
-            self._ring()
+            self._wakeup.set()
 
         return unsubscribe
 
     def close(self) -> None:
         self._closed.set()
-        self._ring()
+        self._wakeup.set()
         self._thread.join(timeout=1)
-
-    def _ring(self) -> None:
-        with suppress(OSError):  # Full means rung already, and closed means nobody is left.
-            self._bell_push.send(b"\0")
 
     def _run(self) -> None:
         delays = reconnect_delays()
-        with self._bell, self._bell_push:
+        with closing(self._wakeup):
             while not self._closed.is_set():
                 try:
                     with Connection.open(self._url) as connection:
@@ -92,29 +89,29 @@ class Listener:
                     self._wake(list(self._subscribers))
 
     def _listen(self, connection: Connection) -> None:
-        """Serve one connection until the listener closes or a proof goes unheard."""
-        connection.add_notify_handler(self._hear)
-        connection.execute(sql.SQL(SQL["listen"]).format(sql.Identifier(self._proof_channel)))
+        """Serve one connection until the listener closes or a probe fails to arrive."""
+        connection.add_notify_handler(lambda notification: self._wake([notification.channel]))
+        connection.execute(_LISTEN.format(sql.Identifier(self._probe_channel)))
         with self._lock:
             self._changed.update(self._subscribers)
-        self._proof_is_out = False
-        prove_at = 0.0
+        self._probe_is_pending = False
+        probe_at = 0.0
         with selectors.DefaultSelector() as selector:
             selector.register(connection.fileno(), selectors.EVENT_READ)
-            selector.register(self._bell, selectors.EVENT_READ)
+            selector.register(self._wakeup, selectors.EVENT_READ)
             while not self._closed.is_set():
                 if self.hearing:  # Otherwise the session may be a pooler's, and lent to others.
                     self._follow_subscriptions(connection)
-                if time.monotonic() >= prove_at:
-                    if self._proof_is_out:
+                if time.monotonic() >= probe_at:
+                    if self._probe_is_pending:
                         return
-                    self._proof_is_out = True
-                    self._run_elsewhere(SQL["notify"], [self._proof_channel])
-                    prove_at = time.monotonic() + _PROOF_SECONDS
-                timeout = prove_at - time.monotonic() if self.hearing else _DEAF_POLL_SECONDS
+                    self._probe_is_pending = True
+                    self._execute_on_pool("select pg_notify(%s, '')", [self._probe_channel])
+                    probe_at = time.monotonic() + _PROBE_SECONDS
+                timeout = probe_at - time.monotonic() if self.hearing else _FALLBACK_POLL_SECONDS
                 for key, _ in selector.select(timeout):
-                    if key.fileobj is self._bell:
-                        self._bell.recv(4096)
+                    if key.fileobj is self._wakeup:
+                        self._wakeup.clear()
                     else:
                         self._read_notifications(connection)
                 if not self.hearing:
@@ -124,10 +121,8 @@ class Listener:
         with self._lock:
             changed, self._changed = self._changed, set()
             commands = [
-                sql.SQL(SQL["listen" if channel in self._subscribers else "unlisten"]).format(
-                    sql.Identifier(channel)
-                )
-                for channel in changed
+                (_LISTEN if name in self._subscribers else _UNLISTEN).format(sql.Identifier(name))
+                for name in changed
             ]
         if commands:
             connection.cursor().execute(sql.Composed(commands))
@@ -140,13 +135,10 @@ class Listener:
             channels.add(notification.relname.decode())
         self._wake(channels)
 
-    def _hear(self, notification: psycopg.Notify) -> None:
-        self._wake([notification.channel])
-
     def _wake(self, channels: Iterable[str]) -> None:
         for channel in channels:
-            if channel == self._proof_channel:
-                self.hearing, self._proof_is_out = True, False
+            if channel == self._probe_channel:
+                self.hearing, self._probe_is_pending = True, False
             for wake in self._subscribers.get(channel, ()):
                 try:
                     wake()

@@ -1,4 +1,4 @@
-"""From the threads that wait on the database to an event loop."""
+"""Calling into an asyncio event loop from the threads that wait on the database."""
 
 from __future__ import annotations
 

@@ -37,28 +37,25 @@ class CallerTransaction:
         # Most async connections refuse a second statement while one is under way.
         self._lock = asyncio.Lock()
         if isinstance(self._source, ConnectionAdapter):
-            _require_open(self._source)
+            with _caller_errors():
+                _require_open(self._source)
 
     def fetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
         """Run a statement on the caller's connection, once that is known to lead to `database`."""
         with _caller_errors():
-            adapter = self._source.resolve()
-        if _needs_verifying(adapter, database):
-            ours = database.fetch(_IDENTITY)
-            with _caller_errors():
+            adapter = _require_open(self._source.resolve())
+            if adapter.destination() not in _verified.get(database, ()):
+                ours = database.fetch(_IDENTITY)
                 _verify(adapter, database, adapter.fetch(_IDENTITY, ()) == ours)
-        with _caller_errors():
             return adapter.fetch(statement, params)
 
     async def afetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
         async with self._lock:
             with _caller_errors():
-                adapter = await self._source.aresolve()
-            if _needs_verifying(adapter, database):
-                ours = await asyncio.to_thread(database.fetch, _IDENTITY)
-                with _caller_errors():
+                adapter = _require_open(await self._source.aresolve())
+                if adapter.destination() not in _verified.get(database, ()):
+                    ours = await asyncio.to_thread(database.fetch, _IDENTITY)
                     _verify(adapter, database, await adapter.afetch(_IDENTITY, ()) == ours)
-            with _caller_errors():
                 return await adapter.afetch(statement, params)
 
 
@@ -123,19 +120,13 @@ def caller_transaction(connection: object = None) -> CallerTransaction | None:
     return block._caller if block else None
 
 
-def _require_open(adapter: ConnectionAdapter) -> None:
-    with _caller_errors():
-        if adapter.commits_at_once():
-            raise TransactionError(
-                "The connection has no open transaction, so the work would commit at once. "
-                f"Use {adapter.how_to_begin}."
-            )
-
-
-def _needs_verifying(adapter: ConnectionAdapter, database: Database) -> bool:
-    _require_open(adapter)
-    with _caller_errors():
-        return adapter.destination() not in _verified.get(database, ())
+def _require_open(adapter: ConnectionAdapter) -> ConnectionAdapter:
+    if adapter.commits_at_once():
+        raise TransactionError(
+            "The connection has no open transaction, so the work would commit at once. "
+            f"Use {adapter.how_to_begin}."
+        )
+    return adapter
 
 
 def _verify(adapter: ConnectionAdapter, database: Database, is_same: bool) -> None:
@@ -152,10 +143,8 @@ def _caller_errors() -> Iterator[None]:
     """Raise a driver's error as one that nothing retries: a retry would miss the transaction."""
     try:
         yield
-    except PgflowqError:
-        raise
     except Exception as error:
-        if not _comes_from_connection(error):
+        if isinstance(error, PgflowqError) or not _comes_from_connection(error):
             raise
         # The driver's own error, under those of the ORM, which would quote the whole payload.
         cause: Any = error

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import kombu
 import pytest
 
-from pgflowq.broker.settings import warn_once
+from pgflowq.broker.celery.settings import warn_once
 from tests.support.celery_site import CelerySite, pgflowq_url
 
 

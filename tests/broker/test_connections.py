@@ -47,6 +47,16 @@ def test_importing_kombu_registers_the_scheme_and_loads_nothing_heavy():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_importing_pgflowq_does_not_import_kombu():
+    program = "import sys, pgflowq; pgflowq.App(); assert 'kombu' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_pickled_result_names_the_backend_as_every_release_does(url):
+    result = Celery(backend=pgflowq_url(url), set_as_current=False).AsyncResult("id")
+    assert b"cpgflowq.broker.backend\nBackend\n" in pickle.dumps(result, protocol=0)
+
+
 @pytest.mark.parametrize("imports", ["kombu, pgflowq", "pgflowq, kombu"])
 def test_kombu_works_without_celery(url, sql, imports):
     program = f"""if True:

@@ -227,8 +227,8 @@ def test_a_slow_consumer_is_served_one_message_at_a_time(connect, sql):
 
 
 def test_what_was_read_ahead_goes_back_when_the_consumer_stalls(connect, sql, monkeypatch):
-    monkeypatch.setattr(subscriptions, "_PACE_SAMPLE_SECONDS", 0)
-    monkeypatch.setattr(subscriptions, "_SLOWEST_PACE_TO_READ_AHEAD", 0)
+    monkeypatch.setattr(subscriptions, "_RATE_SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(subscriptions, "_MIN_RATE_TO_READ_AHEAD", 0)
     monkeypatch.setattr(subscriptions, "_READ_AHEAD_SECONDS", 6000)
     connection, messages = connect(), []
     for number in range(10):

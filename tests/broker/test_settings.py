@@ -9,7 +9,7 @@ import kombu
 import pytest
 from celery.app import defaults
 
-from pgflowq.broker import settings
+from pgflowq.broker.celery import settings
 from pgflowq.errors import ConfigurationError, DatabaseUnavailable
 from tests.support.celery_site import CelerySite, pgflowq_url
 from tests.support.proxy import Proxy
@@ -23,6 +23,21 @@ AS_CONNECTION_ARGUMENTS = {
     "broker_login_method": "login_method",
     "broker_heartbeat": "heartbeat",
 }
+
+# These keep their meaning, because Celery or pgflowq acts on them.
+KEPT_SETTINGS = """
+    broker_url broker_read_url broker_write_url broker_host broker_transport
+    broker_transport_options broker_use_ssl broker_failover_strategy
+    broker_connection_timeout broker_connection_retry broker_connection_retry_on_startup
+    broker_connection_max_retries broker_channel_error_retry
+    broker_pool_limit broker_pool_acquire_timeout
+    result_backend result_backend_transport_options result_backend_thread_safe
+    result_serializer result_accept_content result_compression result_extended result_cache_max
+    result_expires result_chord_expires result_failure_expires result_chord_join_timeout
+    result_backend_always_retry result_backend_max_retries
+    result_backend_base_sleep_between_retries_ms result_backend_max_sleep_between_retries_ms
+    redis_backend_use_ssl redis_socket_timeout redis_socket_connect_timeout
+"""
 
 
 def classified(*families):
@@ -45,6 +60,7 @@ def test_every_setting_of_the_installed_celery_is_classified():
     names = {name for name in names if name.startswith(("broker_", "result_", "redis_"))}
     assert {"broker_use_ssl", "redis_backend_health_check_interval"} <= names
     families = settings.WORKER_SETTINGS, settings.BACKEND_SETTINGS, settings.BACKEND_OPTIONS
+    names -= set(KEPT_SETTINGS.split())
     assert names - classified(*families) == AS_CONNECTION_ARGUMENTS.keys()
 
     options = options_read_in(celery, "backends/redis.py", "backends/base.py")
@@ -120,7 +136,7 @@ def proxied(cluster, url):
         yield proxy, url.replace(f":{cluster.port}/", f":{proxy.port}/")
 
 
-def test_socket_timeout_ends_a_publish_on_a_stalled_link(proxied, sql):
+def test_socket_timeout_ends_a_publish_on_a_stalled_connection(proxied, sql):
     proxy, url = proxied
     with kombu.Connection(pgflowq_url(url), transport_options={"socket_timeout": 1}) as connection:
         producer = connection.Producer()
@@ -133,7 +149,7 @@ def test_socket_timeout_ends_a_publish_on_a_stalled_link(proxied, sql):
     assert sql("select count(*) from pgmq.q_jobs") == [(2,)]
 
 
-def test_redis_socket_timeout_ends_a_wait_for_a_result_on_a_stalled_link(proxied, tmp_path):
+def test_redis_socket_timeout_ends_a_wait_for_a_result_on_a_stalled_connection(proxied, tmp_path):
     proxy, url = proxied
     with CelerySite(url, tmp_path, redis_socket_timeout=1) as site:
         result = site.app.AsyncResult("unknown")

@@ -329,7 +329,7 @@ def test_a_soft_time_limit_during_a_publish_reaches_the_task(kind, url, sql):
 
 
 def test_what_is_no_postgresql_connection_is_refused(url):
-    with pytest.raises(TransactionError, match="This Engine cannot carry work"):
+    with pytest.raises(TransactionError, match="This Engine is no connection"):
         note.apply_async(["never"], connection=engine_for(url, "psycopg"))
     with (
         Session(sqlalchemy.create_engine("sqlite://")) as session,

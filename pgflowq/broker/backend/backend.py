@@ -16,20 +16,20 @@ from celery.result import GroupResult, allow_join_result
 from kombu.exceptions import EncodeError
 from kombu.utils.encoding import ensure_bytes
 
-from pgflowq.broker.backend.results import Reporter, Results
+from pgflowq.broker.backend.results import ResultOrigin, ResultStore
 from pgflowq.broker.backend.waiting import WaitingBackend
-from pgflowq.broker.settings import BACKEND_OPTIONS, BACKEND_SETTINGS
-from pgflowq.broker.shared import database_url, share_database
-from pgflowq.broker.timeouts import Timeouts
-from pgflowq.broker.tls import libpq_options
-from pgflowq.broker.transport.publisher import holding_back
+from pgflowq.broker.celery.database import acquire_database, database_url
+from pgflowq.broker.celery.settings import BACKEND_OPTIONS, BACKEND_SETTINGS
+from pgflowq.broker.celery.timeouts import Timeouts
 from pgflowq.db.connection import Connection
-from pgflowq.db.statements import statements
 from pgflowq.db.url import describe_url, parse_url
 from pgflowq.errors import DatabaseUnavailable
 
-SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.backend")
+
+_SIZE_CHORD = "select pgflowq.celery_size_chord(%s, %s, %s, %s)"
+_FINISH_PART = "select * from pgflowq.celery_finish_chord_part(%s, %s, %s, %s, %s, %s, %s, %s)"
+_FIRE_CHORD = "select pgflowq.celery_fire_chord(%s)"
 
 _DEFAULT_SOCKET_TIMEOUT = 120
 
@@ -38,7 +38,30 @@ _firing = threading.BoundedSemaphore(4)
 
 
 class Backend(WaitingBackend):
-    """Keeps results as bytes, so that any serializer works, and joins chords in the database."""
+    """Celery's result backend in PostgreSQL, which Celery makes for a `pgflowq://` URL.
+
+    It stores results as bytes, so any serializer works. `get()` is woken by a notification,
+    chords are joined in the database, and results expire without `celery beat`.
+
+    Args:
+        app: The Celery app.
+        url: A PostgreSQL URL under the scheme `pgflowq://`. The bare scheme stands for the
+            database that `pgflowq.App()` would use.
+        **options: Passed on to Celery's `BaseKeyValueStoreBackend`.
+
+    Raises:
+        ConfigurationError: The URL cannot be read, or libpq cannot do what
+            `redis_backend_use_ssl` asks for.
+
+    Example:
+        ```python
+        url = "pgflowq://app@localhost/shop"
+        app = Celery("shop", broker=url, backend=url)
+        ```
+    """
+
+    # A pickled result names this class, and every release must find it under that name.
+    __module__ = "pgflowq.broker.backend"
 
     supports_autoexpire = True
     supports_result_compression = True
@@ -49,18 +72,15 @@ class Backend(WaitingBackend):
         conf = app.conf
         BACKEND_SETTINGS.warn_of_ignored_in(conf)
         BACKEND_OPTIONS.warn_of_ignored(conf.get("result_backend_transport_options") or {})
+        use_ssl = conf.get("redis_backend_use_ssl")
         timeouts = _read_timeouts(conf)
-        address = libpq_options(
-            self.url, conf.get("redis_backend_use_ssl"), "redis_backend_use_ssl"
-        )
-        self._database = share_database(address)
-        self._results = Results(self._database, timeouts)
-        weakref.finalize(self, self._database.leave_later)
+        self._database = acquire_database(self.url, use_ssl, "redis_backend_use_ssl")
+        self._results = ResultStore(self._database, timeouts)
+        weakref.finalize(self, self._database.release_later)
 
     def __reduce__(self, args: Any = (), kwargs: Any = None) -> Any:
-        return super().__reduce__(
-            args, {**(kwargs or {}), "url": self.url, "expires": self.expires}
-        )
+        kwargs = {**(kwargs or {}), "url": self.url, "expires": self.expires}
+        return super().__reduce__(args, kwargs)
 
     def as_uri(self, include_password: bool = False) -> str:
         return str(self.url) if include_password else describe_url(self.url, "pgflowq")
@@ -71,7 +91,7 @@ class Backend(WaitingBackend):
     # Results
 
     def set(self, key: bytes, value: bytes | str) -> None:
-        self._results.store(key.decode(), ensure_bytes(value), False, self._life(), Reporter())
+        self._results.store(key.decode(), ensure_bytes(value), self._ttl(), False, ResultOrigin())
 
     def delete(self, key: bytes) -> None:
         self._results.forget(key.decode())
@@ -89,18 +109,16 @@ class Backend(WaitingBackend):
         **_: Any,
     ) -> Any:
         meta = self._get_result_meta(result, state, traceback, request) | {"task_id": task_id}
-        life = self._life("result_failure_expires" if state == states.FAILURE else None)
-        self._results.store(
-            self.task_key(task_id),
-            self._encode_meta(meta),
-            state == states.SUCCESS,
-            life,
-            self._reporter(task_id, request),
-        )
+        ttl = self._ttl("result_failure_expires" if state == states.FAILURE else None)
+        value, origin = self._encode_meta(meta), self._origin(task_id, request)
+        self._results.store(self.task_key(task_id), value, ttl, state == states.SUCCESS, origin)
         return result
 
     def _encode_meta(self, meta: dict[str, Any]) -> bytes:
-        """A result that cannot be stored fails its task. A failure can always be stored."""
+        """Encode a task's state. If a result cannot be stored this raises, which fails the task.
+
+        A failure that cannot be stored is replaced with a summary of itself.
+        """
         try:
             encoded: bytes = ensure_bytes(self.encode(meta))
             if len(encoded) > (limit := self._database.payload_limits.max_payload_bytes):
@@ -113,30 +131,27 @@ class Backend(WaitingBackend):
             if meta["status"] not in states.EXCEPTION_STATES:
                 raise
             length = self._database.payload_limits.max_error_length
-            summary: dict[str, Any] = {
-                name: meta.get(name) for name in ("task_id", "status", "date_done")
-            } | {
-                "result": self.prepare_exception(Exception(ascii(meta["result"])[:length])),
-                "traceback": (meta.get("traceback") or "")[:length]
-                .encode(errors="replace")
-                .decode(),
-                "children": [],
-            }
+            traceback = (meta.get("traceback") or "")[:length].encode(errors="replace").decode()
+            error = self.prepare_exception(Exception(ascii(meta["result"])[:length]))
+            summary = {name: meta.get(name) for name in ("task_id", "status", "date_done")}
+            summary |= {"result": error, "traceback": traceback, "children": []}
             encoded = ensure_bytes(self.encode(summary))
         return encoded
 
-    def _life(self, setting: str | None = None) -> timedelta | None:
+    def _ttl(self, setting: str | None = None) -> timedelta | None:
         """How long to keep something, by `setting` or else by `result_expires`."""
         chosen = self.app.conf.get(setting) if setting else None
         seconds = self.expires if chosen is None else self.prepare_expires(chosen)
         return timedelta(seconds=float(seconds)) if seconds else None
 
-    def _reporter(self, task_id: str, request: Any) -> Reporter:
+    def _origin(self, task_id: str, request: Any) -> ResultOrigin:
         task = self.app.tasks.get(getattr(request, "task", None))
         delivery = (getattr(request, "properties", None) or {}).get("delivery_info") or {}
         if task and task.acks_late and "lease_token" in delivery:
-            return Reporter(str(task_id), *(delivery[name] for name in Reporter._fields[1:]))
-        return Reporter(str(task_id))
+            return ResultOrigin(
+                str(task_id), *(delivery[name] for name in ResultOrigin._fields[1:])
+            )
+        return ResultOrigin(str(task_id))
 
     # Chords
 
@@ -147,27 +162,25 @@ class Backend(WaitingBackend):
         if type(members) in (list, tuple) and any(isinstance(m, GroupResult) for m in members):
             header = self.encode({"result": self.app.GroupResult(group_id, members).as_tuple()})
             key = self.get_key_for_group(group_id).decode()
-            self._results.store(key, ensure_bytes(header), False, self._chord_life, Reporter())
+            self._results.store(key, ensure_bytes(header), self._chord_ttl, False, ResultOrigin())
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        params = [self._chord_key(group_id), chord_size, 0, self._chord_life]
-        self._results.fetch(SQL["size_chord"], params)
+        params = [self._chord_key(group_id), chord_size, 0, self._chord_ttl]
+        self._results.fetch(_SIZE_CHORD, params)
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
-        params = [self._chord_key(group_id), None, 1, self._chord_life]
+        params = [self._chord_key(group_id), None, 1, self._chord_ttl]
         with self._results.timeouts.applied(), self._database.connection() as connection:
-            connection.execute(SQL["size_chord"], params)  # Repeated, it would count twice.
+            connection.execute(_SIZE_CHORD, params)  # Repeated, it would count twice.
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not request.group or not request.id:
             return
         chord_key = self._chord_key(request.group)
         part = {"task_id": request.id, "status": state, "result": self.encode_result(result, state)}
-        params = [chord_key, request.group_index, self._encode_meta(part), self._chord_life]
-        parts = self._results.fetch(
-            SQL["finish_chord_part"], [*params, *self._reporter(request.id, request)]
-        )
-        if not parts:
+        params = [chord_key, request.group_index, self._encode_meta(part), self._chord_ttl]
+        origin = self._origin(request.id, request)
+        if not (parts := self._results.fetch(_FINISH_PART, [*params, *origin])):
             return
 
         callback = maybe_signature(request.chord, app=self.app)
@@ -198,14 +211,14 @@ class Backend(WaitingBackend):
         if not self._is_the_broker:
             return self._fire(chord_key, lambda _: send())
         # Publishing declares queues and reads routes. Doing that first saves a second connection.
-        with holding_back(self._database) as sends:
+        with self._database.deferring_sends() as sends:
             send()
         return self._fire(chord_key, lambda connection: [connection.execute(*s) for s in sends])
 
     def _fire(self, chord_key: str, send: Callable[[Connection], object]) -> bool:
         def fire() -> bool:
             with _firing, self._database.connection() as connection, connection.transaction():
-                if connection.execute(SQL["fire_chord"], [chord_key]).fetchone() != (True,):
+                if connection.execute(_FIRE_CHORD, [chord_key]).fetchone() != (True,):
                     return False
                 send(connection)
             return True
@@ -216,8 +229,8 @@ class Backend(WaitingBackend):
         return str(self.get_key_for_chord(group_id).decode())
 
     @cached_property
-    def _chord_life(self) -> timedelta | None:
-        return self._life("result_chord_expires")
+    def _chord_ttl(self) -> timedelta | None:
+        return self._ttl("result_chord_expires")
 
     @cached_property
     def _is_the_broker(self) -> bool:

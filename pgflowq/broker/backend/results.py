@@ -8,14 +8,14 @@ import zlib
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from pgflowq.broker.shared import SharedDatabase
-from pgflowq.broker.timeouts import Timeouts
+from pgflowq.broker.celery.database import CeleryDatabase
+from pgflowq.broker.celery.timeouts import Timeouts
 from pgflowq.db.database import Params, Rows
-from pgflowq.db.statements import statements
 
-SQL = statements(__file__)
+_STORE = "select pgflowq.celery_store_result(%s, %s, %s, %s, %s, %s, %s, %s, %s)"
+_READ = "select * from pgflowq.celery_read_results(%s)"
 
 _CHANNELS = 512
 """Keys share channels, which bounds both a large group's LISTENs and what each wake-up reads."""
@@ -23,8 +23,11 @@ _CHANNELS = 512
 _POLL_SECONDS = 5.0
 
 
-class Reporter(NamedTuple):
-    """The task that reports, and its delivery if another could have followed it."""
+class ResultOrigin(NamedTuple):
+    """The task that a result comes from, and its delivery if the task can be delivered again.
+
+    The database ignores the result of a delivery that a later one has replaced.
+    """
 
     task_id: str | None = None
     queue_name: str | None = None
@@ -32,10 +35,10 @@ class Reporter(NamedTuple):
     lease_token: int | None = None
 
 
-class Results:
+class ResultStore:
     """The table of results."""
 
-    def __init__(self, database: SharedDatabase, timeouts: Timeouts) -> None:
+    def __init__(self, database: CeleryDatabase, timeouts: Timeouts) -> None:
         self.database = database
         self.timeouts = timeouts
 
@@ -45,35 +48,32 @@ class Results:
             return self.database.fetch(statement, params)
 
     def store(
-        self, key: str, value: bytes, succeeded: bool, life: timedelta | None, reporter: Reporter
+        self, key: str, value: bytes, ttl: timedelta | None, succeeded: bool, origin: ResultOrigin
     ) -> None:
-        self.fetch(SQL["store"], [key, value, succeeded, life, _channel(key), *reporter])
+        self.fetch(_STORE, [key, value, succeeded, ttl, _channel(key), *origin])
         self.database.sweep_if_due()
 
     def read(self, keys: list[str]) -> dict[str, bytes]:
-        return dict(self.fetch(SQL["read"], [keys])) if keys else {}
+        return dict(self.fetch(_READ, [keys])) if keys else {}
 
     def forget(self, key: str) -> None:
-        self.fetch(SQL["forget"], [key])
+        self.fetch("select pgflowq.celery_forget_result(%s)", [key])
 
 
-class Watch:
-    """Follows some keys for one waiter. It listens only once a first read has left some open."""
+class ResultWatcher:
+    """Follows some keys for one waiter. It listens only if a first read leaves some to wait for."""
 
-    def __init__(self, results: Results, keys: Iterable[str] = ()) -> None:
+    def __init__(self, results: ResultStore, keys: Iterable[str] = ()) -> None:
         self._results = results
         self._last_seen: dict[str, dict[str, bytes | None]] = {}
         self._unsubscribe: dict[str, Callable[[], None]] = {}
-        self._stirred: set[str] = set()
+        self._notified: set[str] = set()
         self._news = threading.Event()
         self._poll_at = time.monotonic() + _POLL_SECONDS
         for key in keys:
             self.add(key)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for unsubscribe in self._unsubscribe.values():
             unsubscribe()
 
@@ -83,7 +83,7 @@ class Watch:
     def add(self, key: str) -> None:
         channel = _channel(key)
         self._last_seen.setdefault(channel, {})[key] = None
-        self._stir(channel)
+        self._notify(channel)
 
     def discard(self, key: str) -> None:
         channel = _channel(key)
@@ -93,19 +93,19 @@ class Watch:
 
     def changes(self, timeout: float) -> dict[str, bytes]:
         """The values that are new since the last call. It may return none before the timeout."""
-        if not self._stirred:
+        if not self._notified:
             listener = self._results.database.listener
             for channel in self._last_seen.keys() - self._unsubscribe.keys():
                 self._unsubscribe[channel] = listener.subscribe(
-                    channel, partial(self._stir, channel)
+                    channel, partial(self._notify, channel)
                 )
             self._news.wait(timeout)
         self._news.clear()
         if time.monotonic() >= self._poll_at:
             self._poll_at = time.monotonic() + _POLL_SECONDS
-            self._stirred.update(self._last_seen)
+            self._notified.update(self._last_seen)
 
-        channels = [self._stirred.pop() for _ in range(len(self._stirred))]
+        channels = [self._notified.pop() for _ in range(len(self._notified))]
         keys = [key for channel in channels for key in self._last_seen.get(channel, ())]
         changed = {}
         for key, value in self._results.read(keys).items():
@@ -114,8 +114,8 @@ class Watch:
                 seen[key] = changed[key] = value
         return changed
 
-    def _stir(self, channel: str) -> None:
-        self._stirred.add(channel)
+    def _notify(self, channel: str) -> None:
+        self._notified.add(channel)
         self._news.set()
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,8 +17,9 @@ from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import ResultSet
 from kombu.utils.compat import detect_environment
 
-from pgflowq.broker.backend.results import Results, Watch
-from pgflowq.broker.shared import waiting_until
+from pgflowq.broker.backend.results import ResultStore, ResultWatcher
+from pgflowq.broker.celery.context import setting_context
+from pgflowq.broker.celery.database import waiting_until
 
 Meta = dict[str, Any]
 
@@ -30,8 +32,8 @@ class WaitingBackend(BaseKeyValueStoreBackend):
     is_async = True
     supports_native_join = True
 
-    _results: Results
-    _promised: tuple[Watch, dict[str, list[Any]]] | None = None
+    _results: ResultStore
+    _pending: tuple[ResultWatcher, dict[str, list[Any]]] | None = None
 
     def task_key(self, task_id: str) -> str:
         return str(self.get_key_for_task(task_id).decode())
@@ -59,16 +61,13 @@ class WaitingBackend(BaseKeyValueStoreBackend):
         self._ensure_not_eager()
 
         def check_parents() -> None:
-            # Celery raises a parent's failure from here, and asks for each member of a group.
-            keys = [
-                self.task_key(leaf.id) for leaf in _leaves(result._parents()) if not leaf._cache
-            ]
-            token = _read_ahead.set(dict.fromkeys(keys) | self._results.read(keys))
-            try:
+            # Celery's `on_interval` raises a parent's failure. It would read the parents one at a
+            # time, so they are read ahead in one statement.
+            parents = _leaves(result._parents())
+            keys = [self.task_key(parent.id) for parent in parents if not parent._cache]
+            with setting_context(_read_ahead, dict.fromkeys(keys) | self._results.read(keys)):
                 if on_interval:
                     on_interval()
-            finally:
-                _read_ahead.reset(token)
 
         meta = result._maybe_set_cache(
             self.wait_for(result.id, on_interval=check_parents, **options)
@@ -118,20 +117,20 @@ class WaitingBackend(BaseKeyValueStoreBackend):
         interval_ends_at = time.monotonic() + interval
         ids = {self.task_key(task_id): task_id for task_id in task_ids}
         reads_left = max_iterations or math.inf
-        with Watch(self._results, ids) as watch:
-            while watch:
+        with closing(ResultWatcher(self._results, ids)) as watcher:
+            while watcher:
                 now = time.monotonic()
                 with waiting_until(deadline):
-                    changes = watch.changes(min(deadline, interval_ends_at) - now)
+                    changes = watcher.changes(min(deadline, interval_ends_at) - now)
                 for key, value in changes.items():
                     meta = self.decode_result(value)
                     if on_message:
                         on_message(meta)
                     if meta["status"] in READY_STATES:
-                        watch.discard(key)
+                        watcher.discard(key)
                         yield ids[key], meta
                 reads_left -= 1
-                if not watch or not reads_left:
+                if not watcher or not reads_left:
                     return
                 if now >= min(deadline, interval_ends_at):
                     if on_interval:
@@ -144,32 +143,31 @@ class WaitingBackend(BaseKeyValueStoreBackend):
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
         """Under gevent, `result.then(callback)` calls back although nobody waits."""
         if detect_environment() != "default" and not result._cache:
-            is_first = self._promised is None
-            watch, promised = self._promised = self._promised or (Watch(self._results), {})
+            is_first = self._pending is None
+            watcher, pending = self._pending = self._pending or (ResultWatcher(self._results), {})
             key = self.task_key(result.id)
-            promised.setdefault(key, []).append(result)
-            watch.add(key)
+            pending.setdefault(key, []).append(result)
+            watcher.add(key)
             if is_first:
-                threading.Thread(
-                    target=self._keep_promises, args=self._promised, daemon=True
-                ).start()
+                resolve = self._resolve_pending
+                threading.Thread(target=resolve, args=self._pending, daemon=True).start()
         return result
 
     def remove_pending_result(self, result: Any) -> Any:
         return result
 
-    def _keep_promises(self, watch: Watch, promised: dict[str, list[Any]]) -> None:
-        with watch:
+    def _resolve_pending(self, watcher: ResultWatcher, pending: dict[str, list[Any]]) -> None:
+        with closing(watcher):
             try:
-                while watch:
-                    for key, value in watch.changes(timeout=1).items():
+                while watcher:
+                    for key, value in watcher.changes(timeout=1).items():
                         if (meta := self.decode_result(value))["status"] in states.READY_STATES:
-                            watch.discard(key)
-                            for result in promised.pop(key):
+                            watcher.discard(key)
+                            for result in pending.pop(key):
                                 if not result._cache:
                                     result._maybe_set_cache(dict(meta))
             finally:
-                self._promised = None
+                self._pending = None
 
 
 def _leaves(results: Iterable[Any]) -> Iterator[Any]:

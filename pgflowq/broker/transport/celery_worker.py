@@ -12,15 +12,19 @@ from celery.worker import state
 from celery.worker.consumer import Consumer, Gossip, Mingle
 from kombu.utils.imports import symbol_by_name
 
-from pgflowq.broker.settings import WORKER_SETTINGS
+from pgflowq.broker.celery.settings import WORKER_SETTINGS
 from pgflowq.broker.transport.channel import Message
 
 Mingle.compatible_transports.add("pgflowq")
 Gossip.compatible_transports.add("pgflowq")
 
 
-class CarefulConsumer(Consumer):
-    """Keeps what Celery would discard, obeys stored revokes, and lets go early at shutdown."""
+class PgflowqConsumer(Consumer):
+    """Celery's consumer, with three changes.
+
+    A message that Celery would discard becomes a dead letter. Revokes that are stored in the
+    database are obeyed. At shutdown, prefetched tasks return to their queues at once.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._requests: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -37,24 +41,24 @@ class CarefulConsumer(Consumer):
                 handle(message)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 # Celery takes a task message's shape on trust, and would exit.
-                message.set_aside(f"It is no valid task message: {error!r}.")
+                message.dead_letter(f"It is no valid task message: {error!r}.")
 
         return on_task_received
 
     def on_decode_error(self, message: Message, exc: Exception) -> None:
-        message.set_aside(f"Its body cannot be decoded: {exc!r}.")
+        message.dead_letter(f"Its body cannot be decoded: {exc!r}.")
         super().on_decode_error(message, exc)
 
     def on_unknown_message(self, body: Any, message: Message) -> None:
-        message.set_aside("It is no task message: it names no task.")
+        message.dead_letter("It is no task message: it names no task.")
         super().on_unknown_message(body, message)
 
     def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
-        message.set_aside(f"The worker has no task named {exc}.")
+        message.dead_letter(f"The worker has no task named {exc}.")
         super().on_unknown_task(body, message, exc)
 
     def on_invalid_task(self, body: Any, message: Message, exc: Exception) -> None:
-        message.set_aside(f"It is no valid task message: {exc!r}.")
+        message.dead_letter(f"It is no valid task message: {exc!r}.")
         super().on_invalid_task(body, message, exc)
 
     def on_request(self, request: Any) -> None:
@@ -89,7 +93,7 @@ class CarefulConsumer(Consumer):
 
 
 def _never_starts(request: Any) -> bool:
-    """A request that is gone has ended, and its ack is on the way."""
+    """Whether no pool has the request. One that is None has ended, and its ack is on the way."""
     if request is None or request.acknowledged or request.time_start:
         return False
     job = request._apply_result and request._apply_result()
@@ -97,7 +101,7 @@ def _never_starts(request: Any) -> bool:
 
 
 def _count_lost_children(request: Any) -> None:
-    """Celery requeues a task whose child died as it does any other, and would do so for ever."""
+    """Count a child's death as a lost lease. Celery alone would requeue its task for ever."""
     on_failure = request.on_failure
 
     def note_lost_child(failure: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,14 +113,14 @@ def _count_lost_children(request: Any) -> None:
 
 
 def adapt_worker(worker: Any) -> None:
-    """Mix `CarefulConsumer` into the consumer of a worker that is starting."""
+    """Mix `PgflowqConsumer` into the consumer of a worker that is starting."""
     chosen = symbol_by_name(worker.consumer_cls)
-    bases = (CarefulConsumer,) if chosen is Consumer else (CarefulConsumer, chosen)
+    bases = (PgflowqConsumer,) if chosen is Consumer else (PgflowqConsumer, chosen)
     worker.consumer_cls = type(chosen.__name__, bases, {})
 
 
 def _pass_request(sender: Any, request: Any, **_: Any) -> None:
-    if isinstance(sender, CarefulConsumer):
+    if isinstance(sender, PgflowqConsumer):
         sender.on_request(request)
 
 

@@ -5,29 +5,28 @@ from __future__ import annotations
 import functools
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from amqp.protocol import queue_declare_ok_t
 from kombu.exceptions import ChannelError
 from kombu.transport import base
 
-from pgflowq.broker.settings import QUEUE_ARGUMENTS
+from pgflowq.broker.celery.settings import QUEUE_ARGUMENTS
+from pgflowq.broker.transport.connection import Connection
 from pgflowq.broker.transport.deliveries import Delivery, Outcome
 from pgflowq.broker.transport.envelope import Envelope
-from pgflowq.broker.transport.subscriptions import Subscription, Window
-
-if TYPE_CHECKING:
-    from pgflowq.broker.transport.connection import Link
+from pgflowq.broker.transport.subscriptions import PrefetchWindow, Subscription
+from pgflowq.broker.transport.topology import Topology
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _within_timeouts(method: Method) -> Method:
-    """Hold a method that waits for the database to the connection's socket timeouts."""
+    """Apply the connection's socket timeouts to a method that waits for the database."""
 
     @functools.wraps(method)
     def call(channel: Channel, *args: Any, **kwargs: Any) -> Any:
-        with channel._link.options.timeouts.applied():
+        with channel._connection.options.timeouts.applied():
             return method(channel, *args, **kwargs)
 
     return cast(Method, call)
@@ -65,9 +64,11 @@ class Message(base.Message):
             self.channel.settle([self.delivery_tag], "lost")
         super().reject(requeue)
 
-    def set_aside(self, reason: str) -> None:
+    def dead_letter(self, reason: str) -> None:
         """Keep the message out of its queue until it is replayed. A later ack does nothing."""
         self.channel.settle([self.delivery_tag], "set_aside", reason)
+
+    set_aside = dead_letter  # Its earlier name.
 
 
 class Channel(base.StdChannel):
@@ -75,17 +76,22 @@ class Channel(base.StdChannel):
 
     supports_fanout = True
 
-    def __init__(self, link: Link, channel_id: int) -> None:
-        self.connection: Link | None = link
-        self.channel_id = channel_id
-        self._link = link
-        self._prefix = link.options.key_prefix
-        self._window = Window()
+    def __init__(self, connection: Connection) -> None:
+        self.connection: Connection | None = connection
+        self.channel_id = next(connection.channel_ids)
+        self._connection = connection
+        self._prefix = connection.options.key_prefix
+        self._window = PrefetchWindow()
         self._consumers: dict[str, Subscription] = {}
+        connection.channels.add(self)
 
     @property
     def closed(self) -> bool:
         return self.connection is None
+
+    @property
+    def _topology(self) -> Topology:
+        return self._connection.topology
 
     def close(self) -> None:
         """Send the acks that are waiting, and give back every message that has had none."""
@@ -94,13 +100,13 @@ class Channel(base.StdChannel):
         for tag in list(self._consumers):
             self.basic_cancel(tag)
         self.connection = None
-        self._link.channels.discard(self)
+        self._connection.channels.discard(self)
         self.basic_recover(requeue=True)
-        self._link.flush_if_reachable()
+        self._connection.flush_if_reachable()
 
     def disown(self) -> None:
         """After a fork, forget the consumers and messages: they are the parent's."""
-        self._window, self._consumers = Window(self._window.limit), {}
+        self._window, self._consumers = PrefetchWindow(self._window.limit), {}
 
     # Declarations
 
@@ -117,13 +123,13 @@ class Channel(base.StdChannel):
             return
         name = self._prefix + exchange
         if not passive:
-            self._link.topology.declare_exchange(name, type or "direct", bool(auto_delete))
-        elif not self._link.topology.has_exchange(name):
+            self._topology.declare_exchange(name, type or "direct", bool(auto_delete))
+        elif not self._topology.has_exchange(name):
             raise _not_found("exchange", exchange)
 
     @_within_timeouts
     def exchange_delete(self, exchange: str, **_: Any) -> None:
-        self._link.topology.delete_exchange(self._prefix + exchange)
+        self._topology.delete_exchange(self._prefix + exchange)
 
     def prepare_queue_arguments(self, arguments: dict[str, Any], **options: Any) -> Any:
         return base.to_rabbitmq_queue_arguments(arguments, **options)
@@ -139,44 +145,42 @@ class Channel(base.StdChannel):
         **_: Any,
     ) -> Any:
         queue = queue or f"amq.gen-{uuid.uuid4()}"
-        topology, name = self._link.topology, self._prefix + queue
+        name = self._prefix + queue
         if passive:
-            if not topology.find_queue(name):
+            if not self._topology.find_queue(name):
                 raise _not_found("queue", queue)
         else:
             QUEUE_ARGUMENTS.warn_of_ignored(arguments or {})
-            declared = topology.declare_queue(
+            declared = self._topology.declare_queue(
                 name, exclusive=exclusive, auto_delete=auto_delete, arguments=arguments or {}
             )
             if declared.in_use:
-                self._link.intake.reconsider()
+                self._connection.consumer_thread.schedule_maintenance()
             if declared.transient:  # These are declared over and over, so counting would add up.
                 return queue_declare_ok_t(queue, 0, 0)
-        self._link.flush()
-        return queue_declare_ok_t(queue, topology.queue_length(name), 0)
+        self._connection.flush()
+        return queue_declare_ok_t(queue, self._topology.queue_length(name), 0)
 
     @_within_timeouts
     def queue_bind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
         if exchange:
-            self._link.topology.bind(
-                self._prefix + queue, self._prefix + exchange, routing_key or ""
-            )
+            self._topology.bind(self._prefix + queue, self._prefix + exchange, routing_key or "")
 
     @_within_timeouts
     def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
-        self._link.topology.unbind(self._prefix + queue, self._prefix + exchange, routing_key or "")
+        self._topology.unbind(self._prefix + queue, self._prefix + exchange, routing_key or "")
 
     @_within_timeouts
     def queue_purge(self, queue: str, **_: Any) -> int:
-        self._link.flush()
-        return self._link.topology.purge_queue(self._prefix + queue)
+        self._connection.flush()
+        return self._topology.purge_queue(self._prefix + queue)
 
     @_within_timeouts
     def queue_delete(self, queue: str, if_empty: bool = False, **_: Any) -> int:
-        self._link.flush()
-        if if_empty and self._link.topology.queue_length(self._prefix + queue):
+        self._connection.flush()
+        if if_empty and self._topology.queue_length(self._prefix + queue):
             return 0
-        return self._link.topology.delete_queue(self._prefix + queue)
+        return self._topology.delete_queue(self._prefix + queue)
 
     def after_reply_message_received(self, queue: str) -> None:
         self.queue_delete(queue)
@@ -206,14 +210,14 @@ class Channel(base.StdChannel):
     def basic_publish(
         self, message: Envelope, exchange: str = "", routing_key: str = "", **_: Any
     ) -> None:
-        self._link.publisher.publish(message, exchange or "", routing_key or "")
+        self._connection.publisher.publish(message, exchange or "", routing_key or "")
 
     # Consuming
 
     def basic_qos(
         self, prefetch_size: int = 0, prefetch_count: int = 0, apply_global: bool = False
     ) -> None:
-        self._link.intake.resize(self._window, prefetch_count or 0)
+        self._connection.consumer_thread.resize(self._window, prefetch_count or 0)
 
     @_within_timeouts
     def basic_consume(
@@ -227,22 +231,22 @@ class Channel(base.StdChannel):
         tag = consumer_tag or str(uuid.uuid4())
         self.basic_cancel(tag)
         self._consumers[tag] = Subscription(
-            self._link.topology.require_queue(self._prefix + queue),
+            self._topology.require_queue(self._prefix + queue),
             self._window,
             bool(no_ack),
             deliver=lambda delivery: callback(Message(self, delivery)),
         )
-        self._link.intake.subscribe(self._consumers[tag])
+        self._connection.consumer_thread.subscribe(self._consumers[tag])
         return tag
 
     def basic_cancel(self, consumer_tag: str) -> None:
         if subscription := self._consumers.pop(consumer_tag, None):
-            self._link.intake.unsubscribe(subscription)
+            self._connection.consumer_thread.unsubscribe(subscription)
 
     @_within_timeouts
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Message | None:
-        source = self._link.topology.require_queue(self._prefix + queue)
-        delivery = self._link.intake.get(source, self._window)
+        source = self._topology.require_queue(self._prefix + queue)
+        delivery = self._connection.consumer_thread.get(source, self._window)
         if delivery and no_ack:
             self.basic_ack(delivery.tag)
         return Message(self, delivery) if delivery else None
@@ -263,7 +267,7 @@ class Channel(base.StdChannel):
 
     def settle(self, tags: list[int], outcome: Outcome, reason: str | None = None) -> None:
         if self._window.held:
-            self._link.intake.settle(self._window, tags, outcome, reason)
+            self._connection.consumer_thread.settle(self._window, tags, outcome, reason)
 
 
 def _not_found(kind: str, name: str) -> Exception:

@@ -5,95 +5,93 @@ from __future__ import annotations
 import atexit
 import itertools
 import os
-import socket
 import threading
 import time
 import weakref
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
-from pgflowq.broker.shared import share_database
-from pgflowq.broker.transport.channel import Channel
-from pgflowq.broker.transport.consumer_thread import Intake
+from pgflowq.broker.celery.database import CeleryDatabase
+from pgflowq.broker.transport.consumer_thread import ConsumerThread
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.publisher import Publisher
 from pgflowq.broker.transport.topology import Topology
-from pgflowq.db.statements import statements
+from pgflowq.db.wakeup import Wakeup
 from pgflowq.errors import DatabaseUnavailable
-
-SQL = statements(__file__)
 
 _TURN_SECONDS = 0.005
 """How long deliveries may keep the event loop from its acks, timers and signals."""
 
 _QUICK_FAILURE_SECONDS = 1.5
 
-_open_links: weakref.WeakSet[Link] = weakref.WeakSet()
+_open_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
-class Link:
-    """One kombu connection's channels, declarations and consumers."""
+class OpenChannel(Protocol):
+    """What a connection needs of its channels."""
 
-    def __init__(self, client: Any, address: Mapping[str, str], options: Options) -> None:
+    def close(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+class Connection:
+    """One kombu connection's declarations and consumers. It releases `database` when it closes."""
+
+    def __init__(self, client: Any, database: CeleryDatabase, options: Options) -> None:
         self.client = client
-        self.channels: set[Channel] = set()
+        self.channels: set[OpenChannel] = set()
         self.is_open = True
         self.options = options
-        self._channel_ids = itertools.count(1)
-        self._database = share_database(address)
+        self.channel_ids = itertools.count(1)
+        self._database = database
         self._database.has_alternative |= len(client.alt) > 1
         try:
             with options.timeouts.applied():
                 self._ping()
         except BaseException:
-            self._database.leave()
+            self._database.release()
             raise
-        self._leave_if_dropped = weakref.finalize(self, self._database.leave_later)
+        self._release_if_dropped = weakref.finalize(self, self._database.release_later)
         self._start_afresh()
-        _open_links.add(self)
+        _open_connections.add(self)
 
     def _ping(self) -> None:
         started_at = time.monotonic()
         try:
-            self._database.fetch_once(SQL["ping"])
+            self._database.fetch_once("select")
         except DatabaseUnavailable:
             # A quick failure may only be a stale pooled connection. A slow one is a timeout.
             if time.monotonic() - started_at > _QUICK_FAILURE_SECONDS:
                 raise
-            self._database.fetch_once(SQL["ping"])
+            self._database.fetch_once("select")
 
     def _start_afresh(self) -> None:
         self.topology = Topology(self._database)
         self.publisher = Publisher(self._database, self.topology, self.options)
         self._lock = threading.RLock()
-        self._intake: Intake | None = None
-        self._loop: tuple[Any, socket.socket, socket.socket] | None = None
+        self._consumer_thread: ConsumerThread | None = None
+        self._loop: tuple[Any, Wakeup] | None = None
         for channel in self.channels:
             channel.disown()
 
     @property
-    def intake(self) -> Intake:
+    def consumer_thread(self) -> ConsumerThread:
         """Started on first use: a connection that only publishes needs no thread."""
         with self._lock:
-            if self._intake is None:
-                self._intake = Intake(self._database, self.topology, self.options)
-            return self._intake
-
-    def channel(self) -> Channel:
-        channel = Channel(self, next(self._channel_ids))
-        self.channels.add(channel)
-        return channel
+            if self._consumer_thread is None:
+                self._consumer_thread = ConsumerThread(self._database, self.topology, self.options)
+            return self._consumer_thread
 
     def flush(self) -> None:
-        """Have the database know of every ack and requeue so far."""
-        if self._intake:
-            self._intake.flush()
+        """Send every ack and requeue that is waiting."""
+        if self._consumer_thread:
+            self._consumer_thread.flush()
 
     def flush_if_reachable(self) -> None:
-        if self._intake and not self._intake.failure:
+        if self._consumer_thread and not self._consumer_thread.failure:
             with suppress(DatabaseUnavailable):
-                self._intake.flush()
+                self._consumer_thread.flush()
 
     def drain_events(self, timeout: float | None = None) -> None:
         """Deliver one message, or raise `TimeoutError`."""
@@ -101,78 +99,71 @@ class Link:
         while True:
             self._fail_over_if_down()
             remaining = 1.0 if deadline is None else max(deadline - time.monotonic(), 0)
-            if self.intake.deliver(min(remaining, 1.0)):
+            if self.consumer_thread.deliver(min(remaining, 1.0)):
                 return
             if deadline is not None and time.monotonic() >= deadline:
                 raise TimeoutError
 
     def join_event_loop(self, hub: Any) -> None:
+        """Deliver messages from Celery's event loop, as the consumer thread gets them."""
         self._leave_event_loop()
-        bell, push = socket.socketpair()
-        bell.setblocking(False)
-        push.setblocking(False)
+        wakeup = Wakeup()
 
-        def ring() -> None:
-            with suppress(OSError):  # Full means rung already, and closed means nobody is left.
-                push.send(b"\0")
-
-        def deliver_a_turn() -> None:
-            with suppress(BlockingIOError):
-                bell.recv(4096)
+        def deliver_ready() -> None:
+            wakeup.clear()
             self._fail_over_if_down()
             turn_ends_at = time.monotonic() + _TURN_SECONDS
-            while self.intake.deliver():
+            while self.consumer_thread.deliver():
                 if time.monotonic() > turn_ends_at:
-                    ring()
+                    wakeup.set()
                     return
 
-        self._loop = hub, bell, push
-        hub.add_reader(bell.fileno(), deliver_a_turn)
-        self.intake.call_when_ready(ring)
+        self._loop = hub, wakeup
+        hub.add_reader(wakeup.fileno(), deliver_ready)
+        self.consumer_thread.call_when_ready(wakeup.set)
 
     def close(self) -> None:
         if not self.is_open:
             return
         self.is_open = False
-        _open_links.discard(self)
+        _open_connections.discard(self)
         try:
             self._leave_event_loop()
             for channel in list(self.channels):
                 channel.close()
-            if self._intake:
-                self._intake.close()
-            if not (self._intake and self._intake.failure):
+            if self._consumer_thread:
+                self._consumer_thread.close()
+            if not (self._consumer_thread and self._consumer_thread.failure):
                 with suppress(DatabaseUnavailable), self.options.timeouts.applied():
-                    self.topology.let_go()  # Failing that, the holds will run out.
+                    self.topology.release_holds()  # Failing that, the holds will run out.
         finally:
-            if self._leave_if_dropped.detach():
-                self._database.leave()
+            if self._release_if_dropped.detach():
+                self._database.release()
 
     def _fail_over_if_down(self) -> None:
-        """The intake rides out an outage, unless kombu has another URL to try."""
-        if self._intake and self._intake.failure and len(self.client.alt) > 1:
-            raise DatabaseUnavailable(str(self._intake.failure))
+        """The consumer thread waits out an outage, unless kombu has another URL to try."""
+        if self._consumer_thread and self._consumer_thread.failure and len(self.client.alt) > 1:
+            raise DatabaseUnavailable(str(self._consumer_thread.failure))
 
     def _leave_event_loop(self) -> None:
         if self._loop:
-            (hub, bell, push), self._loop = self._loop, None
-            if bell.fileno() in hub.readers:
-                hub.remove(bell.fileno())
-            bell.close()
-            push.close()
+            (hub, wakeup), self._loop = self._loop, None
+            if wakeup.fileno() in hub.readers:
+                hub.remove(wakeup.fileno())
+            wakeup.close()
 
 
-def _close_consuming_links() -> None:
+def _close_consuming_connections() -> None:
     """A program that just ends still has its acks sent and its messages given back."""
-    for link in list(_open_links):
-        if link._intake:
-            link.close()
+    for connection in list(_open_connections):
+        if connection._consumer_thread:
+            connection.close()
 
 
 def _disown_inherited_state() -> None:
-    for link in list(_open_links):
-        link._start_afresh()
+    for connection in list(_open_connections):
+        connection._start_afresh()
 
 
-atexit.register(_close_consuming_links)
+atexit.register(_close_consuming_connections)
 os.register_at_fork(after_in_child=_disown_inherited_state)

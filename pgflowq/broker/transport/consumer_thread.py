@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
-from pgflowq.broker.settings import warn_once
-from pgflowq.broker.shared import SharedDatabase
-from pgflowq.broker.transport.deliveries import Delivery, Ledger, Outcome
+from pgflowq.broker.celery.database import CeleryDatabase
+from pgflowq.broker.celery.settings import warn_once
+from pgflowq.broker.transport.deliveries import Delivery, DeliveryTracker, Outcome
 from pgflowq.broker.transport.options import Options
-from pgflowq.broker.transport.subscriptions import Subscription, Window
+from pgflowq.broker.transport.subscriptions import PrefetchWindow, Subscription
 from pgflowq.broker.transport.topology import Queue, Topology
 from pgflowq.db.connection import reconnect_delays
 from pgflowq.errors import PgflowqError
@@ -21,46 +21,46 @@ from pgflowq.errors import PgflowqError
 logger = logging.getLogger("pgflowq.broker")
 
 _LINGER_SECONDS = 0.005
-"""How long an ack waits for company while its queue has a backlog."""
+"""How long an ack waits for others to be sent with, while its queue has a backlog."""
 
-_UNATTENDED_SECONDS = 0.25
+_READ_AHEAD_EXPIRY_SECONDS = 0.25
 """How long messages that were read ahead wait for a consumer that has slowed down."""
 
 _SECONDS_PER_POLLED_QUEUE = 0.05
-_FLUSH_PATIENCE_SECONDS = 10.0
+_CLOSE_TIMEOUT_SECONDS = 10.0
 
 
-class Intake:
+class ConsumerThread:
     """Takes messages while consumers have room, and sends their acks in the same round trips.
 
-    Consumers run on the thread that calls `deliver`. A lost connection is ridden out here, so they
+    Consumers run on the thread that calls `deliver`. A lost connection is retried here, so they
     keep their messages and can still acknowledge them afterwards.
     """
 
-    def __init__(self, database: SharedDatabase, topology: Topology, options: Options) -> None:
+    def __init__(self, database: CeleryDatabase, topology: Topology, options: Options) -> None:
         self.failure: Exception | None = None
         """Why the last round trip failed, if it did."""
         self._database = database
         self._topology = topology
         self._options = options
-        self._ledger = Ledger(database, options)
+        self._tracker = DeliveryTracker(database, options)
         self._subscriptions: list[Subscription] = []
         self._unstarted: list[Subscription] = []
         self._changed = threading.Condition()
-        self._in_flight = threading.Lock()
+        self._round_trip_lock = threading.Lock()
         self._on_ready: Callable[[], object] | None = None
-        self._attended_until = 0.0
+        self._awaited_until = 0.0
         self._settle_at = math.inf
-        self._upkeep_at = 0.0
+        self._maintain_at = 0.0
         self._closed_at: float | None = None
-        self._thread = threading.Thread(target=self._run, name="pgflowq-intake", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="pgflowq-consumer", daemon=True)
         self._thread.start()
 
     def subscribe(self, subscription: Subscription) -> None:
         def wake() -> None:
-            if subscription.look_at:
+            if subscription.fetch_at:
                 with self._changed:
-                    subscription.look_at = 0.0
+                    subscription.fetch_at = 0.0
                     self._changed.notify_all()
 
         queue = subscription.queue
@@ -74,32 +74,32 @@ class Intake:
                 queue.held_at = -math.inf  # Its hold was one for a queue that has no consumer.
             self._subscriptions.append(subscription)
             self._unstarted.append(subscription)
-            self._upkeep_at = 0.0
-            self._announce()
+            self._maintain_at = 0.0
+            self._wake_all()
 
     def unsubscribe(self, subscription: Subscription) -> None:
         subscription.stop_listening()
         with self._changed:
             subscription.queue.consumers -= 1
             self._subscriptions.remove(subscription)
-            self._give_back(subscription)
+            self._release_buffered(subscription)
 
-    def reconsider(self) -> None:
-        """Have the thread notice a new queue to keep alive, or a new prefetch count."""
+    def schedule_maintenance(self) -> None:
+        """Have the thread notice a new transient queue, which it must keep alive."""
         with self._changed:
-            self._upkeep_at = 0.0
+            self._maintain_at = 0.0
             self._changed.notify_all()
 
-    def resize(self, window: Window, limit: int) -> None:
+    def resize(self, window: PrefetchWindow, limit: int) -> None:
         with self._changed:
             window.limit = limit
-            self._announce()
+            self._wake_all()
 
     def call_when_ready(self, on_ready: Callable[[], object]) -> None:
-        """Take messages unasked, for an event loop, and call this when there are some."""
+        """Serve an event loop: take messages without being asked, and call this when some come."""
         with self._changed:
             self._on_ready = on_ready
-            self._announce()
+            self._wake_all()
 
     def deliver(self, timeout: float | None = 0) -> bool:
         """Hand one message to its consumer, unless none comes in time."""
@@ -110,13 +110,13 @@ class Intake:
             if not (waiting := self._with_messages()):
                 if timeout == 0 and self._on_ready:
                     return False
-                self._attended_until = math.inf
+                self._awaited_until = math.inf
                 self._changed.notify_all()
                 try:
                     waiting = self._changed.wait_for(self._with_messages, timeout)
                 finally:
                     # A caller with a very short timeout gets its message on a later call.
-                    self._attended_until = 0.0 if waiting else time.monotonic() + _LINGER_SECONDS
+                    self._awaited_until = 0.0 if waiting else time.monotonic() + _LINGER_SECONDS
                 if not waiting:
                     return False
             subscription = self._next_to_serve(waiting)
@@ -128,61 +128,65 @@ class Intake:
         subscription.deliver(delivery)
         return True
 
-    def get(self, queue: Queue, window: Window) -> Delivery | None:
+    def get(self, queue: Queue, window: PrefetchWindow) -> Delivery | None:
         """Take one message now, on the caller's thread."""
-        with self._in_flight:
+        with self._round_trip_lock:
             with self._changed:
-                self._attended_until = 0.0
+                self._awaited_until = 0.0
                 for subscription in self._subscriptions:
                     if subscription.queue is queue:
-                        self._give_back(subscription)
-            self._ledger.flush()
-            self._ledger.recover(queue)
+                        self._release_buffered(subscription)
+            self._tracker.flush()
+            self._tracker.recover(queue)
             while True:
-                ((deliveries, _),) = self._ledger.take([queue], 1, takes_suspect=True)
-                if deliveries or not self._ledger.has_unsent:
+                ((deliveries, _),) = self._tracker.take([queue], 1, takes_suspect=True)
+                if deliveries or not self._tracker.has_unsent:
                     break
         with self._changed:
             window.held.update((delivery.tag, delivery) for delivery in deliveries)
         return next(iter(deliveries), None)
 
     def settle(
-        self, window: Window, tags: Iterable[int], outcome: Outcome, reason: str | None = None
+        self,
+        window: PrefetchWindow,
+        tags: Iterable[int],
+        outcome: Outcome,
+        reason: str | None = None,
     ) -> None:
         """End deliveries, from any thread. One that has ended already is passed over."""
         with self._changed:
             was_full = len(window.held) >= window.limit
             settle_at = self._settle_at
             for delivery in [window.held.pop(tag) for tag in tags if tag in window.held]:
-                self._ledger.settle(delivery.lease, outcome, reason)
+                self._tracker.settle(delivery.lease, outcome, reason)
                 if outcome != "done" or delivery is window.suspect:
-                    self._look_afresh(delivery)
+                    self._fetch_again(delivery)
                     window.suspect = None if delivery is window.suspect else window.suspect
             busy = [s for s in self._subscriptions if s.window is window and s.has_backlog]
             linger_until = time.monotonic() + _LINGER_SECONDS if busy else 0.0
             self._settle_at = min(self._settle_at, linger_until)
-            if window.unseen and was_full and self._on_ready:
+            if window.buffered and was_full and self._on_ready:
                 self._on_ready()
             # Waking the thread for every ack would cost more than the acks do.
             is_sooner = self._settle_at < settle_at
-            is_awaited = self._attended_until == math.inf
-            if is_sooner or is_awaited or not all(s.is_well_stocked for s in busy):
+            is_awaited = self._awaited_until == math.inf
+            if is_sooner or is_awaited or not all(s.is_over_half_full for s in busy):
                 self._changed.notify_all()
 
     def flush(self) -> None:
         """Send the outcomes that are waiting, on the caller's thread."""
-        with self._in_flight:
-            self._ledger.flush()
+        with self._round_trip_lock:
+            self._tracker.flush()
 
     def close(self) -> None:
         """Stop. Outcomes that cannot be sent now are tried for as long as their leases last."""
         with self._changed:
             self._closed_at = time.monotonic()
             self._changed.notify_all()
-        self._thread.join(0 if self.failure else _FLUSH_PATIENCE_SECONDS)
+        self._thread.join(0 if self.failure else _CLOSE_TIMEOUT_SECONDS)
 
     def _log_priority_order(self, queue: Queue) -> None:
-        is_highest_first = self._ledger.serves_highest_first(queue)
+        is_highest_first = self._tracker.serves_highest_first(queue)
         if is_highest_first and self._options.highest_first is None:
             warn_once(
                 f"Queue {queue.name!r} serves the highest priority first, as RabbitMQ does, "
@@ -196,28 +200,28 @@ class Intake:
     def _with_messages(self) -> list[Subscription]:
         return [subscription for subscription in self._subscriptions if subscription.can_be_served]
 
-    def _announce(self) -> None:
+    def _wake_all(self) -> None:
         self._changed.notify_all()
         if self._on_ready:
             self._on_ready()
 
-    def _give_back(self, subscription: Subscription) -> None:
+    def _release_buffered(self, subscription: Subscription) -> None:
         if deliveries := subscription.clear():
             self.settle(subscription.window, [each.tag for each in deliveries], "released")
 
-    def _look_afresh(self, delivery: Delivery) -> None:
-        """Its end may let this connection take a message that nothing will announce."""
-        self._settle_at = self._upkeep_at = 0.0
+    def _fetch_again(self, delivery: Delivery) -> None:
+        """Fetch at once: a delivery's end can free a message for which no notification comes."""
+        self._settle_at = self._maintain_at = 0.0
         for subscription in self._subscriptions:
             if subscription.queue.name == delivery.queue_name or delivery.is_suspect:
-                subscription.look_at = subscription.recover_at = 0.0
+                subscription.fetch_at = subscription.recover_at = 0.0
 
     def _run(self) -> None:
         delays = reconnect_delays()
         while self._wait_for_work():
             try:
-                with self._in_flight:
-                    self._keep_up()
+                with self._round_trip_lock:
+                    self._maintain()
                     self._exchange()
             except Exception as error:  # Consumers would wait for ever on a thread that ended.
                 delay = next(delays)
@@ -226,63 +230,69 @@ class Intake:
                     exc_info=not isinstance(error, PgflowqError),
                 )  # fmt: skip
                 with self._changed:
-                    self.failure, self._settle_at, self._upkeep_at = error, 0.0, 0.0
+                    self.failure, self._settle_at, self._maintain_at = error, 0.0, 0.0
                     for subscription in self._subscriptions:
-                        subscription.look_at = 0.0
-                    self._announce()
+                        subscription.fetch_at = 0.0
+                    self._wake_all()
                 time.sleep(delay)
             else:
                 if self.failure:
                     logger.warning("consuming again")
                     self.failure, delays = None, reconnect_delays()
-        self._ledger.close()
+        self._tracker.close()
 
     def _wait_for_work(self) -> bool:
+        """Sleep until a round trip is due. Returns False when the thread is to end."""
         with self._changed:
             while self._closed_at is None:
-                due_at = min(self._settle_at, self._upkeep_at)
+                due_at = min(self._settle_at, self._maintain_at)
                 for subscription in self._subscriptions:
                     due_at = min(due_at, self._take_at(subscription), self._stale_at(subscription))
                 if (wait := due_at - time.monotonic()) <= 0:
                     return True
                 self._changed.wait(wait)
             leases_last = time.monotonic() < self._closed_at + self._options.lease_seconds
-            return self._ledger.has_unsent and leases_last
+            return self._tracker.has_unsent and leases_last
 
     def _take_at(self, subscription: Subscription) -> float:
-        is_attended = self._on_ready or time.monotonic() < self._attended_until
-        if not (subscription.room and subscription.has_started and is_attended):
+        """When to take messages for a subscription next, which is never while nobody waits."""
+        is_awaited = self._on_ready or time.monotonic() < self._awaited_until
+        if not (subscription.room and subscription.has_started and is_awaited):
             return math.inf
-        if subscription.is_well_stocked and self._settle_at < math.inf:
-            return max(subscription.look_at, self._settle_at)
-        return subscription.look_at
+        if subscription.is_over_half_full and self._settle_at < math.inf:
+            return max(subscription.fetch_at, self._settle_at)
+        return subscription.fetch_at
 
     def _stale_at(self, subscription: Subscription) -> float:
-        is_owed = (self._on_ready or subscription.is_limited) and not subscription.has_read_ahead
-        if is_owed or not subscription.ready:
+        """When to release the messages that were read ahead, so that others can have them."""
+        is_within_prefetch = (
+            self._on_ready or subscription.is_limited
+        ) and not subscription.has_read_ahead
+        if is_within_prefetch or not subscription.ready:
             return math.inf
-        return subscription.looked_at + _UNATTENDED_SECONDS
+        return subscription.fetched_at + _READ_AHEAD_EXPIRY_SECONDS
 
     def _poll_at(self, due_in: float) -> float:
+        """The time `due_in` seconds from now, or that of the next poll if it comes sooner."""
         interval = max(
             self._options.polling_interval, len(self._subscriptions) * _SECONDS_PER_POLLED_QUEUE
         )
         return time.monotonic() + min(max(due_in, _LINGER_SECONDS), interval)
 
-    def _keep_up(self) -> None:
+    def _maintain(self) -> None:
         """Renew transient queues, put back what lost consumers held, and sweep."""
-        if time.monotonic() < self._upkeep_at or self._closed_at:
+        if time.monotonic() < self._maintain_at or self._closed_at:
             return
-        self._upkeep_at = math.inf
+        self._maintain_at = math.inf
         times = [self._topology.renew_holds()]
         for subscription in list(self._subscriptions):
             if subscription.recover_at <= time.monotonic():
-                self._ledger.flush()
-                subscription.recover_at = self._poll_at(self._ledger.recover(subscription.queue))
+                self._tracker.flush()
+                subscription.recover_at = self._poll_at(self._tracker.recover(subscription.queue))
             times.append(subscription.recover_at)
         self._database.sweep_if_due()
         with self._changed:
-            self._upkeep_at = min(self._upkeep_at, self._database.sweep_at, *times)
+            self._maintain_at = min(self._maintain_at, self._database.sweep_at, *times)
 
     def _exchange(self) -> None:
         """Send the waiting outcomes, and take messages for the consumers whose turn it is."""
@@ -290,8 +300,8 @@ class Intake:
             now = time.monotonic()
             for subscription in self._subscriptions:
                 if self._stale_at(subscription) <= now:
-                    self._give_back(subscription)
-            # A look that is nearly due may as well share the round trip.
+                    self._release_buffered(subscription)
+            # A fetch that is nearly due may as well share the round trip.
             soon = now + _LINGER_SECONDS if self._settle_at <= now else now
             chosen = self._choose([s for s in self._subscriptions if self._take_at(s) <= soon])
             self._settle_at = math.inf
@@ -299,42 +309,42 @@ class Intake:
                 wanted = chosen[0].room
                 takes_suspect = not chosen[0].window.suspect
             for subscription in chosen:
-                subscription.look_at = self._poll_at(math.inf)
+                subscription.fetch_at = self._poll_at(math.inf)
         if not chosen:
-            self._ledger.flush()
+            self._tracker.flush()
             return
 
-        taken = self._ledger.take([each.queue for each in chosen], wanted, takes_suspect)
+        taken = self._tracker.take([each.queue for each in chosen], wanted, takes_suspect)
         count = sum(len(each.deliveries) for each in taken)
         with self._changed:
             for subscription, (deliveries, more_in) in zip(chosen, taken, strict=True):
-                subscription.stock(deliveries)
+                subscription.fill(deliveries)
                 subscription.has_backlog = count == wanted and more_in <= 0
-                look_at = 0.0 if subscription.has_backlog else self._poll_at(more_in)
-                subscription.look_at = min(subscription.look_at, look_at)
+                fetch_at = 0.0 if subscription.has_backlog else self._poll_at(more_in)
+                subscription.fetch_at = min(subscription.fetch_at, fetch_at)
                 if subscription not in self._subscriptions:
-                    self._give_back(subscription)
-            if self._ledger.has_unsent:
+                    self._release_buffered(subscription)
+            if self._tracker.has_unsent:
                 self._settle_at = min(self._settle_at, time.monotonic() + _LINGER_SECONDS)
             if count:
-                self._announce()
+                self._wake_all()
 
     def _choose(self, due: list[Subscription]) -> list[Subscription]:
-        """The one that has waited longest and the others of its channel, in the order of turns.
+        """Choose the subscription that has waited longest, and the others of its channel.
 
         As on Redis, priorities then count across their queues. On RabbitMQ they do not, so a
         queue that serves the highest first takes its turn alone.
         """
         if not due:
             return []
-        first = min(due, key=attrgetter("can_wait", "looked_at"))
+        first = min(due, key=attrgetter("can_wait", "fetched_at"))
         peers = [s for s in due if s.window is first.window and s.no_ack == first.no_ack]
-        peers = self._in_turn(peers, "stocked_at")
-        if self._ledger.serves_highest_first(peers[0].queue):
+        peers = self._in_turn(peers, "filled_at")
+        if self._tracker.serves_highest_first(peers[0].queue):
             return peers[:1]
         by_queue: dict[str, Subscription] = {}
         for each in peers:
-            if not self._ledger.serves_highest_first(each.queue):
+            if not self._tracker.serves_highest_first(each.queue):
                 by_queue.setdefault(each.queue.name, each)
         return list(by_queue.values())
 

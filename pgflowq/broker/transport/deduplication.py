@@ -16,43 +16,45 @@ from pgflowq.errors import DatabaseUnavailable
 _SENDS_PER_SENDER = 64
 
 
-class Receipt(NamedTuple):
-    """A sender sends one message at a time, so the database keeps only its last number."""
+class DedupKey(NamedTuple):
+    """Identifies one send. A sender sends one at a time, so the database keeps its last number."""
 
     sender: str | None = None
     number: int = 0
 
 
-_unused: deque[Receipt] = deque()
-_in_doubt: ContextVar[tuple[str, Receipt] | None] = ContextVar("pgflowq_in_doubt", default=None)
+_unused: deque[DedupKey] = deque()
+_unconfirmed: ContextVar[tuple[str, DedupKey] | None] = ContextVar(
+    "pgflowq_unconfirmed", default=None
+)
 
 
 @contextmanager
-def receipt_for(body: str) -> Iterator[Receipt]:
-    """A new receipt, or the same again if this thread's last send was this one and raised."""
-    doubt = _in_doubt.get()
-    receipt = doubt[1] if doubt and doubt[0] == body else _new_receipt()
+def dedup_key_for(body: str) -> Iterator[DedupKey]:
+    """A new key, or the same again if this thread's last send had this body and raised."""
+    unconfirmed = _unconfirmed.get()
+    dedup_key = unconfirmed[1] if unconfirmed and unconfirmed[0] == body else _new_key()
     try:
-        yield receipt
+        yield dedup_key
     except DatabaseUnavailable:
-        _in_doubt.set((body, receipt))
+        _unconfirmed.set((body, dedup_key))
         raise
-    if doubt:
-        _in_doubt.set(None)
-    if receipt.number < _SENDS_PER_SENDER:
-        _unused.append(Receipt(receipt.sender, receipt.number + 1))
+    if unconfirmed:
+        _unconfirmed.set(None)
+    if dedup_key.number < _SENDS_PER_SENDER:
+        _unused.append(DedupKey(dedup_key.sender, dedup_key.number + 1))
 
 
-def _new_receipt() -> Receipt:
+def _new_key() -> DedupKey:
     try:
         return _unused.pop()
     except IndexError:
-        return Receipt(uuid.uuid4().hex, 1)
+        return DedupKey(uuid.uuid4().hex, 1)
 
 
-def _forget_inherited_receipts() -> None:
+def _forget_inherited_keys() -> None:
     _unused.clear()
-    _in_doubt.set(None)
+    _unconfirmed.set(None)
 
 
-os.register_at_fork(after_in_child=_forget_inherited_receipts)
+os.register_at_fork(after_in_child=_forget_inherited_keys)

@@ -17,13 +17,16 @@ from pgflowq.broker.transport.envelope import Envelope, unpack
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.topology import Queue
 from pgflowq.db.database import Database, Rows
-from pgflowq.db.statements import statements
 from pgflowq.errors import DatabaseUnavailable, PayloadError
 
-SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.broker")
 
 Outcome = Literal["done", "released", "set_aside", "lost"]
+"""How a delivery ends, as celery_settle spells it. "set_aside" makes it a dead letter."""
+
+_TAKE = "select * from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s)"
+_RECOVER = "select pgflowq.celery_recover(%s, %s)"
+_ADOPT = "select pgflowq.celery_adopt(%s, %s, %s)"
 
 _SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
 _ADOPTION_BATCH = 500
@@ -43,6 +46,7 @@ class Delivery:
     rank: int
     """Of the messages that are ready in several queues, the lowest rank is served first."""
     is_suspect: bool
+    """Whether it may be what kills its workers. A channel holds one such message at a time."""
     is_revoked: bool
     tag: int = field(default_factory=_tags.__next__)
 
@@ -55,7 +59,7 @@ class Taken(NamedTuple):
     """The seconds until there may be more."""
 
 
-class Ledger:
+class DeliveryTracker:
     """Keeps each lease alive from when it is taken until the database has its outcome."""
 
     def __init__(self, database: Database, options: Options) -> None:
@@ -75,7 +79,7 @@ class Ledger:
         self._open.discard(lease)
         if reason is not None:
             reason = reason.encode(errors="backslashreplace").decode().replace("\0", r"\0")[:2000]
-            logger.error("message %d of queue %r is set aside: %r", lease[1], lease[0], reason)
+            logger.error("message %d of queue %r is a dead letter: %r", lease[1], lease[0], reason)
         if outcome == "lost":
             self._keeper.drop([lease])
         self._unsent.append((lease, outcome, reason))
@@ -92,7 +96,7 @@ class Ledger:
         names = [queue.name for queue in queues]
         asked_at = time.monotonic()
         seconds = self._options.lease_seconds
-        rows = self._send(SQL["take"], names, wanted, seconds, highest_first, takes_suspect)
+        rows = self._send(_TAKE, names, wanted, seconds, highest_first, takes_suspect)
 
         leases = [Lease(*row[1:4]) for row in rows if row[2] is not None]
         self._keeper.hold(leases, asked_at)
@@ -113,7 +117,7 @@ class Ledger:
 
     def flush(self) -> None:
         if self._unsent:
-            self._send(SQL["settle"])
+            self._send("select pgflowq.celery_settle(%s)")
 
     def recover(self, queue: Queue) -> float:
         """Put back what lost consumers held. Returns the seconds until there may be more."""
@@ -122,7 +126,7 @@ class Ledger:
         if self._options.key_prefix and not queue.transient and self._adopt(queue):
             return 0.0
         params = [queue.name, self._options.max_lost_leases]
-        ((seconds,),) = self._database.fetch_once(SQL["recover"], params)
+        ((seconds,),) = self._database.fetch_once(_RECOVER, params)
         return math.inf if seconds is None else float(seconds)
 
     def close(self) -> None:
@@ -150,9 +154,9 @@ class Ledger:
             return False
         prefix = self._options.key_prefix
         params = [prefix, queue.name.removeprefix(prefix), _ADOPTION_BATCH]
-        if self._database.fetch_once(SQL["adopt"], params) == [(True,)]:
+        if self._database.fetch_once(_ADOPT, params) == [(True,)]:
             return True
-        # The look reads the whole of the plain queue, which may be another app's long backlog.
+        # The search reads the whole of the plain queue, which may be another app's long backlog.
         self._adopt_at[queue.name] = started_at + (time.monotonic() - started_at) / _ADOPTION_SHARE
         return False
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pgflowq.broker.celery.settings import TRANSPORT_OPTIONS, warn_once
+from pgflowq.broker.celery.timeouts import Timeouts
 from pgflowq.broker.leases import DEFAULT_LEASE_SECONDS
-from pgflowq.broker.settings import TRANSPORT_OPTIONS, warn_once
-from pgflowq.broker.timeouts import Timeouts
 from pgflowq.errors import ConfigurationError, choices
 
 _HIGHEST_FIRST = {"highest_first": True, "lowest_first": False}

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
 from kombu.serialization import loads
 from kombu.utils.functional import maybe_list
 
-from pgflowq.broker.shared import SharedDatabase
-from pgflowq.broker.transport.deduplication import Receipt, receipt_for
+from pgflowq.broker.celery.database import CeleryDatabase, Send
+from pgflowq.broker.transport.deduplication import DedupKey, dedup_key_for
 from pgflowq.broker.transport.envelope import Envelope, pack
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.topology import Topology
@@ -28,26 +27,11 @@ ETA_LEAD = timedelta(seconds=5)
 
 _TRANSIENT_DELIVERY = 1
 
-Send = tuple[str, list[Any]]
-"""A statement that puts a message in one queue, and its parameters."""
-
-_held_back: ContextVar[tuple[SharedDatabase, list[Send]] | None] = ContextVar(
-    "pgflowq_held_back", default=None
-)
+Route = tuple[str, int | None, timedelta | None]
+"""A queue's name, its id if it is transient, and how long it keeps a message."""
 
 
-@contextmanager
-def holding_back(database: SharedDatabase) -> Iterator[list[Send]]:
-    """Collect the tasks that are published to `database` inside, for the caller to send."""
-    sends: list[Send] = []
-    token = _held_back.set((database, sends))
-    try:
-        yield sends
-    finally:
-        _held_back.reset(token)
-
-
-class Outgoing:
+class OutgoingMessage:
     """A message on its way to the database."""
 
     def __init__(
@@ -86,48 +70,46 @@ class Outgoing:
 class Publisher:
     """Sends each message in one round trip, on our own connection or in the caller's."""
 
-    def __init__(self, database: SharedDatabase, topology: Topology, options: Options) -> None:
+    def __init__(self, database: CeleryDatabase, topology: Topology, options: Options) -> None:
         self._database = database
         self._topology = topology
         self._options = options
 
     def publish(self, envelope: Envelope, exchange: str, key: str) -> None:
         max_bytes = self._database.payload_limits.max_payload_bytes
-        message = Outgoing(envelope, exchange, key, self._options, max_bytes)
+        message = OutgoingMessage(envelope, exchange, key, self._options, max_bytes)
         if message.is_control and "ticket" not in envelope["headers"]:
             self._store_revokes(envelope)
+        route = None
         if not exchange and not message.is_reply:
             # As on Redis, a queue that nobody has declared keeps the message for its consumer.
             queue = self._topology.require_queue(message.key)
             route = None if queue.transient else (queue.name, None, queue.message_ttl)
-        else:
-            route = None
 
-        held = _held_back.get()
-        if message.is_work and held and held[0].location == self._database.location:
-            held[1].extend(sends := self._sends(message, route))
+        if message.is_work and (deferred := self._database.deferred_sends()) is not None:
+            deferred.extend(sends := self._sends(message, route))
             reached = len(sends)
         elif message.is_work and (transaction := caller_transaction()):
             for send in (sends := self._sends(message, route)):
                 transaction.fetch(self._database, *send)
             reached = len(sends)
+        elif message.is_task:
+            with dedup_key_for(message.body) as dedup_key:
+                reached = self._send(message, route, dedup_key)
         else:
-            with (
-                receipt_for(message.body) if message.is_task else nullcontext(Receipt()) as receipt
-            ):
-                reached = self._send(message, route, receipt)
+            reached = self._send(message, route, DedupKey())
         if message.is_task and not reached:
             logger.warning(
                 "task %s is dropped: no queue is bound to exchange %r by key %r",
                 envelope["headers"]["task"], exchange, key,
             )  # fmt: skip
 
-    def _send(self, message: Outgoing, route: tuple[Any, ...] | None, receipt: Receipt) -> int:
+    def _send(self, message: OutgoingMessage, route: Route | None, dedup_key: DedupKey) -> int:
         if route and message.is_persistent:
-            self._database.fetch_once(SQL["send"], [*message.send_params(*route), *receipt])
+            self._database.fetch_once(SQL["send"], [*message.send_params(*route), *dedup_key])
             return 1
         params = {
-            **receipt._asdict(),
+            **dedup_key._asdict(),
             "exchange": message.exchange,
             "key": message.key,
             "body": message.body,
@@ -139,14 +121,11 @@ class Publisher:
         }
         return len(self._database.fetch_once(SQL["route_and_send"], params))
 
-    def _sends(self, message: Outgoing, route: tuple[Any, ...] | None) -> list[Send]:
+    def _sends(self, message: OutgoingMessage, route: Route | None) -> list[Send]:
         # Routes are read on our own connection: the caller's snapshot may predate the bindings.
-        routes = (
-            [route]
-            if route
-            else self._database.fetch(SQL["routes"], [message.exchange, message.key])
-        )
-        return [(SQL["send"], [*message.send_params(*each), *Receipt()]) for each in routes]
+        address = [message.exchange, message.key]
+        routes = [route] if route else self._database.fetch(SQL["routes"], address)
+        return [(SQL["send"], [*message.send_params(*each), *DedupKey()]) for each in routes]
 
     def _store_revokes(self, envelope: Envelope) -> None:
         """Keep what a remote-control command revokes, for the workers that do not hear it."""
@@ -154,13 +133,13 @@ class Publisher:
         command = loads(
             envelope["body"], content_type, envelope["content-encoding"], accept=[content_type]
         )
-        if marks := _revoked_marks(command):
-            stamps = [stamp for stamp, _ in marks]
-            values = [self._options.key_prefix + value for _, value in marks]
+        if revoked := _revoked_stamps(command):
+            stamps = [stamp for stamp, _ in revoked]
+            values = [self._options.key_prefix + value for _, value in revoked]
             self._database.fetch_once(SQL["revoke"], [stamps, values])
 
 
-def _revoked_marks(command: object) -> list[tuple[str, str]]:
+def _revoked_stamps(command: object) -> list[tuple[str, str]]:
     """Each stamp and value that a command to all workers revokes. An id has an empty stamp."""
     stamps: dict[str, Any]
     match command:

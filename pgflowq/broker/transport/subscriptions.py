@@ -11,20 +11,21 @@ from pgflowq.broker.transport.deliveries import Delivery
 from pgflowq.broker.transport.topology import Queue
 
 _MAX_BATCH = 256
-_PACE_SAMPLE_SECONDS = 0.05
+_RATE_SAMPLE_SECONDS = 0.05
 _READ_AHEAD_SECONDS = 0.02
-_SLOWEST_PACE_TO_READ_AHEAD = 200
+_MIN_RATE_TO_READ_AHEAD = 200
 
 
 @dataclass(eq=False)
-class Window:
+class PrefetchWindow:
     """The deliveries that a channel has not settled, and its limit on them: the prefetch count."""
 
     limit: int = 0
     held: dict[int, Delivery] = field(default_factory=dict)
-    unseen: int = 0
+    buffered: int = 0
     """Taken for the channel's limited consumers, and not yet handed to them."""
     suspect: Delivery | None = None
+    """The one message that the channel may hold of those whose workers keep being lost."""
     ahead: int = 0
     """How many messages to take beyond the limit."""
 
@@ -32,16 +33,16 @@ class Window:
     _sampled_at: float = field(default_factory=time.monotonic)
 
     def note_served(self, now: float) -> None:
-        """Follow the channel's pace.
+        """Measure how many messages a second the channel consumes, and set the read-ahead.
 
         A consumer that gets through its prefetch count faster than a round trip would spend its
         time waiting. So one that proves quick has a moment's work read ahead for it.
         """
         self._sample_size += 1
-        if (elapsed := now - self._sampled_at) >= _PACE_SAMPLE_SECONDS:
-            pace = self._sample_size / elapsed
-            is_quick = pace >= _SLOWEST_PACE_TO_READ_AHEAD
-            self.ahead = int(pace * _READ_AHEAD_SECONDS) if is_quick else 0
+        if (elapsed := now - self._sampled_at) >= _RATE_SAMPLE_SECONDS:
+            rate = self._sample_size / elapsed
+            is_quick = rate >= _MIN_RATE_TO_READ_AHEAD
+            self.ahead = int(rate * _READ_AHEAD_SECONDS) if is_quick else 0
             self._sample_size, self._sampled_at = 0, now
 
 
@@ -50,7 +51,7 @@ class Subscription:
     """One consumer of one queue. Its times are monotonic."""
 
     queue: Queue
-    window: Window
+    window: PrefetchWindow
     no_ack: bool
     deliver: Callable[[Delivery], object]
     stop_listening: Callable[[], object] = bool
@@ -63,10 +64,10 @@ class Subscription:
     has_backlog: bool = False
     has_read_ahead: bool = False
 
-    look_at: float = 0.0
+    fetch_at: float = 0.0
     recover_at: float = 0.0
-    looked_at: float = 0.0
-    stocked_at: float = 0.0
+    fetched_at: float = 0.0
+    filled_at: float = 0.0
     served_at: float = 0.0
 
     @property
@@ -75,7 +76,7 @@ class Subscription:
 
     @property
     def can_wait(self) -> bool:
-        """Remote control cannot: a command has to overtake the tasks that were sent after it."""
+        """False for remote control, whose commands must overtake the tasks sent after them."""
         return not self.queue.name.endswith(".pidbox")
 
     @property
@@ -87,24 +88,24 @@ class Subscription:
     def room(self) -> int:
         """How many messages to take: what the prefetch count allows, and any read-ahead."""
         if self.is_limited:
-            free = self.window.limit - len(self.window.held) - self.window.unseen
+            free = self.window.limit - len(self.window.held) - self.window.buffered
         else:
-            free = 1 - (len(self.ready) if self.no_ack else self.window.unseen)
+            free = 1 - (len(self.ready) if self.no_ack else self.window.buffered)
         return max(0, min(free + self.window.ahead, _MAX_BATCH))
 
     @property
-    def is_well_stocked(self) -> bool:
-        """Whether it can afford to wait for more room, and so for a larger batch."""
+    def is_over_half_full(self) -> bool:
+        """If so, it can wait for more room, and then fetch a larger batch."""
         capacity = (self.window.limit if self.is_limited else 1) + self.window.ahead
         return self.room * 2 < min(capacity, _MAX_BATCH)
 
-    def stock(self, deliveries: list[Delivery]) -> None:
-        self.looked_at = time.monotonic()
+    def fill(self, deliveries: list[Delivery]) -> None:
+        self.fetched_at = time.monotonic()
         if deliveries:
-            self.stocked_at = self.looked_at
+            self.filled_at = self.fetched_at
         self.has_read_ahead = self.window.ahead > 0 or (self.has_read_ahead and bool(self.ready))
         self.ready.extend(deliveries)
-        self.window.unseen += 0 if self.no_ack else len(deliveries)
+        self.window.buffered += 0 if self.no_ack else len(deliveries)
         for delivery in deliveries:
             if delivery.is_suspect:
                 self.window.suspect = delivery
@@ -122,6 +123,6 @@ class Subscription:
 
     def _pop(self) -> Delivery:
         delivery = self.ready.popleft()
-        self.window.unseen -= not self.no_ack
+        self.window.buffered -= not self.no_ack
         self.window.held[delivery.tag] = delivery
         return delivery

@@ -24,8 +24,8 @@ EXCHANGE_KINDS = frozenset({"direct", "topic", "fanout"})
 
 # How long a transient queue without `expires` outlives a connection that used it and vanished,
 # and how long it waits for its first consumer.
-_LIFE_IN_USE = timedelta(minutes=1)
-_LIFE_UNUSED = timedelta(days=1)
+_LIFETIME_IN_USE = timedelta(minutes=1)
+_LIFETIME_UNUSED = timedelta(days=1)
 
 _WILDCARDS = {"*": r"\.[^.]*", "#": r"(\..*)?"}
 
@@ -52,8 +52,8 @@ class Queue:
         return self.transient and (self.exclusive or self.consumers > 0)
 
     @property
-    def life(self) -> timedelta:
-        return self.expires or (_LIFE_IN_USE if self.in_use else _LIFE_UNUSED)
+    def lifetime(self) -> timedelta:
+        return self.expires or (_LIFETIME_IN_USE if self.in_use else _LIFETIME_UNUSED)
 
 
 class Topology:
@@ -64,7 +64,7 @@ class Topology:
         self._holder = secrets.token_hex(8)
         self._queues: dict[str, Queue] = {}
         self._exchanges: dict[str, tuple[str, bool]] = {}
-        # Keeps a renewal on the intake's thread from bringing back a queue as it is deleted.
+        # Keeps a renewal on the consumer thread from bringing back a queue as it is deleted.
         self._lock = threading.RLock()
 
     def declare_queue(
@@ -82,14 +82,10 @@ class Topology:
             elif not is_queue_name(name):
                 raise QueueError(f"{name!r} is no queue name: it is too long or not printable.")
             # `rpc://` declares its queue again for every task.
-            elif time.monotonic() - queue.held_at > min(queue.life.total_seconds() / 10, 1):
-                self._hold(queue, queue.life)
+            elif time.monotonic() - queue.held_at > min(queue.lifetime.total_seconds() / 10, 1):
+                self._hold(queue, queue.lifetime)
             self._queues[name] = queue
             return queue
-
-    def known_queue(self, name: str) -> Queue | None:
-        """The queue if this connection has met it. This asks the database nothing."""
-        return self._queues.get(name)
 
     def find_queue(self, name: str) -> Queue | None:
         """The queue if anyone has declared it."""
@@ -100,7 +96,7 @@ class Topology:
     def require_queue(self, name: str) -> Queue:
         """The queue, which is made a durable one if nobody has declared it."""
         return (
-            self.known_queue(name)
+            self._queues.get(name)
             or self.find_queue(name)
             or self.declare_queue(name, exclusive=False, auto_delete=False, arguments={})
         )
@@ -137,7 +133,7 @@ class Topology:
 
     def unbind(self, name: str, exchange: str, key: str) -> None:
         with self._lock:
-            if queue := self.known_queue(name):
+            if queue := self._queues.get(name):
                 queue.bindings.discard((exchange, key))
             self._database.fetch_once(SQL["bind"], [name, exchange, key, None])
 
@@ -146,13 +142,13 @@ class Topology:
         renew_at = math.inf
         with self._lock:
             for queue in [queue for queue in list(self._queues.values()) if queue.in_use]:
-                period = queue.life.total_seconds() / 3
+                period = queue.lifetime.total_seconds() / 3
                 if time.monotonic() >= queue.held_at + period:
-                    self._hold(queue, queue.life)
+                    self._hold(queue, queue.lifetime)
                 renew_at = min(renew_at, queue.held_at + period)
         return renew_at
 
-    def let_go(self) -> None:
+    def release_holds(self) -> None:
         """End the holds that are meant to end with the connection."""
         with self._lock:
             queues, self._queues = list(self._queues.values()), {}
@@ -161,8 +157,9 @@ class Topology:
                     queue.bindings.clear()
                     self._hold(queue, timedelta(0))
 
-    def _hold(self, queue: Queue, life: timedelta) -> None:
-        params = {"queue": queue.name, "holder": self._holder, "life": life}
+    def _hold(self, queue: Queue, lifetime: timedelta) -> None:
+        """Keep a transient queue for `lifetime` from now, creating it if it does not exist."""
+        params = {"queue": queue.name, "holder": self._holder, "lifetime": lifetime}
         ((queue.transient, created, queue.channel),) = self._database.fetch_once(
             SQL["hold_queue"], params | {"ttl": queue.message_ttl}
         )

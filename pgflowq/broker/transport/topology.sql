@@ -3,7 +3,7 @@ select pgflowq.celery_declare_queue(%s, %s);
 
 -- name: hold_queue
 select transient, created, pgflowq.celery_channel(%(queue)s, transient)
-from pgflowq.celery_hold_queue(%(queue)s, %(holder)s, %(life)s, %(ttl)s);
+from pgflowq.celery_hold_queue(%(queue)s, %(holder)s, %(lifetime)s, %(ttl)s);
 
 -- name: find_queue
 select transient_id is not null, message_ttl, pgflowq.celery_channel(queue, transient_id is not null)

@@ -10,11 +10,10 @@ from urllib.parse import quote
 
 from kombu.transport import base
 
-from pgflowq.broker.settings import CONNECTION_ARGUMENTS
-from pgflowq.broker.shared import database_url
-from pgflowq.broker.tls import libpq_options
+from pgflowq.broker.celery.database import acquire_database, database_url
+from pgflowq.broker.celery.settings import CONNECTION_ARGUMENTS
 from pgflowq.broker.transport.channel import Channel
-from pgflowq.broker.transport.connection import Link
+from pgflowq.broker.transport.connection import Connection
 from pgflowq.broker.transport.options import read_options
 from pgflowq.broker.transport.topology import EXCHANGE_KINDS
 from pgflowq.db.url import describe_url
@@ -22,7 +21,24 @@ from pgflowq.errors import DatabaseUnavailable
 
 
 class Transport(base.Transport):
-    """Adapts a `Link` to what `kombu.Connection` expects of a transport."""
+    """kombu's transport on PostgreSQL, which kombu makes for a `pgflowq://` URL.
+
+    The rest of the URL is libpq's. The bare scheme stands for the database that `pgflowq.App()`
+    would use. A message is kept until it is acknowledged, and returns to its queue if its
+    consumer is lost.
+
+    Args:
+        client: The `kombu.Connection`, from which the URL, the TLS settings and the transport
+            options are read.
+
+    Raises:
+        ConfigurationError: The URL cannot be read.
+
+    Example:
+        ```python
+        app = Celery("shop", broker="pgflowq://app@localhost/shop")
+        ```
+    """
 
     Channel = Channel
     driver_type = driver_name = "pgflowq"
@@ -44,33 +60,33 @@ class Transport(base.Transport):
             return self.url
         return describe_url(self.url, "pgflowq").replace(":**@", f":{mask}@")
 
-    def establish_connection(self) -> Link:
+    def establish_connection(self) -> Connection:
         client = self.client
         _warn_of_arguments(client, "login_method", "credential_provider", "insist", "heartbeat")
-        address = libpq_options(self.url, client.ssl, "broker_use_ssl")
-        return Link(client, address, read_options(client.transport_options))
+        options = read_options(client.transport_options)
+        return Connection(client, acquire_database(self.url, client.ssl, "broker_use_ssl"), options)
 
-    def verify_connection(self, connection: Link) -> bool:
+    def verify_connection(self, connection: Connection) -> bool:
         return connection.is_open
 
-    def close_connection(self, connection: Link) -> None:
+    def close_connection(self, connection: Connection) -> None:
         connection.close()
 
-    def _collect(self, connection: Link | None) -> None:
+    def _collect(self, connection: Connection | None) -> None:
         """kombu's way to drop a connection that failed, or that came through a fork."""
         if connection:
             connection.close()
 
-    def create_channel(self, connection: Link) -> Any:
-        return connection.channel()
+    def create_channel(self, connection: Connection) -> Any:
+        return Channel(connection)
 
     def close_channel(self, channel: Any) -> None:
         channel.close()
 
-    def drain_events(self, connection: Link, timeout: float | None = None) -> None:
+    def drain_events(self, connection: Connection, timeout: float | None = None) -> None:
         connection.drain_events(timeout)
 
-    def register_with_event_loop(self, connection: Link, loop: Any) -> None:
+    def register_with_event_loop(self, connection: Connection, loop: Any) -> None:
         connection.join_event_loop(loop)
 
 
@@ -79,7 +95,7 @@ def _warn_of_arguments(client: Any, *names: str) -> None:
 
 
 def _watch_for_workers() -> None:
-    """Have any Celery worker that starts in this process adapted. Plain kombu has none."""
+    """Arrange to adapt any Celery worker that starts in this process. Plain kombu has none."""
     if "celery" in sys.modules:
         importlib.import_module("celery.signals").worker_init.connect(_adapt_worker)
 
@@ -91,16 +107,16 @@ def _adapt_worker(sender: Any, **_: Any) -> None:
 
 
 def _take_url(client: Any) -> str:
-    """Read the URL of a `kombu.Connection`, and leave its secrets where Celery does not print.
+    """Read the URL of a `kombu.Connection`, and hide its password from Celery's output.
 
     kombu keeps a URL that it does not parse as the host name, which `inspect stats` shows. So the
     URL moves to the password, from where the connection's clones get it too.
     """
     if "://" not in (client.hostname or ""):
         return _join_url(client)
-    stowed = str(client.password)
-    if "://" in stowed and describe_url(stowed, "pgflowq") == client.hostname:
-        return stowed
+    stored = str(client.password)
+    if "://" in stored and describe_url(stored, "pgflowq") == client.hostname:
+        return stored
     _warn_of_arguments(client, "userid", "password", "port", "virtual_host")
     url = database_url(client.hostname)
     client.hostname, client.password = describe_url(url, "pgflowq"), url

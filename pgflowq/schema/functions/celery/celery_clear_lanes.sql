@@ -1,4 +1,5 @@
 -- Deletes the messages that wait in the lanes that begin with `prefix`, and counts them.
+-- In the "C" collation '~' sorts after every character of a lane, so the range is a prefix search.
 create or replace function pgflowq.celery_clear_lanes(store text, prefix text)
 returns bigint
 language plpgsql as $$

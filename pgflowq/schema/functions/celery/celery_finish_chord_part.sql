@@ -12,7 +12,8 @@ begin
     if queue is not null and pgflowq.celery_is_superseded(task, queue, message, token) then
         return;
     end if;
-    -- A time that changes once a minute leaves the indexes alone in between.
+    -- The expiry changes only once a minute, so most updates need not touch its index. The upsert
+    -- also locks the chord's row, so that its members are counted one at a time.
     insert into pgflowq.celery_chords as c (chord_key, expires_at)
     values (chord, coalesce(date_trunc('minute', now()) + interval '1 minute' + life, 'infinity'))
     on conflict (chord_key) do update set expires_at = excluded.expires_at where not c.fired

@@ -1,5 +1,5 @@
 -- Keeps a transient queue for `life` from now on behalf of `holder`, creating it if need be.
--- It lasts until the last of its holds ends, so a life of zero lets go of it. A queue that is
+-- It lasts until the last of its holds ends, so a life of zero releases the hold. A queue that is
 -- durable already stays so.
 create or replace function pgflowq.celery_hold_queue(
     queue text, holder text, life interval, ttl interval, out transient boolean, out created boolean
@@ -18,6 +18,7 @@ begin
         where key = holder or value::timestamptz > now()
     )
     where q.transient_id is not null
+    -- The row has the id that was just drawn only if it was inserted.
     returning q.transient_id = currval('pgflowq.celery_transient_ids') into created;
     transient := found;
 

@@ -18,6 +18,7 @@ begin
         from jsonb_each(case jsonb_typeof(stamps) when 'object' then stamps end),
             jsonb_array_elements('[]' || value) item
     ) as marks (stamp, value)
+    -- `= any (array[...])` cannot be hashed, so each stamp is looked up in the index.
     join pgflowq.celery_revokes r
         on r.stamp = any (array[marks.stamp])
         and r.value = any (array[prefix || marks.value, earlier_prefix || marks.value]);

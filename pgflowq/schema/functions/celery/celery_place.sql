@@ -1,4 +1,5 @@
 -- Where a queue's messages are: the PGMQ queue that stores them, and how their lanes begin.
+-- Transient queues all share one PGMQ queue, and each has the lanes that begin with its id.
 -- Both are null if there is no such queue.
 create or replace function pgflowq.celery_place(queue text, out store text, out prefix text)
 language plpgsql stable as $$

@@ -1,8 +1,8 @@
 -- Puts back the messages whose leases ran out, and returns the seconds until the next one does.
 --
--- A message that kills its worker takes its prefetched neighbours' leases with it. So after two
--- losses a message waits in the lane "suspect", of which a consumer holds one at a time, and only
--- the culprit goes on to be set aside.
+-- When a message kills its worker, the other messages that the worker had prefetched lose their
+-- leases too. So after two losses a message waits in the lane "suspect", from which a consumer takes
+-- one at a time. Then only the message that is at fault goes on to become a dead letter.
 create or replace function pgflowq.celery_recover(queue text, max_lost_leases integer)
 returns float8
 language plpgsql security definer as $$
@@ -15,14 +15,14 @@ begin
     end if;
     if pgflowq.next_lease_expiry(store) <= clock_timestamp() then
         for batch in
-            select lost_leases >= max_lost_leases as is_hopeless,
+            select lost_leases >= max_lost_leases as is_exhausted,
                 array_agg(message_id) as ids, array_agg(lease_token) as tokens,
                 array_agg(case when lost_leases >= 2 and store = queue then 'suspect' end) as lanes,
                 array_agg(format('Its worker was lost %s times.', lost_leases)) as reasons
             from pgflowq.lease_expired(store, 1000, interval '1 minute')
             group by 1
         loop
-            if batch.is_hopeless then
+            if batch.is_exhausted then
                 perform pgflowq.set_messages_aside(store, batch.ids, batch.tokens, batch.reasons);
             else
                 perform pgflowq.release_messages(store, batch.ids, batch.tokens, null, batch.lanes);

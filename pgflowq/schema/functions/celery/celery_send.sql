@@ -10,7 +10,7 @@ returns void
 language plpgsql security definer as $$
 begin
     if sender_id is not null then
-        -- A time that changes once an hour leaves the indexes alone in between.
+        -- The expiry changes only once an hour, so most updates need not touch its index.
         insert into pgflowq.celery_receipts as r (sender, queue_name, last_number, expires_at)
         values (sender_id, queue, send_number, date_trunc('hour', now()) + interval '2 hours')
         on conflict (sender, queue_name) do update

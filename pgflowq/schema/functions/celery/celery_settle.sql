@@ -1,5 +1,6 @@
 -- Ends leases, given as an array of [store, message id, lease token, outcome, reason]. One that
--- is no longer the caller's is passed over, so this is safe to repeat.
+-- is no longer the caller's is skipped, so this is safe to repeat. The outcome 'set_aside' makes a
+-- message a dead letter.
 create or replace function pgflowq.celery_settle(settlements jsonb)
 returns void
 language plpgsql security definer as $$

@@ -15,6 +15,8 @@ begin
         return false;
     end if;
 
+    -- `= any (array(...))` locks a batch first and then deletes it by key. With `in (...)` the
+    -- planner could join instead, and scan the whole table.
     delete from pgflowq.celery_results where key = any (array(
         select key from pgflowq.celery_results where expires_at <= now()
         order by expires_at limit batch_size for update skip locked
@@ -48,6 +50,7 @@ begin
     perform pgflowq.celery_clear_lanes('pgflowq.transient', lane)
     from pgflowq.celery_orphan_lanes() lane;
 
+    -- A revoke is kept until no message that it could cover is left in any queue.
     if exists (select from pgflowq.celery_revokes where sent_before <= now()) then
         for queue_table in
             select to_regclass(pgflowq.queue_table(queue_name)) from pgflowq.queues

@@ -26,8 +26,9 @@ class Settings(NamedTuple):
     """A family of settings."""
 
     label: str
-    kept: frozenset[str]
     advice: Mapping[str, Advice]
+    kept: frozenset[str] = frozenset()
+    """The names that keep their meaning. Only `warn_of_ignored` needs them, to spot a typo."""
 
     def warn_of_ignored(self, given: Mapping[str, Any]) -> None:
         """Log each setting that has no effect. Its value may be a secret, so it is left out."""
@@ -144,13 +145,6 @@ QUEUE_ARGUMENTS = Settings(
 
 WORKER_SETTINGS = Settings(
     "The setting",
-    kept=_names("""
-        broker_url broker_read_url broker_write_url broker_host broker_transport
-        broker_transport_options broker_use_ssl broker_failover_strategy
-        broker_connection_timeout broker_connection_retry broker_connection_retry_on_startup
-        broker_connection_max_retries broker_channel_error_retry
-        broker_pool_limit broker_pool_acquire_timeout
-    """),
     advice={
         "broker_heartbeat_checkrate": _HEALTH_CHECK._replace(harmless=(3,)),
         "broker_native_delayed_delivery_queue_type": Advice(
@@ -164,14 +158,6 @@ WORKER_SETTINGS = Settings(
 
 BACKEND_SETTINGS = Settings(
     "The setting",
-    kept=_names("""
-        result_backend result_backend_transport_options result_backend_thread_safe
-        result_serializer result_accept_content result_compression result_extended result_cache_max
-        result_expires result_chord_expires result_failure_expires result_chord_join_timeout
-        result_backend_always_retry result_backend_max_retries
-        result_backend_base_sleep_between_retries_ms result_backend_max_sleep_between_retries_ms
-        redis_backend_use_ssl redis_socket_timeout redis_socket_connect_timeout
-    """),
     advice={
         **_each("redis_host redis_port redis_db redis_username redis_password", _IN_THE_URL),
         "redis_backend_credential_provider": _IN_THE_URL,

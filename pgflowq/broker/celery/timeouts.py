@@ -1,19 +1,21 @@
-"""Redis's socket timeouts. They belong to a call, since callers with others share the same pool."""
+"""Socket timeouts, as Redis has them.
+
+They apply to a call and not to a connection, since callers with different timeouts share one pool.
+"""
 
 from __future__ import annotations
 
 import math
-import os
-import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 import psycopg
 
-from pgflowq.db.connection import Connection
+from pgflowq.broker.celery.context import setting_context
+from pgflowq.db.connection import Connection, sever
 from pgflowq.errors import DatabaseUnavailable
 
 
@@ -23,14 +25,9 @@ class Timeouts(NamedTuple):
     answer: float | None = None
     connect: float | None = None
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Hold this thread's use of a shared database to these timeouts."""
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def applied(self) -> AbstractContextManager[None]:
+        """Apply these timeouts to what this thread does with the database inside the block."""
+        return setting_context(_current, self)
 
 
 _NONE = Timeouts()
@@ -54,10 +51,8 @@ def cut_off_when_late(connection: Connection) -> Iterator[None]:
 
     def cut_off() -> None:
         is_late.set()
-        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as twin:
-            twin.shutdown(socket.SHUT_RDWR)
+        sever(connection)
 
-    descriptor = connection.fileno()
     timer = threading.Timer(seconds, cut_off)
     timer.daemon = True
     timer.start()

@@ -1,56 +1,61 @@
-"""One pool and one listener for each database, however many connections and backends use it."""
+"""A database as Celery uses it: shared by a process's connections and backends, and swept."""
 
 from __future__ import annotations
 
 import logging
 import math
-import os
 import sys
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import psycopg
 
-from pgflowq.broker.timeouts import connect_options, cut_off_when_late
+from pgflowq.broker.celery.context import setting_context
+from pgflowq.broker.celery.timeouts import connect_options, cut_off_when_late
+from pgflowq.broker.celery.tls import libpq_options
 from pgflowq.db.connection import Connection
 from pgflowq.db.database import RETRY_SECONDS, Database, Params, Rows, retry_seconds_for_wait
-from pgflowq.db.statements import statements
-from pgflowq.db.url import resolve_url
+from pgflowq.db.url import DatabaseUrl, parse_url, resolve_url
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
 
 T = TypeVar("T")
-SQL = statements(__file__)
+Send = tuple[str, list[Any]]
+"""A statement that puts a message in one queue, and its parameters."""
+
 logger = logging.getLogger("pgflowq.broker")
 
 SWEEP_SECONDS = 5.0
 _SWEEP_BATCH = 500
 _LOCATION = ("service", "host", "hostaddr", "port", "dbname")
 
-_lock = threading.RLock()
-_databases: dict[str, SharedDatabase] = {}
-_abandoned: deque[SharedDatabase] = deque()
-_patience: ContextVar[float] = ContextVar("pgflowq_patience")
+_retry_seconds: ContextVar[float] = ContextVar("pgflowq_retry_seconds")
+_deferred: ContextVar[tuple[object, list[Send] | None]] = ContextVar("pgflowq_deferred_sends")
 
 
-class SharedDatabase(Database):
-    """A database that stays open for as long as it has a user."""
+class CeleryDatabase(Database):
+    """Adds socket timeouts, waiting out an outage inside a task, and the removal of expired rows.
 
-    def __init__(self, options: Mapping[str, str]) -> None:
-        super().__init__(lambda: _as_url({**connect_options(), **options}))
-        self._key = _as_url(options)
-        self.location = [options.get(name) for name in _LOCATION]
+    Get one from `acquire_database`, and `release` it afterwards.
+    """
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._options = parse_url(url)
+        self._location = [self._options.get(name) for name in _LOCATION]
         """Which database this is, whatever the way of connecting to it."""
         self.sweep_at = 0.0
         self.has_alternative = False
         """Whether kombu has another URL to turn to, if this one raises."""
-        self._users = 0
+
+    @property
+    def url(self) -> DatabaseUrl:
+        """A function, since the timeout for connecting depends on who connects."""
+        return lambda: _as_url(connect_options() | self._options)
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:
@@ -68,40 +73,45 @@ class SharedDatabase(Database):
         its work, drops the rest of its chain and acknowledges it.
         """
         if not self._must_wait():
-            return super().retry(action, _patience.get(retry_seconds))
+            return super().retry(action, _retry_seconds.get(retry_seconds))
 
-        def act() -> T:
+        def logged_action() -> T:
             try:
                 return action()
             except DatabaseUnavailable as error:
                 logger.warning("a task is waiting for the database: %s", error)
                 raise
 
-        return super().retry(act, _patience.get(math.inf))
+        return super().retry(logged_action, _retry_seconds.get(math.inf))
 
     def _must_wait(self) -> bool:
+        """Whether this is a task in a worker, with no other database to fail over to."""
         celery_state = sys.modules.get("celery._state")
         task = celery_state and celery_state.get_current_worker_task()
         return bool(task and not task.request.is_eager and not self.has_alternative)
 
     def _fetch_restoring_tables(self, statement: str, params: Params) -> Rows:
+        """Run a statement, and if a queue's table was dropped by hand, create it and retry."""
         try:
             return super().fetch_once(statement, params)
         except psycopg.errors.UndefinedTable:
-            super().fetch_once(SQL["restore_tables"])
+            super().fetch_once("select pgflowq.celery_restore_tables()")
             return super().fetch_once(statement, params)
 
-    def leave(self) -> None:
-        with _lock:
-            self._users -= 1
-            if self._users:
-                return
-            del _databases[self._key]
-        self.close()
+    @contextmanager
+    def deferring_sends(self) -> Iterator[list[Send]]:
+        """Collect the tasks that are published to this database inside, for the caller to send.
 
-    def leave_later(self) -> None:
-        """Leave from a finalizer, which may have interrupted anything and can take no lock."""
-        _abandoned.append(self)
+        This lets the backend send a chord's callback in the transaction that fires the chord.
+        """
+        sends: list[Send] = []
+        with setting_context(_deferred, (self._location, sends)):
+            yield sends
+
+    def deferred_sends(self) -> list[Send] | None:
+        """The list to add a send to, if the caller is inside `deferring_sends`."""
+        location, sends = _deferred.get((None, None))
+        return sends if location == self._location else None
 
     def sweep_if_due(self) -> None:
         """Delete a batch of expired results, queues and revokes. Every user takes a turn."""
@@ -109,21 +119,16 @@ class SharedDatabase(Database):
             return
         self.sweep_at = time.monotonic() + SWEEP_SECONDS
         try:
-            if self.fetch_once(SQL["sweep"], [_SWEEP_BATCH]) == [(True,)]:
+            if self.fetch_once("select pgflowq.celery_sweep(%s)", [_SWEEP_BATCH]) == [(True,)]:
                 self.sweep_at = time.monotonic() + 0.05
         except PgflowqError as error:
             logger.debug("could not sweep: %s", error)
 
 
-@contextmanager
-def waiting_until(deadline: float) -> Iterator[None]:
+def waiting_until(deadline: float) -> AbstractContextManager[None]:
     """Make the reads inside carry on through an outage until a wait's deadline, and no longer."""
     remaining = None if deadline == math.inf else deadline - time.monotonic()
-    token = _patience.set(retry_seconds_for_wait(remaining))
-    try:
-        yield
-    finally:
-        _patience.reset(token)
+    return setting_context(_retry_seconds, retry_seconds_for_wait(remaining))
 
 
 def database_url(url: str | None) -> str:
@@ -131,26 +136,10 @@ def database_url(url: str | None) -> str:
     return str(resolve_url(None if url == "pgflowq://" else url))
 
 
-def share_database(options: Mapping[str, str]) -> SharedDatabase:
-    """Become a user of the database that libpq's `options` lead to. This does not connect."""
-    key = _as_url(options)
-    with _lock:
-        if key not in _databases:
-            _databases[key] = SharedDatabase(options)
-        database = _databases[key]
-        database._users += 1
-        while _abandoned:
-            _abandoned.popleft().leave()
-        return database
+def acquire_database(url: str, use_ssl: object, setting: str) -> CeleryDatabase:
+    """The shared database for a URL and the value of the TLS setting that is named `setting`."""
+    return CeleryDatabase.acquire(_as_url(libpq_options(url, use_ssl, setting)))
 
 
 def _as_url(options: Mapping[str, str]) -> str:
     return f"postgresql://?{urlencode(sorted(options.items()), quote_via=quote)}"
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

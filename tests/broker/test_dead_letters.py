@@ -21,7 +21,7 @@ def envelope(body, content_type="application/json", **headers):
     }
 
 
-def test_unreadable_messages_are_set_aside_with_their_reason(new_site, sql):
+def test_unreadable_messages_become_dead_letters_with_their_reason(new_site, sql):
     task = {"task": "echo", "id": "1"}
     cases = [
         ({}, '"body" is missing'),
@@ -62,7 +62,7 @@ def test_unreadable_messages_are_set_aside_with_their_reason(new_site, sql):
     "pool",
     ["gevent", *(pytest.param(pool, marks=pytest.mark.slow) for pool in ("threads", "solo"))],
 )
-def test_every_pool_sets_an_unknown_task_aside(new_site, sql, pool):
+def test_every_pool_makes_an_unknown_task_a_dead_letter(new_site, sql, pool):
     site = new_site()
     site.app.send_task("gone")
     site.start_worker(pool=pool)
@@ -70,7 +70,7 @@ def test_every_pool_sets_an_unknown_task_aside(new_site, sql, pool):
 
 
 @pytest.mark.slow
-def test_a_task_that_keeps_killing_its_child_is_set_aside(new_site, sql):
+def test_a_task_that_keeps_killing_its_child_becomes_a_dead_letter(new_site, sql):
     site = new_site(
         task_acks_late=True,
         task_reject_on_worker_lost=True,

@@ -1,2 +1,0 @@
--- name: ensure
-select pgflowq.ensure_queue(%s, %s);

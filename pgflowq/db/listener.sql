@@ -1,8 +1,0 @@
--- name: listen
-listen {};
-
--- name: unlisten
-unlisten {};
-
--- name: notify
-select pg_notify(%s, '');
