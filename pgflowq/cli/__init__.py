@@ -1,4 +1,8 @@
-"""The `pgflowq` command. It parses and prints, and leaves the work to the layers below."""
+"""The `pgflowq` command. It parses and prints, and leaves the work to the layers below.
+
+To add a command, write it in a module of this package and list it in `_COMMANDS`. Its docstring and
+the help of its options become its entry in the manual's command-line reference.
+"""
 
 from __future__ import annotations
 
@@ -67,4 +71,26 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="pgflowq")
 def main() -> None:
-    """Background tasks and DAG workflows, with PostgreSQL as the only server."""
+    """Background tasks and DAG workflows, with PostgreSQL as the only server.
+
+    `pgflowq COMMAND --help` lists a command's options. Results go to standard output, and progress
+    and remarks to standard error. With --json, times are ISO 8601 and durations are seconds.
+
+    A command finds the app through -A, else PGFLOWQ_APP, else `app` under [tool.pgflowq] in
+    pyproject.toml. The current directory is importable, and `:APP` may be left out if the module
+    has only one app.
+
+    It finds the database through --database-url, else the app's own URL, else PGFLOWQ_DATABASE_URL,
+    else the local cluster (see `pgflowq db`). Given --database-url, a command that needs only the
+    database does not import the app, so it works while a deploy is broken.
+
+    \b
+    Exit codes:
+      0    Done.
+      1    The run failed or was cancelled, a check found a problem, or the action was refused.
+      2    An argument, an input, the configuration or the app is wrong.
+      3    There is no such run.
+      4    PostgreSQL cannot be reached.
+      5    --timeout passed. The run goes on.
+      130  Interrupted. A run that was awaited goes on.
+    """

@@ -17,7 +17,7 @@ _RECENT_RUNS = 30
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands, flows and runs.
+    """Print the script that completes commands, flow names and run ids in a shell.
 
     \b
     In ~/.bashrc:                    eval "$(pgflowq completion bash)"
@@ -29,24 +29,20 @@ def completion(context: click.Context, shell: str) -> None:
     click.echo(script(context.find_root().command, {}, "pgflowq", "_PGFLOWQ_COMPLETE").source())
 
 
-def flow_names(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
+def flow_names(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
     # An error would land in the middle of the line that is being typed.
     with suppress(Exception), context:
         client = open_app(context.params.get("reference"), None)
-        return [name for name in client.app.flows if name.startswith(begun)]
+        return [name for name in client.app.flows if name.startswith(prefix)]
     return []
 
 
-def run_ids(context: click.Context, _: click.Parameter, begun: str) -> list[CompletionItem]:
+def run_ids(context: click.Context, _: click.Parameter, prefix: str) -> list[CompletionItem]:
     with suppress(Exception), context:
-        client = open_database_app(
-            context.params.get("reference"), context.params.get("database_url")
-        )
-        recent = [
-            run.id
-            for run in client.list_runs(None, None, None, _RECENT_RUNS)
-            if run.id.startswith(begun)
-        ]
+        params = context.params
+        client = open_database_app(params.get("reference"), params.get("database_url"))
+        runs = client.list_runs(None, None, None, _RECENT_RUNS)
+        recent = [run.id for run in runs if run.id.startswith(prefix)]
         return [
             CompletionItem(run.run_id, help=f"{run.flow_name}, {run.status}")
             for run in reports.summaries(client.database, recent)

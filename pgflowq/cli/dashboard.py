@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from pgflowq.cli.options import with_database
+from pgflowq.cli.options import PORT, host_option, with_database
 from pgflowq.cli.output import say
 from pgflowq.db.database import Database
 from pgflowq.errors import ConfigurationError
@@ -14,16 +14,12 @@ _TOKEN_VARIABLE = "PGFLOWQ_DASHBOARD_TOKEN"
 
 @click.command()
 @with_database
-@click.option(
-    "--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 picks one."
-)
-@click.option(
-    "--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token."
-)
+@click.option("--port", type=PORT, default=8080, show_default=True, help="0 picks a free port.")
+@host_option
 @click.option(
     "--token",
     envvar=_TOKEN_VARIABLE,
-    help=f"What visitors sign in with. Better set {_TOKEN_VARIABLE}: others can read arguments.",
+    help=f"The secret to sign in with. Prefer {_TOKEN_VARIABLE}: others can read arguments.",
 )
 @click.option(
     "--allow-host",
@@ -32,7 +28,7 @@ _TOKEN_VARIABLE = "PGFLOWQ_DASHBOARD_TOKEN"
     multiple=True,
     help="A host name to answer to, besides localhost. It can be repeated.",
 )
-@click.option("--read-only", is_flag=True, help="Offer and accept no action.")
+@click.option("--read-only", is_flag=True, help="Turn off all actions, such as cancel and retry.")
 def dashboard(
     database: Database,
     port: int,
@@ -41,7 +37,11 @@ def dashboard(
     allowed_hosts: tuple[str, ...],
     read_only: bool,
 ) -> None:
-    """Serve the web dashboard."""
+    """Serve the web dashboard. It needs pgflowq's `dashboard` extra.
+
+    Without a token it serves only its own machine. Any other --host, and any --allow-host, needs
+    a token of at least 16 characters, such as `openssl rand -hex 24` prints.
+    """
     try:
         from pgflowq.dashboard import access, create_app, server
     except ModuleNotFoundError as error:
@@ -55,5 +55,5 @@ def dashboard(
             f"needs a token. Set {_TOKEN_VARIABLE}, say to what `openssl rand -hex 24` prints."
         )
     app = create_app(database.url, token=token, allowed_hosts=allowed_hosts, read_only=read_only)
-    database.connect().close()  # A wrong URL is told here, not in the browser.
+    database.connect().close()  # Report a wrong URL here, not in the browser.
     server.serve(app, host, port, announce=lambda url: say(f"The dashboard is at {url}"))

@@ -13,15 +13,20 @@ from pgflowq.db.cluster import project_cluster, start_project_cluster
 
 @click.group()
 def db() -> None:
-    """Run a private PostgreSQL for this project.
+    """Run the local cluster, a private PostgreSQL for this project.
 
-    Apps and commands in the project use it unless they are given another database.
+    The project is the nearest directory with a pyproject.toml, or else the current one. Its apps
+    and commands use the local cluster unless they are given another database.
+
+    The cluster listens only on a private Unix socket, and keeps its data in .pgflowq/. For root it
+    runs as an unprivileged user, with its data under /var/lib/pgflowq/. If `initdb` is not found,
+    set PGFLOWQ_POSTGRES_BIN to its directory.
     """
 
 
 @db.command()
 def start() -> None:
-    """Start it, creating it the first time, and print its URL."""
+    """Start the local cluster, creating it the first time, and print its URL."""
     cluster = start_project_cluster()
     remark(f"The local cluster is running, with its data in {cluster.directory}.")
     click.echo(cluster.url())
@@ -29,14 +34,14 @@ def start() -> None:
 
 @db.command()
 def stop() -> None:
-    """Stop it. Its data is kept."""
+    """Stop the local cluster. Its data is kept."""
     project_cluster().stop()
     remark("The local cluster is stopped.")
 
 
 @db.command()
 def url() -> None:
-    """Print its URL, as in: psql "$(pgflowq db url)"."""
+    """Print the local cluster's URL, as in: psql "$(pgflowq db url)"."""
     if not (cluster := project_cluster()).is_running():
         raise Failure(CLUSTER_IS_STOPPED, Exit.UNAVAILABLE)
     click.echo(cluster.url())
@@ -57,7 +62,11 @@ def url() -> None:
 def migrate(
     sql: bool, version: int | None, as_json: bool, reference: str | None, database_url: str | None
 ) -> None:
-    """Create the schema, or bring it up to date."""
+    """Create the schema, or bring it up to date.
+
+    With --sql it prints the SQL instead of running it: for an empty database, or for one whose
+    schema has the version given as --from.
+    """
     if sql:
         click.echo(migrator.script(after=version or 0), nl=False)
         return

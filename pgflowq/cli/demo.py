@@ -13,9 +13,9 @@ from pathlib import Path
 import click
 
 from pgflowq.api.internals import client_of
-from pgflowq.cli import progress
 from pgflowq.cli.exits import Failure
 from pgflowq.cli.output import console, say, text
+from pgflowq.cli.progress import follow
 from pgflowq.db.cluster import temporary_cluster
 from pgflowq.db.url import URL_VARIABLE
 from pgflowq.local import demo as flow
@@ -27,7 +27,7 @@ _GRAPH = """\
                       └─ rank_imports ──────────────┼─ report
  read_git_head ─────────────────────────────────────┘"""
 
-_SIGHTS = {
+_HIGHLIGHTS = {
     "parse": "is a map, a task for each file, on a queue with its own worker",
     "rank_imports": "kills its own process the first time, and is retried",
     "read_git_head": "fails outside a git checkout, and the run goes on without it",
@@ -48,12 +48,13 @@ def demo(directory: Path, database_url: str | None) -> None:
     """Watch a real flow run on PostgreSQL and prefork workers.
 
     It takes a census of the Python files in DIRECTORY, by default those of Python's own library.
+    It starts a temporary cluster and two workers, and removes them afterwards.
     """
     interrupt_on_termination()
     say(text("A census of the Python source in ", "bold"), text(directory, "bold"))
     click.echo(f"\n{_GRAPH}\n")
-    for step, sight in _SIGHTS.items():
-        say(text(f" {step:16}", "cyan"), text(sight, "dim"))
+    for step, highlight in _HIGHLIGHTS.items():
+        say(text(f" {step:16}", "cyan"), text(highlight, "dim"))
     say()
     with ExitStack() as cleanup:
         with console(stderr=True).status("Starting PostgreSQL and two workers"):
@@ -62,7 +63,7 @@ def demo(directory: Path, database_url: str | None) -> None:
             cleanup.enter_context(closing(flow.app)).migrate()
             check_workers = cleanup.enter_context(_workers(url))
         run = flow.census.start(directory)
-        progress.follow(client_of(flow.app).database, run, check=check_workers)
+        follow(client_of(flow.app).database, run, check=check_workers)
         _print_report(run.get()["report"])
     say()
     say(text("The flow is ", "dim"), text(flow.__file__, "dim"))
@@ -74,16 +75,10 @@ def _workers(url: str) -> Iterator[Callable[[], None]]:
     """Two ready workers, and a function that fails if one has exited."""
     children = {"code_census": 2, "parsing": min(os.cpu_count() or 1, 4)}
     with tempfile.NamedTemporaryFile("a") as log, ExitStack() as running:
-        workers = [
-            running.enter_context(
-                worker_process(
-                    ["-A", f"{flow.__name__}:app", "-Q", queue, "-c", str(count), "--grace", "0"],
-                    {URL_VARIABLE: url},
-                    log,
-                )
-            )
-            for queue, count in children.items()
-        ]
+        workers = []
+        for queue, count in children.items():
+            options = ["-A", f"{flow.__name__}:app", "-Q", queue, "-c", str(count), "--grace", "0"]
+            workers.append(running.enter_context(worker_process(options, {URL_VARIABLE: url}, log)))
 
         def check() -> None:
             if any(worker.poll() is not None for worker in workers):
@@ -103,10 +98,8 @@ def _print_report(report: flow.Report) -> None:
         f" in {totals.files:,} files",
         f", at {report.git_head}" if report.git_head else "",
     )
-    _print_chart(
-        "Most branches in one function",
-        [(f"{f.name}  {f.place}", f.branches) for f in report.most_tangled],
-    )
+    functions = [(f"{f.name}  {f.place}", f.branches) for f in report.most_tangled]
+    _print_chart("Most branches in one function", functions)
     _print_chart("Imported by most files", report.most_imported)
     if report.unreadable:
         say()

@@ -25,22 +25,26 @@ _GRACE_SECONDS = "2"
 def dev(reference: str | None, database_url: str | None, options: tuple[str, ...]) -> None:
     """Run the local cluster, and a worker that reloads on change.
 
-    It takes the options of `pgflowq worker` too. Given a database, it starts no cluster.
+    The worker restarts when a Python file of the project, or its pyproject.toml, changes. It takes
+    the options of `pgflowq worker` too, and --grace is 2 seconds unless you give it.
+
+    It stops the cluster at the end if it started it. With --database-url or PGFLOWQ_DATABASE_URL,
+    it starts none.
     """
     arguments = ["--app", app_reference(reference), "--grace", _GRACE_SECONDS, *options]
     if database_url:
         arguments += ["--database-url", database_url]
-    # No change to a file would mend a wrong option.
+    # Check the options now. The worker would exit, and wait for a change that cannot fix them.
     worker.make_context("pgflowq worker", arguments.copy())
     interrupt_on_termination()
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         if not (database_url or os.environ.get(URL_VARIABLE)):
             if not (cluster := project_cluster()).is_running():
                 cleanup.callback(cluster.stop)
-            _tell(f"The local cluster is at {start_project_cluster().url()}")
-        _tell(f"Watching the Python files in {project_root()}. Ctrl-C stops.")
-        serve_with_reload(project_root(), arguments, _tell)
+            _announce(f"The local cluster is at {start_project_cluster().url()}")
+        _announce(f"Watching the Python files in {project_root()}. Ctrl-C stops.")
+        serve_with_reload(project_root(), arguments, _announce)
 
 
-def _tell(news: str) -> None:
-    remark(text(news, "bold"))
+def _announce(message: str) -> None:
+    remark(text(message, "bold"))

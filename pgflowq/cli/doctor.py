@@ -1,4 +1,4 @@
-"""`pgflowq doctor`."""
+"""`pgflowq doctor`. It only prints: the checks are in `pgflowq/operations/doctor/checks.py`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pgflowq.cli.exits import Failure
 from pgflowq.cli.options import json_option, with_database
 from pgflowq.cli.output import print_json, say, text
 from pgflowq.db.database import Database
-from pgflowq.operations.doctor import examine
+from pgflowq.operations.doctor.checks import run_checks
 from pgflowq.operations.wording import counted
 
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
@@ -20,10 +20,12 @@ _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 def doctor(database: Database, as_json: bool) -> None:
     """Say what is stuck or unsafe, and how to put it right.
 
-    It exits with 1 if it finds a problem. A warning does not count.
+    It checks the versions in use, PostgreSQL's durability settings, queues that are held up, tasks
+    that no worker can run, stalled tasks and workers, table bloat, and notifications. It changes
+    nothing, and exits with 1 if it finds a problem. A warning does not count.
     """
     findings = []
-    for check, finding in examine(database):
+    for check, finding in run_checks(database):
         findings.append({"check": check, **finding._asdict()})
         if not as_json:
             level = text(f"{finding.level:9}", _STYLES[finding.level])

@@ -46,7 +46,7 @@ class Failure(click.ClickException):
 
 @contextmanager
 def reported_errors() -> Iterator[None]:
-    """Turn what is not a bug in pgflowq into a Failure."""
+    """Turn an expected error into a Failure. A bug in pgflowq keeps its traceback."""
     try:
         yield
     except KeyboardInterrupt:
@@ -69,5 +69,5 @@ def reported_errors() -> Iterator[None]:
 
         if not isinstance(error, psycopg.Error):
             raise
-        said = [error.diag.message_primary or str(error), error.diag.message_hint]
-        raise Failure(f"PostgreSQL refused: {'. '.join(filter(None, said))}") from None
+        parts = [error.diag.message_primary or str(error), error.diag.message_hint]
+        raise Failure(f"PostgreSQL refused: {'. '.join(filter(None, parts))}") from None

@@ -27,15 +27,18 @@ from pgflowq.operations.diagram import FORMATS, flow_diagram, run_diagram
 def graph(subject: str, format_name: str, reference: str | None, database_url: str | None) -> None:
     """Print a flow's graph, or a run's with the state of each step.
 
-    A flow of the app is drawn from its code, with no database.
+    A flow of the app is drawn from its code, with no database. A dashed edge leads to a step with
+    a condition.
+
+    \b
+    pgflowq graph invoice --format dot > invoice.dot
     """
     if "-" in subject:  # No flow's name has one.
         try:
             run_id = str(uuid.UUID(subject.strip()))
         except ValueError:
-            raise click.BadParameter(
-                f"{subject!r} is neither a flow's name nor a run id."
-            ) from None
+            message = f"{subject!r} is neither a flow's name nor a run id."
+            raise click.BadParameter(message) from None
         diagram = run_diagram(open_database_app(reference, database_url).database, run_id)
     else:
         diagram = flow_diagram(open_app(reference, database_url), subject)

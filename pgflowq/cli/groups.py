@@ -1,4 +1,4 @@
-"""A group of commands that does something when it is given none."""
+"""A group of commands that has a default command."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ class ListingGroup(click.Group):
     """Runs its first command by default, so that `queues --json` is `queues list --json`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        names_none = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
-        if names_none and not ctx.resilient_parsing:
+        omitted = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        if omitted and not ctx.resilient_parsing:
             args = [next(iter(self.commands)), *args]
         return super().parse_args(ctx, args)

@@ -1,4 +1,4 @@
-"""The options that commands share, and the app or database that those stand for.
+"""The options that commands share, and the app or database that they name. For example:
 
 @click.command()
 @with_database
@@ -35,6 +35,16 @@ database_url_option = click.option(
     help="The database. Else the app's, else PGFLOWQ_DATABASE_URL, else the local cluster.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
+)
+PORT = click.IntRange(0, 65535)
+
+
+def limit_option(default: int = 20, most: int = 10_000) -> Callable[[Command], Command]:
+    """The `-n`, `--limit` option of a command that prints a list."""
+    settings: dict[str, Any] = {"default": default, "show_default": True, "help": "How many."}
+    return click.option("-n", "--limit", type=click.IntRange(1, most), **settings)
 
 
 def app_reference(given: str | None) -> str:
@@ -64,7 +74,7 @@ def open_app(reference: str | None, database_url: str | None) -> Client:
 
 
 def open_database_app(reference: str | None, database_url: str | None) -> Client:
-    """An app that is wanted for its database alone.
+    """Open an app for a command that needs only its database.
 
     Given a URL it imports no user code, so that a broken deploy does not lock its operator out.
     """

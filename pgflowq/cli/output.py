@@ -1,4 +1,4 @@
-"""Tables, lines and JSON. A `str` given to any of these is shown as it is, never obeyed.
+"""Tables, lines and JSON. Text is always shown literally: no markup or escape code in it acts.
 
 Results go to standard output, and remarks and progress to standard error.
 """
@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pgflowq.operations.wording import shorten
 from pgflowq.payloads.encoding import JsonText
 
 STATUS_STYLES = {
@@ -31,15 +32,24 @@ STATUS_STYLES = {
 }
 
 # Control characters, line separators, marks that reorder text, and what UTF-8 cannot hold.
-_STEERING = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
 _NEVER_WRAPS = 100_000
+_FORMER_KEYS = {
+    "kind": "face",
+    "dead_letters": "set_aside",
+    "dead_letter_id": "set_aside_id",
+    "created_at": "set_aside_at",
+    "permits": "limit_slots",
+}
+
+shortened = shorten
 
 
 def inert(words: str, *, multiline: bool = False) -> str:
-    """Text with whatever could steer a terminal written out as an escape."""
+    """Write out as escapes the characters that could control a terminal."""
     lines = words.split("\n") if multiline else [words]
-    return "\n".join(_STEERING.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
+    return "\n".join(_UNSAFE.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
 
 
 def text(value: object, style: str = "") -> Text:
@@ -58,10 +68,6 @@ def text(value: object, style: str = "") -> Text:
         case list() | tuple():
             return text(", ".join(map(str, value)) or None, style)
     return Text(inert(str(value)), style)
-
-
-def shortened(words: str, longest: int) -> str:
-    return words if len(words) <= longest else words[: longest - 1] + "…"
 
 
 def status(name: str) -> Text:
@@ -88,7 +94,7 @@ def say(*parts: object, stderr: bool = False) -> None:
 
 
 def remark(*parts: object) -> None:
-    """Print one line that is no part of the result."""
+    """Print one line to standard error, because it is not part of the result."""
     say(*parts, stderr=True)
 
 
@@ -124,6 +130,11 @@ def print_fields(fields: Mapping[str, object]) -> None:
 def print_json(value: object, *, one_line: bool = False) -> None:
     """Print one document in ASCII. Times are ISO 8601, and durations are seconds."""
     click.echo(_as_json(value, "" if one_line else "\n"))
+
+
+def with_former_keys(record: Mapping[str, object]) -> dict[str, object]:
+    """Repeat the values of renamed JSON keys under their former names, which scripts may read."""
+    return {**record} | {old: record[new] for new, old in _FORMER_KEYS.items() if new in record}
 
 
 def _as_json(value: object, newline: str) -> str:

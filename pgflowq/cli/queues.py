@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from copy import copy
 from datetime import timedelta
 
 import click
 
 from pgflowq.cli.groups import ListingGroup
-from pgflowq.cli.options import json_option, with_database
-from pgflowq.cli.output import console, print_json, print_table, say, shortened, text
+from pgflowq.cli.options import json_option, limit_option, with_database
+from pgflowq.cli.output import console, print_json, print_table, say, text, with_former_keys
 from pgflowq.db.database import Database
-from pgflowq.operations.dead_letters import (
-    DeadLetter,
-    discard_set_aside,
-    list_set_aside,
-    replay_set_aside,
+from pgflowq.operations import dead_letters
+from pgflowq.operations.queues import (
+    list_queues,
+    pause_queue,
+    purge_queue,
+    queue_kind,
+    resume_queue,
 )
-from pgflowq.operations.queues import face_of, list_queues, pause_queue, purge_queue, resume_queue
-from pgflowq.operations.wording import counted
+from pgflowq.operations.wording import counted, shorten
 from pgflowq.payloads.encoding import JsonText
 
 _ID = click.IntRange(1, 2**63 - 1)
@@ -28,27 +30,35 @@ _yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first."
 
 @click.group(cls=ListingGroup)
 def queues() -> None:
-    """See, pause and purge queues, and replay what was set aside."""
+    """See, pause and purge queues, and replay their dead letters."""
 
 
 @queues.command("list")
 @json_option
 @with_database
 def list_(database: Database, as_json: bool) -> None:
-    """List the queues of flows and of Celery. This is the default."""
+    """List the queues of flows and of Celery. This is the default.
+
+    \b
+    Depth         Messages that are due and wait for a worker.
+    Delayed       Messages that are not due yet: countdowns, start delays and retries.
+    Running       Messages that a worker holds, including prefetched ones.
+    Oldest        The time since the oldest waiting message fell due.
+    Dead letters  Messages that were moved out of the queue. See `queues dead-letters`.
+    """
     found = list_queues(database)
     if as_json:
-        print_json([queue._asdict() for queue in found])
+        print_json([with_former_keys(queue._asdict()) for queue in found])
         return
     rows = [
         (
-            *(q.name, q.face, text("paused", "yellow") if q.paused else "open"),
+            *(q.name, q.kind, text("paused", "yellow") if q.paused else "open"),
             *(q.depth, q.delayed, q.running),
-            *(q.oldest_age and timedelta(seconds=q.oldest_age), q.set_aside),
+            *(q.oldest_age and timedelta(seconds=q.oldest_age), q.dead_letters),
         )
         for q in found
     ]
-    headers = ["Queue", "Of", "State", "Depth", "Delayed", "Running", "Oldest", "Set aside"]
+    headers = ["Queue", "Kind", "State", "Depth", "Delayed", "Running", "Oldest", "Dead letters"]
     print_table(headers, rows, empty="There is no queue yet. A worker or a start makes them.")
 
 
@@ -56,9 +66,13 @@ def list_(database: Database, as_json: bool) -> None:
 @click.argument("queue")
 @with_database
 def pause(database: Database, queue: str) -> None:
-    """Stop workers from taking more. What they hold is finished, and starts still queue."""
+    """Stop workers from taking more from a queue.
+
+    They finish what they hold, including what Celery workers have prefetched. New work still
+    queues.
+    """
     say(f'"{queue}" ', "is paused." if pause_queue(database, queue) else "was paused already.")
-    if face_of(database, queue) == "celery":
+    if queue_kind(database, queue) == "celery":
         say("Tasks that Celery workers have prefetched will still start.")
 
 
@@ -79,9 +93,9 @@ def purge(database: Database, queue: str, yes: bool, as_json: bool) -> None:
     """Remove what waits in a queue, due or not.
 
     A Celery queue's messages are deleted. In a flow queue, each run that has a task waiting there
-    is cancelled, and `pgflowq retry` can take it up again.
+    is cancelled, and `pgflowq retry` can take it up again. It asks first, unless given --yes.
     """
-    if is_celery := face_of(database, queue) == "celery":
+    if is_celery := queue_kind(database, queue) == "celery":
         _confirm(yes, f"Delete every message that waits in {queue!r}?")
     else:
         _confirm(yes, f"Cancel every run that has a task waiting in {queue!r}?")
@@ -96,25 +110,34 @@ def purge(database: Database, queue: str, yes: bool, as_json: bool) -> None:
         say(f"Deleted {counted(purged.deleted_messages, 'message')}.")
 
 
-@queues.command("set-aside")
+@queues.command("dead-letters")
 @click.argument("queue", required=False)
-@click.option(
-    "-n", "--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, help="How many."
-)
-@click.option("--before", type=_ID, metavar="ID", help="Only those older than this one.")
+@limit_option()
+@click.option("--before", type=_ID, metavar="ID", help="Only those older than this one, to page.")
 @json_option
 @with_database
-def set_aside(
+def list_dead_letters(
     database: Database, queue: str | None, limit: int, before: int | None, as_json: bool
 ) -> None:
-    """List messages that were set aside, newest first. --json has their whole bodies."""
+    """List the dead letters of one queue or of all, newest first.
+
+    A dead letter is a message that was moved out of its queue because it could not be read, named
+    an unknown Celery task, or kept killing its worker. --json has their whole bodies.
+    """
     length = _WHOLE_BODY if as_json else 100
-    found = list_set_aside(database, queue, before=before, limit=limit, body_length=length)
+    found = dead_letters.list_dead_letters(database, queue, before, limit, length)
     if as_json:
-        print_json([m._asdict() | {"body": m.body and JsonText(m.body)} for m in found])
+        bodies = (m._asdict() | {"body": m.body and JsonText(m.body)} for m in found)
+        print_json(list(map(with_former_keys, bodies)))
         return
-    rows = [(m.set_aside_id, m.queue_name, m.set_aside_at, m.reason, _gist(m)) for m in found]
-    print_table(["Id", "Queue", "When", "Reason", "Message"], rows, empty="Nothing is set aside.")
+    rows = [(m.dead_letter_id, m.queue_name, m.created_at, m.reason, _summary(m)) for m in found]
+    print_table(["Id", "Queue", "When", "Reason", "Message"], rows, "There are no dead letters.")
+
+
+# The command's former name keeps working.
+_former_command = copy(list_dead_letters)
+_former_command.hidden = True
+queues.add_command(_former_command, "set-aside")
 
 
 @queues.command()
@@ -122,8 +145,12 @@ def set_aside(
 @_ids_argument
 @with_database
 def replay(database: Database, queue: str, ids: tuple[int, ...]) -> None:
-    """Send a Celery queue's set-aside messages again: those given, or all."""
-    say(f"Replayed {counted(replay_set_aside(database, queue, ids or None), 'message')}.")
+    """Send a Celery queue's dead letters again: those with the given ids, or all.
+
+    Each goes behind the waiting messages of its priority. A flow queue's cannot be replayed.
+    """
+    count = dead_letters.replay_dead_letters(database, queue, ids or None)
+    say(f"Replayed {counted(count, 'message')}.")
 
 
 @queues.command()
@@ -132,17 +159,21 @@ def replay(database: Database, queue: str, ids: tuple[int, ...]) -> None:
 @_yes_option
 @with_database
 def discard(database: Database, queue: str, ids: tuple[int, ...], yes: bool) -> None:
-    """Delete a queue's set-aside messages: those given, or all."""
-    face_of(database, queue)
-    _confirm(yes or bool(ids), f"Delete every message that {queue!r} has set aside?")
-    say(f"Discarded {counted(discard_set_aside(database, queue, ids or None), 'message')}.")
+    """Delete a queue's dead letters: those with the given ids, or all.
+
+    Deleting all of them asks first, unless given --yes.
+    """
+    queue_kind(database, queue)  # Refuse an unknown queue before asking.
+    _confirm(yes or bool(ids), f"Delete every dead letter of {queue!r}?")
+    count = dead_letters.discard_dead_letters(database, queue, ids or None)
+    say(f"Discarded {counted(count, 'message')}.")
 
 
-def _gist(message: DeadLetter) -> str | None:
+def _summary(message: dead_letters.DeadLetter) -> str | None:
     """A Celery task as Celery's logs name it, or else the start of the body."""
     if message.task:
-        return f"{shortened(message.task, 60)}[{shortened(message.task_id or '', 40)}]"
-    return message.body and shortened(message.body, 60)
+        return f"{shorten(message.task, 60)}[{shorten(message.task_id or '', 40)}]"
+    return message.body and shorten(message.body, 60)
 
 
 def _confirm(yes: bool, question: str) -> None:

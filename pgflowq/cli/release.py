@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from pgflowq.cli.options import json_option, with_app, with_database
+from pgflowq.cli.options import json_option, limit_option, with_app, with_database
 from pgflowq.cli.output import print_fields, print_json, print_table, say
 from pgflowq.cli.selection import environment_option, use_environment
 from pgflowq.client.client import Client
@@ -23,9 +23,10 @@ def release() -> None:
 @json_option
 @with_app
 def cut(client: Client, environment: str | None, as_json: bool) -> None:
-    """Freeze the flows as they are. Cutting the same commit again changes nothing.
+    """Freeze the flows as they are, under the current commit.
 
-    Without git, set PGFLOWQ_GIT_COMMIT and, if you like, PGFLOWQ_GIT_BRANCH.
+    The release is for the app's environment, or --environment. Cutting the same commit again
+    changes nothing. Without git, set PGFLOWQ_GIT_COMMIT and, if you like, PGFLOWQ_GIT_BRANCH.
     """
     use_environment(client, environment)
     checkout = current_checkout()
@@ -39,38 +40,21 @@ def cut(client: Client, environment: str | None, as_json: bool) -> None:
 
 
 @release.command("list")
-@click.option(
-    "-n",
-    "--limit",
-    type=click.IntRange(1, 1_000_000),
-    default=20,
-    show_default=True,
-    help="How many.",
-)
+@limit_option(most=1_000_000)
 @json_option
 @with_database
 def list_releases(database: Database, limit: int, as_json: bool) -> None:
-    """List releases, newest first."""
+    """List releases, newest first, with the number of serving workers that run each."""
     listed = releases.list_releases(database, limit)
     if as_json:
         print_json(listed)
         return
-    print_table(
-        ["Release", "Commit", "Branch", "Environment", "Steps", "Cut", "Workers"],
-        [
-            (
-                r.id,
-                r.git_commit[:12],
-                r.git_branch,
-                r.environment,
-                r.step_count,
-                r.cut_at,
-                r.workers,
-            )
-            for r in listed
-        ],
-        empty="No release has been cut. `pgflowq release cut` cuts one.",
-    )
+    rows = [
+        (r.id, r.git_commit[:12], r.git_branch, r.environment, r.step_count, r.cut_at, r.workers)
+        for r in listed
+    ]
+    headers = ["Release", "Commit", "Branch", "Environment", "Steps", "Cut", "Workers"]
+    print_table(headers, rows, empty="No release has been cut. `pgflowq release cut` cuts one.")
 
 
 @release.command()
@@ -96,12 +80,9 @@ def show(database: Database, which: str, as_json: bool) -> None:
         }
     )
     say()
-    print_table(
-        ["Flow", "Step", "Kind", "Depends on", "Tags", "Queue"],
-        [
-            (graph["name"], s["name"], s["kind"], s["depends_on"], s["tags"], s["queue"])
-            for graph in graphs
-            for s in graph["steps"]
-        ],
-        empty="",
-    )
+    rows = [
+        (graph["name"], s["name"], s["kind"], s["depends_on"], s["tags"], s["queue"])
+        for graph in graphs
+        for s in graph["steps"]
+    ]
+    print_table(["Flow", "Step", "Kind", "Depends on", "Tags", "Queue"], rows, empty="")

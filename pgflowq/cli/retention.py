@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from pgflowq.cli.options import json_option, with_database
-from pgflowq.cli.output import console, print_json, say
+from pgflowq.cli.output import console, print_json, say, with_former_keys
 from pgflowq.db.database import Database
 from pgflowq.operations import retention
 from pgflowq.operations.settings import parse_age
@@ -18,9 +18,13 @@ from pgflowq.operations.wording import counted
 @json_option
 @with_database
 def prune(database: Database, written: str, dry_run: bool, as_json: bool) -> None:
-    """Delete the runs that ended, and the messages that were set aside, longer ago than AGE.
+    """Delete the finished runs and the dead letters that are older than AGE.
 
     Unfinished work is never touched. It goes in small batches, and can be interrupted.
+    Workers do the same by themselves, by the `retention` setting.
+
+    AGE counts from the end of a run. It needs a unit, as in 30d, 12h or "2 weeks". "m" is refused:
+    write min or mon.
     """
     age = parse_age(database, written, "--older-than")
     with console(stderr=True).status("Looking for old runs") as status:
@@ -36,10 +40,10 @@ def prune(database: Database, written: str, dry_run: bool, as_json: bool) -> Non
             counts = pruned._asdict()
             summary = (
                 f"Deleted {counted(pruned.runs, 'run')}, "
-                f"{counted(pruned.set_aside, 'set-aside message')} "
+                f"{counted(pruned.dead_letters, 'dead letter')} "
                 f"and {counted(pruned.workers, 'ended worker')}."
             )
     if as_json:
-        print_json(counts)
+        print_json(with_former_keys(counts))
     else:
         say(summary)

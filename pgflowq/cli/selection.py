@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import click
 
 from pgflowq.cli.options import Command
@@ -22,21 +24,13 @@ def _names(_: click.Context, parameter: click.Parameter, groups: tuple[str, ...]
 
 def selection_options(command: Command) -> Command:
     """Adds the options that are the keys of a Selection."""
+    names = partial(click.option, multiple=True, callback=_names, metavar="A,B")
+    flag = partial(click.option, is_flag=True)
     options = [
-        click.option(
-            "--tags",
-            multiple=True,
-            callback=_names,
-            metavar="A,B",
-            help="Run the steps with these tags.",
-        ),
-        click.option(
-            "--steps", multiple=True, callback=_names, metavar="A,B", help="Run these steps."
-        ),
-        click.option("--include-deps", is_flag=True, help="And every step upstream of them."),
-        click.option(
-            "--include-dependents", is_flag=True, help="And every step downstream of them."
-        ),
+        names("--tags", help="Run only the steps with these tags."),
+        names("--steps", help="Run only these steps."),
+        flag("--include-deps", help="Also run every step upstream of the chosen ones."),
+        flag("--include-dependents", help="Also run every step downstream of the chosen ones."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -58,12 +52,8 @@ def print_plan(graph: Graph, selection: Selection, as_json: bool) -> None:
     reasons = plan(graph, selection)
     names = [step["name"] for step in graph["steps"] if step["kind"] != "failure"]
     if as_json:
-        print_json(
-            [
-                {"step": n, "selected": n in reasons, "reason": reasons.get(n, "not_selected")}
-                for n in names
-            ]
-        )
+        why = {name: reasons.get(name, "not_selected") for name in names}
+        print_json([{"step": n, "selected": n in reasons, "reason": why[n]} for n in names])
         return
     rows = [
         (name, text("run", "green"), reasons[name])

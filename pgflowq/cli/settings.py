@@ -10,7 +10,7 @@ from pgflowq.cli.groups import ListingGroup
 from pgflowq.cli.options import json_option, with_database
 from pgflowq.cli.output import print_json, print_table, remark, say
 from pgflowq.db.database import Database
-from pgflowq.operations.settings import FOR_EVER, Setting, Value, change_setting, list_settings
+from pgflowq.operations.settings import FOREVER, Setting, Value, change_setting, list_settings
 
 
 @click.group(cls=ListingGroup)
@@ -22,7 +22,7 @@ def settings() -> None:
 @json_option
 @with_database
 def list_(database: Database, as_json: bool) -> None:
-    """List the settings. This is the default."""
+    """List the settings, with their values, defaults and meanings. This is the default."""
     found = list_settings(database)
     if as_json:
         print_json({setting.name: setting.value for setting in found})
@@ -37,6 +37,9 @@ def list_(database: Database, as_json: bool) -> None:
 @with_database
 def set_(database: Database, name: str, value: str) -> None:
     """Change a setting.
+
+    Workers and applications read the limits when they start, so restart them afterwards. A new
+    retention needs no restart.
 
     \b
     pgflowq settings set retention 7d
@@ -61,9 +64,9 @@ def _announce(setting: Setting) -> None:
 
 
 def _written(setting: Setting, value: Value) -> str:
-    """A value exactly, in a form that `set` takes."""
+    """Write a value without rounding, in a form that `settings set` accepts."""
     if value is None:
-        return FOR_EVER
+        return FOREVER
     amount: float
     if isinstance(value, timedelta):
         amount, units = value.total_seconds(), {"d": 86400, "h": 3600, "min": 60, "s": 1}

@@ -7,7 +7,7 @@ import json
 import click
 
 from pgflowq.cli.groups import ListingGroup
-from pgflowq.cli.options import json_option, with_database
+from pgflowq.cli.options import json_option, limit_option, with_database
 from pgflowq.cli.output import print_json, print_table, say
 from pgflowq.db.database import Database
 from pgflowq.operations import telemetry as reporting
@@ -15,7 +15,11 @@ from pgflowq.operations import telemetry as reporting
 
 @click.group(cls=ListingGroup)
 def telemetry() -> None:
-    """Send a coarse daily report of use to an address of your choice. It is off until then."""
+    """Send a coarse daily report of use to an address of your choice.
+
+    It is off until you enable it. The report holds versions and rounded counts, and no name, id or
+    payload.
+    """
 
 
 @telemetry.command()
@@ -54,9 +58,7 @@ def disable(database: Database) -> None:
 
 
 @telemetry.command()
-@click.option(
-    "-n", "--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, help="How many."
-)
+@limit_option()
 @json_option
 @with_database
 def history(database: Database, limit: int, as_json: bool) -> None:

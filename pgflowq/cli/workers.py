@@ -32,12 +32,15 @@ def workers() -> None:
 
 
 @workers.command("list")
-@click.option("-a", "--all", "everyone", is_flag=True, help="Also the stopped and the lost.")
+@click.option("-a", "--all", "ended", is_flag=True, help="Add stopped and lost workers.")
 @json_option
 @with_database
-def list_(database: Database, everyone: bool, as_json: bool) -> None:
-    """List the live workers. This is the default."""
-    _print(list_workers(database, include_ended=everyone), as_json, "No worker is running.")
+def list_(database: Database, ended: bool, as_json: bool) -> None:
+    """List the live workers. This is the default.
+
+    Celery's workers are not among them: `celery inspect` lists those.
+    """
+    _print(list_workers(database, include_ended=ended), as_json, "No worker is running.")
 
 
 @workers.command()
@@ -61,12 +64,14 @@ def drain(
 ) -> None:
     """Have workers stop claiming, finish and exit: those given, or all.
 
-    Workers that start later are not affected.
+    WORKER is an id from `workers list`, or its first characters. --hostname and --queue narrow the
+    choice. Workers that start later are not affected. It exits with 5 if --timeout passes first.
     """
     drained = drain_workers(database, ids or None, hostname=hostname, queue=queue)
     _print(drained, as_json, "No live worker matches.")
     if (wait or timeout is not None) and (left := wait_for_workers(database, drained, timeout)):
-        raise Failure(f"Still draining after {timeout:g} s: {_names(left)}.", Exit.TIMEOUT)
+        names = ", ".join(worker.process for worker in left)
+        raise Failure(f"Still draining after {timeout:g} s: {names}.", Exit.TIMEOUT)
 
 
 @workers.command()
@@ -74,7 +79,7 @@ def drain(
 @app_option
 @database_url_option
 def health(hostname: str | None, reference: str | None, database_url: str | None) -> None:
-    """Exit with 0 if this host has a worker whose heartbeat is current, for a probe.
+    """Exit with 0 if this host has a live worker, and with 1 if not. Use it as a liveness probe.
 
     Given a URL, by the option or by PGFLOWQ_DATABASE_URL, it does not import the app.
     """
@@ -88,12 +93,8 @@ def health(hostname: str | None, reference: str | None, database_url: str | None
     click.echo(f"Healthy: {counted(len(live), 'worker')}.")
 
 
-def _names(found: list[WorkerRecord]) -> str:
-    return ", ".join(f"{worker.hostname}:{worker.pid}" for worker in found)
-
-
 def _print(found: list[WorkerRecord], as_json: bool, empty: str) -> None:
-    # Not at the top, where it would double the cost of a probe.
+    # Imported here, because loading rich would double the time that `workers health` takes.
     from pgflowq.cli.output import print_json, print_table, text
 
     if as_json:
@@ -101,7 +102,7 @@ def _print(found: list[WorkerRecord], as_json: bool, empty: str) -> None:
         return
     rows = [
         (
-            *(w.worker_id[:8], _names([w]), text(w.status, _STYLES[w.status])),
+            *(w.worker_id[:8], w.process, text(w.status, _STYLES[w.status])),
             *(w.running_tasks, w.concurrency, w.started_at, timedelta(seconds=w.silent_for)),
             *(w.git_commit and w.git_commit[:12], w.queues_in_words),
         )

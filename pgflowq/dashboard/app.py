@@ -46,7 +46,8 @@ _PAGES: dict[str, Page] = {
     "/runs/{run_id}/preview": payloads.preview,
     "/runs/{run_id}/download": payloads.download,
     "/queues": queues.show,
-    "/queues/set-aside": queues.show_set_aside,
+    "/queues/dead-letters": queues.show_dead_letters,
+    "/queues/set-aside": queues.show_dead_letters,  # Its former address.
     "/workers": workers.show,
     "/workflows": workflows.show,
     "/workflows/firings": workflows.show_one,

@@ -10,17 +10,15 @@ from (
     order by set_aside_id desc
     limit %(limit)s
 ) page,
-    -- The offset has a large body unpacked once for all four.
+    -- `offset 0` keeps the planner from inlining this subquery, which would decompress a large body
+    -- once for each of the four headers.
     lateral (select body -> 'headers' offset 0) celery (headers)
 order by set_aside_id desc;
 
--- name: survey
+-- name: newest_and_missing
 select (select max(set_aside_id) from pgflowq.set_aside where queue_name = %(queue)s), array(
     select id from unnest(%(ids)s::bigint[]) id
     where not exists (
         select from pgflowq.set_aside where set_aside_id = id and queue_name = %(queue)s
     )
 );
-
--- name: take
-select pgflowq.take_set_aside(%s, %s::bigint[], %s::bigint, %s, %s::integer);

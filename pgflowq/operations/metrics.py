@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import psycopg
 
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.errors import ConfigurationError, PgflowqError
 from pgflowq.operations.queues import list_queues
 from pgflowq.operations.workers import list_workers
@@ -24,16 +22,22 @@ except ImportError:
         'Metrics need prometheus-client. Install pgflowq with its "metrics" extra.'
     ) from None
 
-SQL = statements(__file__)
 logger = logging.getLogger("pgflowq.metrics")
 
+# Completed runs are in no index by status, and counting them would read the whole table.
+_COUNT_RUNS = """
+    select 'started', count(*) from pgflowq.runs where status = 'started'
+    union all select 'failed', count(*) from pgflowq.runs where status = 'failed'"""
+
+# For each field of QueueStats, its gauge's name and help. Users' alerts depend on the names, so
+# dead letters are still "set_aside" here, and the label for a queue's kind is still "face".
 _QUEUE_GAUGES = {
     "depth": ("depth", "Messages that are due and wait for a worker."),
     "delayed": ("delayed", "Messages that are not due yet."),
     "running": ("running", "Messages that a worker holds."),
     "oldest_age": ("oldest_age_seconds", "Time since the oldest waiting message fell due."),
     "paused": ("paused", "1 if the queue is paused."),
-    "set_aside": ("set_aside", "Messages that were set aside."),
+    "dead_letters": ("set_aside", "Dead letters."),
 }
 _SECONDS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 2.5, 10, 30, 60, 300, 900, 3600)
 
@@ -54,20 +58,19 @@ class DatabaseGauges(Collector):
         yield from gauges
 
     def _read(self) -> Iterator[GaugeMetricFamily]:
-        # First, and without patience, so that a scrape learns of an outage before it times out.
-        runs = self._database.fetch_once(SQL["runs"])
+        # This comes first and is not retried, so that a scrape learns of an outage in time.
+        runs = self._database.fetch_once(_COUNT_RUNS)
         yield _by_status("pgflowq_runs", "Stored runs that are under way or failed.", dict(runs))
 
-        workers = Tally({"running": 0, "draining": 0, "lost": 0})
-        everyone = list_workers(self._database, include_ended=True)
-        workers.update(worker.status for worker in everyone if worker.status != "stopped")
+        statuses = [worker.status for worker in list_workers(self._database, include_ended=True)]
+        workers = {status: statuses.count(status) for status in ("running", "draining", "lost")}
         yield _by_status("pgflowq_workers", "Flow workers.", workers)
 
         queues = list_queues(self._database)
         for field, (name, meaning) in _QUEUE_GAUGES.items():
             gauge = GaugeMetricFamily(f"pgflowq_queue_{name}", meaning, labels=["queue", "face"])
             for queue in queues:
-                gauge.add_metric([queue.name, queue.face], getattr(queue, field) or 0)
+                gauge.add_metric([queue.name, queue.kind], getattr(queue, field) or 0)
             yield gauge
 
 
@@ -76,16 +79,14 @@ class WorkerMetrics:
 
     def __init__(self, concurrency: int, held_tasks: Callable[[], int]) -> None:
         self.registry = registry = prometheus.CollectorRegistry()
+        labels = ["flow", "step"]
         self._attempts = prometheus.Counter(
-            "pgflowq_attempts",
-            "Attempts that ended.",
-            ["flow", "step", "outcome"],
-            registry=registry,
+            "pgflowq_attempts", "Attempts that ended.", [*labels, "outcome"], registry=registry
         )
         self._seconds = prometheus.Histogram(
             "pgflowq_attempt_duration_seconds",
             "Time in the handler.",
-            ["flow", "step"],
+            labels,
             buckets=_SECONDS_BUCKETS,
             registry=registry,
         )

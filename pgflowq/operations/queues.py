@@ -1,4 +1,4 @@
-"""Queues of both faces: their figures, pausing and purging."""
+"""Listing, pausing and purging queues, both the flows' and Celery's."""
 
 from __future__ import annotations
 
@@ -6,19 +6,16 @@ from typing import NamedTuple
 
 from pgflowq.broker.queues import QueueKind, ensure_queue
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.errors import QueueError, choices
-
-SQL = statements(__file__)
 
 # It stores Celery's remote control, events and replies, none of which is an operator's work.
 _TRANSIENT_STORE = "pgflowq.transient"
 _PURGE_BATCH = 1000
 
 
-class QueueFigures(NamedTuple):
+class QueueStats(NamedTuple):
     name: str
-    face: QueueKind
+    kind: QueueKind
     paused: bool
     depth: int
     """Messages that are due and wait for a worker."""
@@ -27,61 +24,66 @@ class QueueFigures(NamedTuple):
     """Messages that a worker holds, prefetched ones included."""
     oldest_age: float | None
     """Seconds since the oldest waiting message fell due."""
-    set_aside: int
+    dead_letters: int
 
 
 class Purged(NamedTuple):
     cancelled_runs: int
     deleted_messages: int
-    """Not counting those that went with a run."""
+    """The messages of cancelled runs are not counted."""
 
 
-def list_queues(database: Database) -> list[QueueFigures]:
-    queues = map(QueueFigures._make, database.fetch(SQL["figures"]))
-    return [queue for queue in queues if queue.name != _TRANSIENT_STORE or queue.set_aside]
+def list_queues(database: Database) -> list[QueueStats]:
+    queues = map(QueueStats._make, database.fetch("select * from pgflowq.queue_figures()"))
+    return [queue for queue in queues if queue.name != _TRANSIENT_STORE or queue.dead_letters]
 
 
 def pause_queue(database: Database, name: str) -> bool:
     """Stop workers from taking more, and return false if it was paused already."""
-    _face_of_own_queue(database, name)
-    return bool(database.fetch(SQL["pause"], [name, True])[0][0])
+    _task_queue_kind(database, name)
+    return bool(database.fetch("select pgflowq.pause_queue(%s, true)", [name])[0][0])
 
 
 def resume_queue(database: Database, name: str) -> bool:
     """Let workers take from a queue again, and return false if it was not paused."""
-    face_of(database, name)
-    return bool(database.fetch(SQL["pause"], [name, False])[0][0])
+    queue_kind(database, name)
+    return bool(database.fetch("select pgflowq.pause_queue(%s, false)", [name])[0][0])
 
 
 def purge_queue(database: Database, name: str) -> Purged:
     """Remove what now waits in a queue, due or not. In a flow queue that cancels the runs."""
-    face = _face_of_own_queue(database, name)
-    ensure_queue(database, name, face)
-    if face == "celery":
-        return Purged(0, database.fetch_once(SQL["purge_celery"], [name])[0][0])
+    kind = _task_queue_kind(database, name)
+    ensure_queue(database, name, kind)
+    if kind == "celery":
+        ((messages,),) = database.fetch_once("select pgflowq.celery_purge_queue(%s, false)", [name])
+        return Purged(0, messages)
+    # Each batch goes on after the id that the last one reached. The first fixes `up_to`, so that
+    # messages that arrive during the purge stay.
     reached, up_to, runs, messages = 0, None, 0, 0
     while reached is not None:
         ((up_to, reached, cancelled, deleted),) = database.fetch(
-            SQL["purge_flows"], [name, reached, up_to, _PURGE_BATCH]
+            "select * from pgflowq.purge_flow_queue(%s, %s::bigint, %s::bigint, %s::integer)",
+            [name, reached, up_to, _PURGE_BATCH],
         )
         runs += cancelled
         messages += deleted
     return Purged(runs, messages)
 
 
-def face_of(database: Database, name: str) -> QueueKind:
-    """Whose queue it is. An unknown one is refused."""
-    faces: dict[str, QueueKind] = dict(database.fetch(SQL["faces"]))
-    if name not in faces:
-        known = faces.keys() - {_TRANSIENT_STORE}
+def queue_kind(database: Database, name: str) -> QueueKind:
+    """Whether a queue is the flows' or Celery's. Raises QueueError if there is no such queue."""
+    rows = database.fetch("select queue_name, face::text from pgflowq.queues")
+    kinds: dict[str, QueueKind] = dict(rows)
+    if name not in kinds:
+        known = kinds.keys() - {_TRANSIENT_STORE}
         raise QueueError(f'No queue is named "{name}". {choices(name, known)}')
-    return faces[name]
+    return kinds[name]
 
 
-def _face_of_own_queue(database: Database, name: str) -> QueueKind:
+def _task_queue_kind(database: Database, name: str) -> QueueKind:
     if name == _TRANSIENT_STORE:
         raise QueueError(
             f'"{name}" carries Celery\'s remote control and replies, so it is never paused or '
             "purged. Name a task queue."
         )
-    return face_of(database, name)
+    return queue_kind(database, name)

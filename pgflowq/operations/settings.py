@@ -1,4 +1,8 @@
-"""Shows and changes `pgflowq.settings`. Its columns, checks and comments are the one list."""
+"""Shows and changes `pgflowq.settings`.
+
+The settings, with their defaults, rules and meanings, are read from that table's definition, so a
+new column needs no change here.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import NamedTuple
 import psycopg
 from psycopg import sql
 
-from pgflowq.db.database import Database, Params
+from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.errors import ConfigurationError, choices
 
@@ -17,7 +21,7 @@ SQL = statements(__file__)
 
 Value = int | timedelta | None
 
-FOR_EVER = "forever"
+FOREVER = "forever"
 _LONGEST_AGE = timedelta(days=36_525)
 # PostgreSQL would read a bare number as seconds and "m" as minutes. Someone who meant days or
 # months would lose their history.
@@ -47,9 +51,9 @@ def change_setting(database: Database, name: str, written: str | None) -> Settin
     if not (setting := settings.get(name.strip().lower().replace("-", "_"))):
         raise ConfigurationError(f'There is no setting "{name}". {choices(name, settings)}')
     value = setting.default if written is None else _parse(database, setting, written.strip())
-    statement = sql.SQL(SQL["change"]).format(sql.Identifier(setting.name)).as_string()
+    column = sql.Identifier(setting.name).as_string()
     try:
-        database.fetch(statement, [value])
+        database.fetch(f"update pgflowq.settings set {column} = %s", [value])
     except psycopg.errors.CheckViolation:
         rule = setting.rule
         raise ConfigurationError(f"{setting.name} cannot be {written}. It needs {rule}.") from None
@@ -64,7 +68,7 @@ def parse_age(database: Database, written: str, what: str) -> timedelta:
         cause = "it needs a unit"
     elif _MINUTES_OR_MONTHS.search(written):
         cause = '"m" could be minutes (min) or months (mon)'
-    elif (seconds := _read(database, "seconds", [written])) is None:
+    elif (seconds := _convert(database, "extract(epoch from %s::text::interval)", written)) is None:
         cause = "it is no length of time"
     elif not 0 <= seconds <= _LONGEST_AGE.total_seconds():
         cause = "it must lie between zero and a hundred years"
@@ -77,24 +81,25 @@ def parse_age(database: Database, written: str, what: str) -> timedelta:
 
 def _parse(database: Database, setting: Setting, written: str) -> Value:
     if isinstance(setting.default, timedelta):
-        is_for_ever = written.lower().replace(" ", "") in (FOR_EVER, "off", "none", "null")
-        return None if is_for_ever else parse_age(database, written, setting.name)
+        is_forever = written.lower().replace(" ", "") in (FOREVER, "off", "none", "null")
+        return None if is_forever else parse_age(database, written, setting.name)
     is_size = setting.name.endswith("_bytes")
-    number = _read(database, "bytes" if is_size else "integer", [written.replace("_", "")])
-    if number is None:
+    conversion = "pg_size_bytes(%s)" if is_size else "%s::text::bigint"
+    if (number := _convert(database, conversion, written.replace("_", ""))) is None:
         wanted = "a size such as 16MB" if is_size else "a whole number such as 1000"
         raise ConfigurationError(f'{setting.name} takes {wanted}, not "{written}".')
     return int(number)
 
 
-def _read(database: Database, statement: str, params: Params) -> float | None:
+def _convert(database: Database, conversion: str, written: str) -> float | None:
+    """Have PostgreSQL turn text into a number, and return None if it cannot."""
     try:
-        return float(database.fetch(SQL[statement], params)[0][0])
+        return float(database.fetch(f"select {conversion}", [written])[0][0])
     except (psycopg.DataError, UnicodeError):
         return None
 
 
 def _evaluate(database: Database, expression: str) -> Value:
     """The value of an expression from the catalog: a column's quoted name, or its default."""
-    value: Value = database.fetch(SQL["evaluate"].format(expression))[0][0]
+    value: Value = database.fetch(f"select {expression} from pgflowq.settings")[0][0]
     return value

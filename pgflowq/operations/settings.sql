@@ -8,18 +8,3 @@ from pg_attribute left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
 where attrelid = 'pgflowq.settings'::regclass
     and attnum > 0 and not attisdropped and attname <> 'only_row'
 order by attnum;
-
--- name: evaluate
-select {} from pgflowq.settings;
-
--- name: change
-update pgflowq.settings set {} = %s;
-
--- name: seconds
-select extract(epoch from %s::text::interval);
-
--- name: bytes
-select pg_size_bytes(%s);
-
--- name: integer
-select %s::text::bigint;

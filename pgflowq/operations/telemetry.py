@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.errors import ConfigurationError
-
-SQL = statements(__file__)
 
 _TOP_BUCKET = 100_000
 _TIMEOUT_SECONDS = 5.0
@@ -28,16 +25,18 @@ class Report(NamedTuple):
 
 def preview(database: Database) -> dict[str, Any]:
     """The document that would be sent now. It holds no name, id or payload."""
-    ((counts, postgresql),) = database.fetch(SQL["daily_use"], [_TOP_BUCKET])
+    statement = "select pgflowq.daily_use(%s::integer), current_setting('server_version_num')"
+    ((counts, postgresql),) = database.fetch(statement, [_TOP_BUCKET])
     return {
         "pgflowq": version("pgflowq"),
         "python": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "postgresql": str(postgresql),
+        "postgresql": str(int(postgresql) // 10000),
         "last_day": {name: bucket(count) for name, count in counts.items()},
     }
 
 
 def bucket(count: int) -> str:
+    """A count's order of magnitude, such as "10-99", which is all that a report reveals."""
     if count >= _TOP_BUCKET:
         return f"{_TOP_BUCKET}+"
     digits = len(str(count))
@@ -52,34 +51,37 @@ def enable(database: Database, url: str) -> None:
             "The telemetry URL must look like https://host/path: ASCII, with no space, user or "
             "password."
         )
-    database.fetch(SQL["set_url"], [url])
+    database.fetch("update pgflowq.telemetry set url = %s", [url])
 
 
 def disable(database: Database) -> None:
-    database.fetch(SQL["set_url"], [None])
+    database.fetch("update pgflowq.telemetry set url = null")
 
 
 def receiver(database: Database) -> str | None:
-    """Where reports go, less the query, which may hold a token. None if they are off."""
-    url: str | None = database.fetch(SQL["receiver"])[0][0]
+    """The URL that reports go to, or None. Its query is left out, since it may hold a token."""
+    url: str | None = database.fetch("select split_part(url, '?', 1) from pgflowq.telemetry")[0][0]
     return url
 
 
 def history(database: Database, limit: int = 100) -> list[Report]:
     """The reports that were sent, newest first."""
-    return list(map(Report._make, database.fetch(SQL["history"], [limit])))
+    statement = """select sent_at, split_part(url, '?', 1), outcome, document
+        from pgflowq.telemetry_reports order by report_id desc limit %s"""
+    return list(map(Report._make, database.fetch(statement, [limit])))
 
 
 def send_if_due(database: Database) -> str | None:
-    """Send the day's report if it is on and no one has, and return how that went."""
-    if not database.fetch_once(SQL["is_due"])[0][0]:
+    """Send the day's report, if telemetry is on and no worker has sent it. Returns the outcome."""
+    if not database.fetch_once("select pgflowq.telemetry_is_due()")[0][0]:
         return None
     document = json.dumps(preview(database))
-    if not (begun := database.fetch_once(SQL["begin_report"], [document])):
+    statement = "select * from pgflowq.begin_telemetry_report(%s::json)"
+    if not (begun := database.fetch_once(statement, [document])):
         return None
     ((report_id, url),) = begun
     outcome = _post(url, document)
-    database.fetch(SQL["end_report"], [report_id, outcome])
+    database.fetch("select pgflowq.end_telemetry_report(%s, %s)", [report_id, outcome])
     return outcome
 
 

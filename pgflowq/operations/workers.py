@@ -35,12 +35,16 @@ class WorkerRecord(NamedTuple):
     """Seconds since its last heartbeat, by the database's clock."""
 
     @property
+    def process(self) -> str:
+        return f"{self.hostname}:{self.pid}"
+
+    @property
     def is_live(self) -> bool:
         return self.status in ("running", "draining")
 
     @property
     def queues_in_words(self) -> str:
-        """Its queues, told so that nobody takes a draining or ended worker to serve them."""
+        """Its queues, worded to show that a draining or ended worker no longer serves them."""
         names = ", ".join(self.queues)
         return names if self.status == "running" else f"none (was {names})"
 
@@ -52,7 +56,8 @@ def list_workers(database: Database, *, include_ended: bool = False) -> list[Wor
 
 def served_queues(database: Database) -> set[str]:
     """The queues that a worker takes new tasks from, which a draining worker does not."""
-    return {name for (name,) in database.fetch(SQL["served_queues"])}
+    rows = database.fetch("select distinct unnest(queues) from pgflowq.serving_workers")
+    return {name for (name,) in rows}
 
 
 def drain_workers(
@@ -68,20 +73,20 @@ def drain_workers(
     """
     workers = list_workers(database)
     if worker_ids is not None:
-        workers = list({w.worker_id: w for w in (_named(i, workers) for i in worker_ids)}.values())
-    workers = [
-        worker
+        workers = list({w.worker_id: w for w in (_find(i, workers) for i in worker_ids)}.values())
+    ids = [
+        worker.worker_id
         for worker in workers
         if hostname in (None, worker.hostname) and (queue is None or queue in worker.queues)
     ]
-    asked = {row[0] for row in database.fetch(SQL["drain"], [[w.worker_id for w in workers]])}
-    return [worker._replace(status="draining") for worker in workers if worker.worker_id in asked]
+    asked = database.fetch("select pgflowq.drain_workers(%s::uuid[])::text", [ids])
+    return [w._replace(status="draining") for w in workers if (w.worker_id,) in asked]
 
 
 def wait_for_workers(
     database: Database, workers: Collection[WorkerRecord], timeout: float | None
 ) -> list[WorkerRecord]:
-    """Wait until the workers have stopped or are lost, and return those that time has left."""
+    """Wait until the workers have stopped or are lost, and return any still live at the timeout."""
     awaited = {worker.worker_id for worker in workers}
     began_at = time.monotonic()
     while left := [worker for worker in list_workers(database) if worker.worker_id in awaited]:
@@ -91,7 +96,7 @@ def wait_for_workers(
     return left
 
 
-def _named(given: str, workers: list[WorkerRecord]) -> WorkerRecord:
+def _find(given: str, workers: list[WorkerRecord]) -> WorkerRecord:
     part = given.strip().lower()
     found = [w for w in workers if w.worker_id.startswith(part)]
     if not part or len(found) != 1:

@@ -6,9 +6,3 @@ select worker_id::text, hostname, pid, state,
 from pgflowq.worker_states
 where is_live or %s
 order by not is_live, case when is_live then started_at end, heartbeat_at desc;
-
--- name: served_queues
-select distinct unnest(queues) from pgflowq.serving_workers;
-
--- name: drain
-select pgflowq.drain_workers(%s::uuid[])::text;

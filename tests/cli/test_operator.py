@@ -45,18 +45,36 @@ def test_queues_are_listed_paused_and_purged_after_asking(cli, ping):
     assert 'Did you mean "default"' in cli("queues", "purge", "defualt", exits=2).stderr
 
 
-def test_set_aside_messages_are_shown_inert_and_replayed(cli, app, sql):
+def test_dead_letters_are_shown_inert_and_replayed(cli, app, sql):
     sql("select pgflowq.ensure_queue('mail', 'celery')")
     sql(
         "insert into pgflowq.set_aside (queue_name, message_id, body, reason) "
         "select 'mail', n, to_jsonb(repeat('x', 5000)), %s from generate_series(1, 3) n",
         "[red]\x1b[2J",
     )
-    assert "[red]\\x1b[2J" in cli("queues", "set-aside").stdout
-    listed = json.loads(cli("queues", "set-aside", "mail", "--json").stdout)
+    assert "[red]\\x1b[2J" in cli("queues", "dead-letters").stdout
+    listed = json.loads(cli("queues", "dead-letters", "mail", "--json").stdout)
     assert listed[0]["body"] == "x" * 5000
     assert "Replayed 1 message." in cli("queues", "replay", "mail", 2).stdout
     assert "Discarded 2 messages." in cli("queues", "discard", "mail", input="y\n").stdout
+
+
+def test_former_spellings_keep_working_and_stay_out_of_the_help(cli, app, sql):
+    def printed(*command):
+        return json.loads(cli(*command, "--json").stdout)
+
+    sql("select pgflowq.ensure_queue('mail', 'celery')")
+    sql("insert into pgflowq.set_aside (queue_name, message_id, reason) values ('mail', 7, 'bad')")
+    (letter,) = printed("queues", "set-aside", "mail", "-n", 1)
+    assert [letter] == printed("queues", "dead-letters")
+    assert (letter["set_aside_id"], letter["set_aside_at"]) == (1, letter["created_at"])
+    (queue,) = printed("queues")
+    assert (queue["face"], queue["set_aside"]) == (queue["kind"], queue["dead_letters"])
+    assert 'pgflowq_queue_set_aside{face="celery",queue="mail"} 1.0' in cli("metrics").stdout
+    pruned = printed("prune", "--older-than", 0)
+    assert (pruned["set_aside"], pruned["dead_letters"], pruned["limit_slots"]) == (1, 1, 0)
+    assert "set-aside" not in cli("queues", "--help").stdout
+    assert "dead-letters" in cli("queues", "--help").stdout
 
 
 def test_workers_are_listed_and_drained(cli, app, sql):

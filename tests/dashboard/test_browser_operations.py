@@ -1,4 +1,4 @@
-"""Queues, set-aside messages and workflows in a browser, each on a database of its own."""
+"""Queues, dead letters and workflows in a browser, each on a database of its own."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def page(home, new_page):
 
 
 @pytest.fixture
-def set_aside(url):
+def dead_letter(url):
     """Sends a Celery task to the queue "mail", sets it aside, and returns its id."""
     with (
         celery.Celery(broker=pgflowq_url(url), set_as_current=False) as producer,
@@ -133,9 +133,9 @@ def test_the_focus_stays_with_its_queue_when_another_appears(page, home, databas
     assert [queue.name for queue in list_queues(database) if queue.paused] == ["mail"]
 
 
-def test_a_double_click_on_replay_replays_one_message(page, home, set_aside):
-    set_aside(), set_aside(), set_aside()
-    page.goto(f"{home}/queues/set-aside?queue=mail")
+def test_a_double_click_on_replay_replays_one_message(page, home, dead_letter):
+    dead_letter(), dead_letter(), dead_letter()
+    page.goto(f"{home}/queues/dead-letters?queue=mail")
     page.get_by_role("button", name="Replay: message 3").click()
     expect(page.locator("#notice")).to_have_text("Sent message 3 to the queue again.")
     expect(page.locator("main h2")).to_have_count(2)
@@ -143,25 +143,27 @@ def test_a_double_click_on_replay_replays_one_message(page, home, set_aside):
     assert page.questions == ['Replay message 3 of queue "mail"?']
 
 
-def test_a_message_shows_its_task_under_the_number_of_the_commands(page, home, url, sql, set_aside):
+def test_a_message_shows_its_task_under_the_number_of_the_commands(
+    page, home, url, sql, dead_letter
+):
     sql("select pgmq.send('mail', '{}'::jsonb, 3600)")  # The message's own id is then another.
-    task_id = set_aside("ada@example.com", attachment="x" * 50_000)
-    page.goto(f"{home}/queues/set-aside?queue=mail")
+    task_id = dead_letter("ada@example.com", attachment="x" * 50_000)
+    page.goto(f"{home}/queues/dead-letters?queue=mail")
     expect(page.locator("main h2")).to_contain_text("Message 1 ")
     expect(page.locator("dd")).to_contain_text(["shop.send", task_id, "ada@example", "attachment"])
-    listed = CliRunner().invoke(main, ["queues", "set-aside", "--database-url", url]).output
+    listed = CliRunner().invoke(main, ["queues", "dead-letters", "--database-url", url]).output
     assert re.search(rf"^ *1 +mail .*shop.send\[{task_id}]", listed, re.MULTILINE), listed
 
 
-def test_discarding_takes_only_what_the_page_showed(page, home, sql, set_aside):
-    set_aside(), set_aside(), set_aside()
+def test_discarding_takes_only_what_the_page_showed(page, home, sql, dead_letter):
+    dead_letter(), dead_letter(), dead_letter()
     page.clock.install()
-    page.goto(f"{home}/queues/set-aside?queue=mail")
+    page.goto(f"{home}/queues/dead-letters?queue=mail")
     page.clock.pause_at("2100-01-01")  # The page then refreshes only after an action.
     page.get_by_role("button", name="Discard: message 2").click()
     expect(page.locator("main h2")).to_contain_text(["Message 3", "Message 1"])
     expect(page.locator("main h2")).to_have_count(2)
-    set_aside()
+    dead_letter()
     page.get_by_role("button", name="Discard all").click()
     expect(page.locator("#notice")).to_have_text("Discarded 2 messages.")
     assert sql("select set_aside_id from pgflowq.set_aside") == [(4,)]
@@ -196,14 +198,14 @@ def test_after_back_the_filter_agrees_with_the_list(page, home, app):
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])
-def test_all_text_has_enough_contrast(new_page, home, app, database, set_aside, theme):
+def test_all_text_has_enough_contrast(new_page, home, app, database, dead_letter, theme):
     app.task(lambda: None, name="ping").delay()
     ensure_queue(database, "idle", "flows")
     ensure_queue(database, "held", "flows")
     pause_queue(database, "held")
-    set_aside()
+    dead_letter()
     page = new_page(color_scheme=theme)
-    for path in ("/queues", "/queues/set-aside?queue=mail"):
+    for path in ("/queues", "/queues/dead-letters?queue=mail"):
         page.goto(home + path)
         page.locator("main .bad, main .danger").first.hover()
         ratio, element = page.evaluate(FAINTEST_TEXT)

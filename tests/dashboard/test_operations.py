@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from pgflowq.api.internals import client_of
 from pgflowq.broker.queues import ensure_queue
 from pgflowq.dashboard import create_app
 from pgflowq.operations.queues import list_queues
@@ -56,15 +57,19 @@ def test_a_celery_queue_is_paused_resumed_and_replayed(client, database, sql):
 
     paused = client.post("/queues/pause", data={"queue": ODD_QUEUE})
     assert f"{ODD_QUEUE} Celery paused 0 0 0 3 Resume" in words(paused)
-    assert "3 messages set aside" in words(client.get("/"))
+    assert "3 dead letters" in words(client.get("/"))
+    for path in ("/queues/dead-letters", "/queues/set-aside"):  # The second is its former address.
+        assert "Message 3" in words(client.get(path, params={"queue": ODD_QUEUE}))
     client.post("/queues/resume", data={"queue": ODD_QUEUE})
     assert not figures().paused
 
     left = words(client.post("/queues/replay", data={"queue": ODD_QUEUE, "id": 2}))
     assert re.findall(r"Message (\d+)", left) == ["3", "1"]
     assert '<i>unreadable Stored message {"n": 1}' in left
-    assert "Nothing is set aside" in words(client.post("/queues/replay", data={"queue": ODD_QUEUE}))
-    assert (figures().depth, figures().set_aside) == (3, 0)
+    assert "There are no dead letters" in words(
+        client.post("/queues/replay", data={"queue": ODD_QUEUE})
+    )
+    assert (figures().depth, figures().dead_letters) == (3, 0)
 
 
 def test_a_workflow_is_shown_paused_resumed_and_run(client, sql):
@@ -89,7 +94,7 @@ def test_a_workflow_is_shown_paused_resumed_and_run(client, sql):
 
 
 def test_releases_are_listed(client):
-    releases.cut(shop.app, "c0ffee" * 6, "main")
+    releases.cut(client_of(shop.app), "c0ffee" * 6, "main")
     assert "1 c0ffeec0ffee main batch, complain" in words(client.get("/releases"))
 
 

@@ -6,7 +6,8 @@ import psycopg
 import pytest
 
 from pgflowq.errors import RunFailed
-from pgflowq.operations.doctor import examine, work
+from pgflowq.operations.doctor import work
+from pgflowq.operations.doctor.checks import run_checks
 from tests.faults.crowded_app import app, approved, echo, wide
 from tests.faults.deployment import Gate
 from tests.support.waiting import eventually, wait_until_blocked
@@ -16,14 +17,14 @@ APP = "tests.faults.crowded_app:app"
 
 @pytest.fixture(autouse=True)
 def _configured(url, monkeypatch):
-    monkeypatch.setattr(work, "_PATIENCE", timedelta(0))
+    monkeypatch.setattr(work, "_OVERDUE_AFTER", timedelta(0))
     app.configure(database_url=url)
     yield
     app.close()
 
 
 def stuck_workers(database):
-    return [each.message for _, each in examine(database) if "unable to" in each.message]
+    return [each.message for _, each in run_checks(database) if "unable to" in each.message]
 
 
 def before_storing(sql, output, action):

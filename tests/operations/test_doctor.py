@@ -3,7 +3,8 @@ import psycopg
 import pytest
 
 from pgflowq.db.listener import Listener
-from pgflowq.operations.doctor import examine, server
+from pgflowq.operations.doctor import server
+from pgflowq.operations.doctor.checks import run_checks
 from pgflowq.operations.queues import pause_queue
 from tests.support.celery_site import pgflowq_url
 from tests.support.waiting import eventually
@@ -15,7 +16,7 @@ def complaints(database):
 
     def find():
         found = {}
-        for check, finding in examine(database):
+        for check, finding in run_checks(database):
             if finding.level != "ok" and check != "durability":
                 assert finding.fix
                 found[check] = found.get(check, "") + " | ".join(finding)
@@ -32,7 +33,7 @@ def ping(app):
 def test_a_healthy_system_has_only_its_fsync_to_answer_for(database, ping, puppet):
     ping.delay_many([()] * 2)
     puppet.beat().claim("default")
-    found = {check: finding for check, finding in examine(database)}  # noqa: C416
+    found = {check: finding for check, finding in run_checks(database)}  # noqa: C416
     assert "fsync is off" in found.pop("durability").message
     assert {finding.level for finding in found.values()} == {"ok"}
 
@@ -77,7 +78,7 @@ def test_a_celery_queue_that_nobody_reads(url, sql, complaints):
     sql("select pgmq.send('mail', '{}'::jsonb, now() - interval '1 minute')")
     found = complaints()["queues"]
     assert "celery worker -Q mail" in found
-    assert "pgflowq queues set-aside mail" in found
+    assert "pgflowq queues dead-letters mail" in found
 
 
 def test_tasks_of_a_step_that_no_worker_has(ping, puppet, complaints):

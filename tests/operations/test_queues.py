@@ -2,9 +2,12 @@ import kombu
 import pytest
 
 from pgflowq.errors import QueueError
-from pgflowq.operations import dead_letters as set_aside
-from pgflowq.operations import queues
-from pgflowq.operations.dead_letters import discard_set_aside, list_set_aside, replay_set_aside
+from pgflowq.operations import dead_letters, queues
+from pgflowq.operations.dead_letters import (
+    discard_dead_letters,
+    list_dead_letters,
+    replay_dead_letters,
+)
 from pgflowq.operations.queues import list_queues, pause_queue, purge_queue, resume_queue
 from tests.support.celery_site import CelerySite, pgflowq_url
 from tests.support.waiting import eventually
@@ -21,7 +24,7 @@ def ping(app):
 
 @pytest.fixture
 def mail(url):
-    """A queue of Celery's face."""
+    """A queue of Celery's."""
     with kombu.Connection(pgflowq_url(url)) as connection, connection.SimpleQueue("mail") as queue:
         yield queue
 
@@ -100,32 +103,32 @@ def test_purging_cancels_a_subflows_root_and_leaves_its_failure_handler(app, dat
 def test_celery_queues_are_counted_and_purged(database, mail):
     for number in range(3):
         mail.put(number)
-    assert [(q.name, q.face, q.depth) for q in list_queues(database)] == [("mail", "celery", 3)]
+    assert [(q.name, q.kind, q.depth) for q in list_queues(database)] == [("mail", "celery", 3)]
     assert purge_queue(database, "mail") == (0, 3)
     with pytest.raises(QueueError, match="remote control"):
         pause_queue(database, "pgflowq.transient")
 
 
-def test_set_aside_messages_are_listed_and_replayed_in_order(database, mail, monkeypatch):
-    monkeypatch.setattr(set_aside, "_BATCH", 1)
+def test_dead_letters_are_listed_and_replayed_in_order(database, mail, monkeypatch):
+    monkeypatch.setattr(dead_letters, "_BATCH", 1)
     put_aside(mail, "a", "b", "c", "d")
-    d, c = list_set_aside(database, "mail", limit=2)
-    assert (d.reason, figures(database, "mail").set_aside) == ("cannot read d", 4)
-    assert len(list_set_aside(database, before=c.set_aside_id)) == 2
+    d, c = list_dead_letters(database, "mail", limit=2)
+    assert (d.reason, figures(database, "mail").dead_letters) == ("cannot read d", 4)
+    assert len(list_dead_letters(database, before=c.dead_letter_id)) == 2
 
-    assert discard_set_aside(database, "mail", [d.set_aside_id]) == 1
-    assert replay_set_aside(database, "mail", [c.set_aside_id]) == 1
-    assert replay_set_aside(database, "mail") == 2
+    assert discard_dead_letters(database, "mail", [d.dead_letter_id]) == 1
+    assert replay_dead_letters(database, "mail", [c.dead_letter_id]) == 1
+    assert replay_dead_letters(database, "mail") == 2
 
     assert [mail.get(timeout=30).payload for _ in range(3)] == ["c", "a", "b"]
-    assert list_set_aside(database) == []
+    assert list_dead_letters(database) == []
 
 
 def test_one_wrong_id_replays_nothing(database, mail):
     put_aside(mail, "a")
-    with pytest.raises(QueueError, match="no set-aside message 99"):
-        replay_set_aside(database, "mail", [1, 99])
-    assert len(list_set_aside(database)) == 1
+    with pytest.raises(QueueError, match="no dead letter 99"):
+        replay_dead_letters(database, "mail", [1, 99])
+    assert len(list_dead_letters(database)) == 1
 
 
 def test_a_stray_in_a_flow_queue_can_only_be_discarded(database, sql, ping, puppet):
@@ -133,8 +136,8 @@ def test_a_stray_in_a_flow_queue_can_only_be_discarded(database, sql, ping, pupp
     sql("select pgmq.send(pgflowq.pgmq_name('Pings'), '[]'::jsonb)")
     puppet.finish("Pings")
     with pytest.raises(QueueError, match="Discard it"):
-        replay_set_aside(database, "Pings")
-    assert discard_set_aside(database, "Pings") == 1
+        replay_dead_letters(database, "Pings")
+    assert discard_dead_letters(database, "Pings") == 1
 
 
 @pytest.mark.slow
@@ -142,13 +145,13 @@ def test_a_real_celery_worker_runs_a_replayed_task_once_resumed(url, database, s
     with CelerySite(url, tmp_path) as site:
         task_id = site.app.send_task("misnamed", ["again"]).id
         site.start_worker()
-        (message,) = eventually(lambda: list_set_aside(database))
+        (message,) = eventually(lambda: list_dead_letters(database))
         assert "misnamed" in message.reason
         # This stands for a deploy that brings the task.
         sql("""update pgflowq.set_aside set body = jsonb_set(body, '{headers,task}', '"echo"')""")
 
         pause_queue(database, "celery")
-        assert replay_set_aside(database, "celery") == 1
+        assert replay_dead_letters(database, "celery") == 1
         assert figures(database, "celery")[2:6] == (True, 1, 0, 0)
         resume_queue(database, "celery")
 

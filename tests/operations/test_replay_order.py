@@ -1,7 +1,7 @@
 import kombu
 import pytest
 
-from pgflowq.operations.dead_letters import replay_set_aside
+from pgflowq.operations.dead_letters import replay_dead_letters
 from tests.support.celery_site import pgflowq_url
 
 
@@ -13,6 +13,6 @@ def test_a_replayed_poison_message_goes_to_the_back_of_its_priority(url, databas
             sql("select from pgflowq.celery_take(null, 'mail', 1, 0, false, true)")
             sql("select pgflowq.celery_recover('mail', 3)")
         mail.put("before", priority=priority)
-        assert replay_set_aside(database, "mail") == 1
+        assert replay_dead_letters(database, "mail") == 1
         mail.put("after", priority=priority)
         assert [mail.get(timeout=30).payload for _ in range(3)] == ["before", "poison", "after"]

@@ -53,7 +53,7 @@ def show(ctx: RequestContext) -> Response:
             "oldest": read(SQL["oldest_unfinished"]),
         }
     context["workflows"] = saved.list_workflows(ctx.database)
-    return ctx.render("overview.html", context | _charts(buckets) | queues.figures(ctx))
+    return ctx.render("overview.html", context | _charts(buckets) | queues.queue_context(ctx))
 
 
 def _charts(buckets: list[Any]) -> dict[str, charts.Chart]:

@@ -1,4 +1,4 @@
-"""Queues of both faces, and the messages that were set aside from them."""
+"""The page of queues, and the page of a queue's dead letters."""
 
 from __future__ import annotations
 
@@ -9,38 +9,37 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from pgflowq.dashboard.request_context import RequestContext
-from pgflowq.operations import dead_letters as set_aside
-from pgflowq.operations import queues, workers
+from pgflowq.operations import dead_letters, queues, workers
 from pgflowq.operations.doctor.work import findings_by_queue
 from pgflowq.operations.wording import counted
 
 _PAGE_SIZE = 25
 _BODY_CHARACTERS = 2000
 
-_SetAsideId = Annotated[int, Field(ge=0, lt=2**63)]
+_DeadLetterId = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class _Queue(BaseModel):
     queue: str
 
 
-class _SetAsidePage(_Queue):
-    before: _SetAsideId | None = None
+class _DeadLetterPage(_Queue):
+    before: _DeadLetterId | None = None
 
 
 class _Messages(_Queue):
-    """One set-aside message, or else all, up to the newest that the page showed."""
+    """One dead letter, or else all of them up to the newest that the page showed."""
 
-    id: _SetAsideId | None = None
-    up_to: _SetAsideId | None = None
+    id: _DeadLetterId | None = None
+    up_to: _DeadLetterId | None = None
 
 
 def show(ctx: RequestContext) -> Response:
-    return ctx.render("queues.html", figures(ctx))
+    return ctx.render("queues.html", queue_context(ctx))
 
 
-def figures(ctx: RequestContext) -> dict[str, object]:
-    """Every queue, what `doctor` finds in each, and the live workers."""
+def queue_context(ctx: RequestContext) -> dict[str, object]:
+    """For a template: every queue, what the doctor finds in each, and the live workers."""
     found = queues.list_queues(ctx.database)
     return {
         "queues": found,
@@ -49,31 +48,25 @@ def figures(ctx: RequestContext) -> dict[str, object]:
     }
 
 
-def show_set_aside(ctx: RequestContext) -> Response:
-    page = ctx.fields(_SetAsidePage)
-    messages = set_aside.list_set_aside(
-        ctx.database,
-        page.queue,
-        before=page.before,
-        limit=_PAGE_SIZE + 1,
-        body_length=_BODY_CHARACTERS,
+def show_dead_letters(ctx: RequestContext) -> Response:
+    page = ctx.fields(_DeadLetterPage)
+    messages = dead_letters.list_dead_letters(
+        ctx.database, page.queue, page.before, _PAGE_SIZE + 1, _BODY_CHARACTERS
     )
-    return ctx.render(
-        "set_aside.html",
-        {
-            "page": page,
-            "face": queues.face_of(ctx.database, page.queue),
-            "messages": messages[:_PAGE_SIZE],
-            "has_older": len(messages) > _PAGE_SIZE,
-            "longest_body": _BODY_CHARACTERS,
-        },
-    )
+    context = {
+        "page": page,
+        "kind": queues.queue_kind(ctx.database, page.queue),
+        "messages": messages[:_PAGE_SIZE],
+        "has_older": len(messages) > _PAGE_SIZE,
+        "longest_body": _BODY_CHARACTERS,
+    }
+    return ctx.render("dead_letters.html", context)
 
 
 def pause(ctx: RequestContext) -> Response:
     name = ctx.fields(_Queue).queue
     queues.pause_queue(ctx.database, name)
-    is_celery = queues.face_of(ctx.database, name) == "celery"
+    is_celery = queues.queue_kind(ctx.database, name) == "celery"
     done = "pause-celery-queue" if is_celery else "pause-queue"
     return ctx.redirect("/queues", done=done, target=name)
 
@@ -85,16 +78,16 @@ def resume(ctx: RequestContext) -> Response:
 
 
 def replay(ctx: RequestContext) -> Response:
-    return _take(ctx, set_aside.replay_set_aside, done="replay")
+    return _remove(ctx, dead_letters.replay_dead_letters, done="replay")
 
 
 def discard(ctx: RequestContext) -> Response:
-    return _take(ctx, set_aside.discard_set_aside, done="discard")
+    return _remove(ctx, dead_letters.discard_dead_letters, done="discard")
 
 
-def _take(ctx: RequestContext, take: Callable[..., int], done: str) -> Response:
+def _remove(ctx: RequestContext, remove: Callable[..., int], done: str) -> Response:
     given = ctx.fields(_Messages)
     ids = None if given.id is None else [given.id]
-    count = take(ctx.database, given.queue, ids, up_to=given.up_to)
+    count = remove(ctx.database, given.queue, ids, up_to=given.up_to)
     target = f"message {given.id}" if ids and count else counted(count, "message")
-    return ctx.redirect("/queues/set-aside", queue=given.queue, done=done, target=target)
+    return ctx.redirect("/queues/dead-letters", queue=given.queue, done=done, target=target)

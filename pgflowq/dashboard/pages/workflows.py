@@ -1,4 +1,4 @@
-"""Workflows, what became of their slots, and the releases that they can be pinned to."""
+"""Workflows, what became of their ticks, and the releases that they can be pinned to."""
 
 from __future__ import annotations
 

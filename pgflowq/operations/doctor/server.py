@@ -1,4 +1,4 @@
-"""Checks of the server, and of the way to it."""
+"""Checks of the PostgreSQL server, and of the connection to it. `checks.py` lists them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
-from pgflowq.operations.doctor.finding import Finding, ok, or_else, problem, warning
+from pgflowq.operations.doctor.finding import Finding, all_clear, ok, problem, warning
 from pgflowq.operations.wording import counted
 from pgflowq.operations.workers import list_workers
 
@@ -25,7 +25,8 @@ _UNSAFE_SETTINGS = {
     "synchronous_commit": "a crash can lose the last runs that were started",
     "autovacuum": "queues will bloat and slow down",
 }
-_RELEASES = {
+# How to end each kind of thing that holds vacuum back.
+_VACUUM_FIXES = {
     "transaction": "End it, or run `select pg_terminate_backend({})`. "
     "Set idle_in_transaction_session_timeout to keep it from happening again.",
     "standby": "End the long query on the standby, or turn its hot_standby_feedback off.",
@@ -46,34 +47,29 @@ def versions(database: Database) -> Iterator[Finding]:
         )
 
 
+@all_clear("Commits are durable, and autovacuum is on.")
 def durability(database: Database) -> Iterator[Finding]:
-    findings = (
-        warning(f"{name} is off: {_UNSAFE_SETTINGS[name]}.", f"Set {name} = on in PostgreSQL.")
-        for (name,) in database.fetch(SQL["settings_that_are_off"], [list(_UNSAFE_SETTINGS)])
-    )
-    return or_else(findings, "Commits are durable, and autovacuum is on.")
+    statement = "select name from pg_settings where name = any (%s) and setting = 'off' order by 1"
+    for (name,) in database.fetch(statement, [list(_UNSAFE_SETTINGS)]):
+        yield warning(
+            f"{name} is off: {_UNSAFE_SETTINGS[name]}.", f"Set {name} = on in PostgreSQL."
+        )
 
 
+@all_clear("Vacuum keeps up, and nothing holds it back.")
 def bloat(database: Database) -> Iterator[Finding]:
-    return or_else(_bloat(database), "Vacuum keeps up, and nothing holds it back.")
-
-
-def _bloat(database: Database) -> Iterator[Finding]:
     tables = database.fetch(SQL["bloated_tables"], [_MANY_DEAD_ROWS])
     worst = ", ".join(f"{dead:,} in {table}" for table, dead, _ in tables[:3])
     holders = database.fetch(SQL["vacuum_holders"])
     for kind, handle, description, age in holders:
-        since = f", open for {age}," if age else ""
-        fix = _RELEASES[kind].format(handle)
+        holder = f"{description}, open for {age}," if age else description
+        fix = _VACUUM_FIXES[kind].format(handle)
         is_long = age is not None and age > _LONG_TRANSACTION
         if tables:
-            yield (problem if is_long else warning)(
-                f"{description}{since} keeps vacuum from removing dead rows: {worst}.", fix
-            )
+            report = problem if is_long else warning
+            yield report(f"{holder} keeps vacuum from removing dead rows: {worst}.", fix)
         elif is_long:
-            yield warning(
-                f"{description}{since} holds vacuum back, so busy queues will bloat.", fix
-            )
+            yield warning(f"{holder} holds vacuum back, so busy queues will bloat.", fix)
     if not holders and (neglected := [table for table, _, is_neglected in tables if is_neglected]):
         yield warning(
             f"Vacuum has not caught up with dead rows: {worst}.",
@@ -93,11 +89,11 @@ def listener(database: Database) -> Iterator[Finding]:
         yield ok("Notifications arrive.")
     else:
         yield warning("LISTEN hears nothing here, as behind a pooler in transaction mode.", fix)
-    # A worker's first heartbeat may come before its listener has proved itself.
-    if deaf := [
-        f"{worker.hostname}:{worker.pid}"
+    # A worker's first heartbeat may come before its listener has heard its test notification.
+    if polling := [
+        worker.process
         for worker in list_workers(database)
         if not worker.hears_notifications
         and (worker.heartbeat_at - worker.started_at).total_seconds() > 1
     ]:
-        yield warning(f"LISTEN hears nothing in these workers: {', '.join(deaf)}.", fix)
+        yield warning(f"LISTEN hears nothing in these workers: {', '.join(polling)}.", fix)

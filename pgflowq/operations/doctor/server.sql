@@ -3,9 +3,6 @@ select split_part(current_setting('server_version'), ' ', 1),
     coalesce((select extversion from pg_extension where extname = 'pgmq'), 'as plain SQL'),
     (select max(version) from pgflowq.migrations);
 
--- name: settings_that_are_off
-select name from pg_settings where name = any (%s) and setting = 'off' order by name;
-
 -- name: bloated_tables
 select format('%%I.%%I', schemaname, relname), n_dead_tup,
     coalesce(greatest(last_vacuum, last_autovacuum) < now() - interval '10 minutes', true)

@@ -1,4 +1,7 @@
-"""Checks of the work itself: what waits, what nobody can run, and what has stalled."""
+"""Checks of the work itself: what waits, what nobody can run, and what has stalled.
+
+`checks.py` lists them. The dashboard shows their findings about single queues too.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,16 @@ from typing import NamedTuple
 
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
-from pgflowq.operations.doctor.finding import Finding, ok, or_else, problem, warning
-from pgflowq.operations.queues import QueueFigures, list_queues
+from pgflowq.operations.doctor.finding import Finding, all_clear, ok, problem, warning
+from pgflowq.operations.queues import QueueStats, list_queues
 from pgflowq.operations.wording import counted
 from pgflowq.operations.workers import served_queues
 
 SQL = statements(__file__)
 
 # Workers take over an expired lease and end an overdue wait within a few seconds.
-_PATIENCE = timedelta(seconds=15)
-_LONG_WAIT_SECONDS = 300
+_OVERDUE_AFTER = timedelta(seconds=15)
+_LONG_WAIT = timedelta(minutes=5)
 _SLOW_AFTER = timedelta(hours=1)
 
 
@@ -31,60 +34,56 @@ class QueueFinding(NamedTuple):
     finding: Finding
 
 
-def findings_by_queue(database: Database, figures: list[QueueFigures]) -> list[QueueFinding]:
-    """All that the checks of this module say of single queues, for the dashboard to show."""
-    return [*_queues(database, figures), *_unserved(database), *_stalled_tasks(database)]
+def findings_by_queue(database: Database, stats: list[QueueStats]) -> list[QueueFinding]:
+    """Everything that this module's checks find about single queues, for the dashboard."""
+    return [*_queues(database, stats), *_unserved(database), *_stalled_tasks(database)]
 
 
 def queues(database: Database) -> Iterator[Finding]:
-    figures = list_queues(database)
-    found = list(_queues(database, figures))
-    all_clear = f"{counted(len(figures), 'queue')}, and none is held up."
+    stats = list_queues(database)
+    found = list(_queues(database, stats))
+    summary = f"{counted(len(stats), 'queue')}, and none is held up."
     if idle := [each.queue for each in found if each.finding.level == "ok"]:
-        all_clear += f" Empty, with no worker: {', '.join(idle)}."
-    return or_else((each.finding for each in found if each.finding.level != "ok"), all_clear)
+        summary += f" Empty, with no worker: {', '.join(idle)}."
+    yield from [each.finding for each in found if each.finding.level != "ok"] or [ok(summary)]
 
 
-def _queues(database: Database, figures: list[QueueFigures]) -> Iterator[QueueFinding]:
+def _queues(database: Database, stats: list[QueueStats]) -> Iterator[QueueFinding]:
     served = served_queues(database)
-    for queue in figures:
+    for queue in stats:
         for state, finding in _queue(queue, queue.name in served):
             yield QueueFinding(queue.name, state, finding)
 
 
-def _queue(queue: QueueFigures, has_worker: bool) -> Iterator[tuple[str | None, Finding]]:
+def _queue(queue: QueueStats, has_worker: bool) -> Iterator[tuple[str | None, Finding]]:
     name, argument = f'Queue "{queue.name}"', quote(queue.name)
     held = queue.depth + queue.delayed
-    waited = timedelta(seconds=int(queue.oldest_age or 0))
+    wait = timedelta(seconds=int(queue.oldest_age or 0))
     if queue.paused:
         message = f"{name} is paused, and holds {counted(held, 'message')}."
         yield "paused", warning(message, f"Run `pgflowq queues resume {argument}`.")
-    elif queue.face == "flows" and not has_worker and not held:
+    elif queue.kind == "flows" and not has_worker and not held:
         yield "no worker", ok(f"{name} has no worker, and is empty.")
-    elif queue.face == "flows" and not has_worker:
+    elif queue.kind == "flows" and not has_worker:
         report = problem if queue.depth else warning
         message = f"{name} has no worker, and holds {counted(held, 'message')}."
         yield "no worker", report(message, f"Start `pgflowq worker -Q {argument}`.")
-    elif queue.face == "celery" and not queue.running and waited > _PATIENCE:
-        message = (
-            f"{name} seems to have no worker: nothing runs, and a message has waited {waited}."
-        )
+    elif queue.kind == "celery" and not queue.running and wait > _OVERDUE_AFTER:
+        message = f"{name} seems to have no worker: nothing runs, and a message has waited {wait}."
         yield "no worker", problem(message, f"Start `celery worker -Q {argument}`.")
-    elif waited.total_seconds() > _LONG_WAIT_SECONDS:
-        message = (
-            f"{name} is behind by {counted(queue.depth, 'message')}, the oldest {waited} late."
-        )
+    elif wait > _LONG_WAIT:
+        message = f"{name} is behind by {counted(queue.depth, 'message')}, the oldest {wait} late."
         fix = "Add workers, or raise their concurrency or the limit that its steps name."
         yield "behind", warning(message, fix)
-    if queue.set_aside:
-        message = f"{name} has {counted(queue.set_aside, 'message')} set aside."
-        fix = f"Read why with `pgflowq queues set-aside {argument}`, then replay or discard."
+    if queue.dead_letters:
+        message = f"{name} has {counted(queue.dead_letters, 'dead letter')}."
+        fix = f"Read why with `pgflowq queues dead-letters {argument}`, then replay or discard."
         yield None, warning(message, fix)
 
 
+@all_clear("No task waits for code that its queue's workers lack.")
 def unserved_tasks(database: Database) -> Iterator[Finding]:
-    findings = (each.finding for each in _unserved(database))
-    return or_else(findings, "No task waits for code that its queue's workers lack.")
+    return (each.finding for each in _unserved(database))
 
 
 def _unserved(database: Database) -> Iterator[QueueFinding]:
@@ -109,12 +108,9 @@ def _unserved(database: Database) -> Iterator[QueueFinding]:
         yield QueueFinding(queue, "no suitable worker", finding)
 
 
-def stalls(database: Database) -> Iterator[Finding]:
-    return or_else(_stalls(database), "No task has stalled.")
-
-
 def _stalled_tasks(database: Database) -> Iterator[QueueFinding]:
-    for kind, queue, count, run_id in database.fetch(SQL["stalled"], [_PATIENCE, _SLOW_AFTER]):
+    statement = "select * from pgflowq.stalled_tasks(%s, %s)"
+    for kind, queue, count, run_id in database.fetch(statement, [_OVERDUE_AFTER, _SLOW_AFTER]):
         tasks = f'{counted(count, "task")} of queue "{queue}"'
         start = f"Start a worker with `-Q {quote(queue)}`"
         if kind == "dropped":
@@ -140,16 +136,17 @@ def _stalled_tasks(database: Database) -> Iterator[QueueFinding]:
         yield QueueFinding(queue, "stalled" if finding.level == "problem" else None, finding)
 
 
-def _stalls(database: Database) -> Iterator[Finding]:
+@all_clear("No task has stalled.")
+def stalls(database: Database) -> Iterator[Finding]:
     yield from (each.finding for each in _stalled_tasks(database))
-    for hostname, pid, seconds, unable_to in database.fetch(SQL["stuck_workers"], [_PATIENCE]):
+    for hostname, pid, seconds, unable_to in database.fetch(SQL["stuck_workers"], [_OVERDUE_AFTER]):
         yield problem(
             f"For {timedelta(seconds=seconds)}, worker {hostname}:{pid} has been unable to "
             f"{unable_to.rstrip('.')}.",
             "Remove that cause: end the open transaction, or raise the limit that it names. "
             "The worker keeps its results and goes on trying, so do not restart it.",
         )
-    for count, run_id in database.fetch(SQL["overdue_waits"], [_PATIENCE]):
+    for count, run_id in database.fetch(SQL["overdue_waits"], [_OVERDUE_AFTER]):
         yield problem(
             f"The timeout has passed unnoticed for {counted(count, 'waiting step')}, "
             f"as in run {run_id}.",

@@ -1,0 +1,39 @@
+"""The list of the doctor's checks, which look for what is stuck or unsafe and change nothing.
+
+To add a check, write a function that takes the database and yields a `warning` or a `problem` for
+each thing that is wrong. Put it in `server.py` if it is about PostgreSQL, or in `work.py` if it is
+about queues, tasks or workers, and list it in CHECKS. Decorate it with `@all_clear(...)` to say
+what is printed when it finds nothing. Its tests go in tests/operations/test_doctor.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pgflowq.db.database import Database
+from pgflowq.errors import SchemaError
+from pgflowq.operations.doctor import server, work
+from pgflowq.operations.doctor.finding import Check, Finding, problem
+
+CHECKS: dict[str, Check] = {
+    "versions": server.versions,
+    "durability": server.durability,
+    "queues": work.queues,
+    "tasks": work.unserved_tasks,
+    "stalls": work.stalls,
+    "bloat": server.bloat,
+    "listener": server.listener,
+}
+"""Each check by the name that the command prints, in the order in which they run."""
+
+
+def run_checks(database: Database) -> Iterator[tuple[str, Finding]]:
+    """Run every check, and yield each finding with its check's name."""
+    try:
+        database.connect().close()
+    except SchemaError as error:
+        cause, _, fix = str(error).rpartition(". ")
+        yield "versions", problem(f"{cause}.", fix)
+        return
+    for name, check in CHECKS.items():
+        yield from ((name, finding) for finding in check(database))
