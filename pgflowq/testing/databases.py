@@ -14,11 +14,8 @@ from pgflowq.db.cluster import temporary_cluster
 from pgflowq.db.connection import Connection
 from pgflowq.db.database import Database
 from pgflowq.db.failures import translated_errors
-from pgflowq.db.statements import statements
 from pgflowq.db.url import URL_VARIABLE
 from pgflowq.errors import ConfigurationError
-
-SQL = statements(__file__)
 
 SERVER_VARIABLE = "PGFLOWQ_TEST_SERVER_URL"
 
@@ -42,14 +39,14 @@ class Server:
     @contextmanager
     def _database(self, template: str) -> Iterator[str]:
         name = f"pgflowq_test_{secrets.token_hex(6)}"
-        self._administer(SQL["create"].format(name=name, template=template))
+        self._execute(f"create database {name} template {template}")
         try:
             yield name
         finally:
-            self._administer(SQL["drop"].format(name=name))
+            self._execute(f"drop database {name} with (force)")
 
-    def _administer(self, statement: str) -> None:
-        # Behind a pooler, `Connection.execute` would put it in a transaction, which it refuses.
+    def _execute(self, statement: str) -> None:
+        # Behind a pooler, `Connection.execute` opens a transaction, where these are not allowed.
         with translated_errors():
             self._admin.cursor().execute(statement)
 

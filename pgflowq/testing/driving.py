@@ -5,12 +5,10 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-import threading
 import uuid
 import weakref
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar, Unpack, overload
 
@@ -28,19 +26,23 @@ from pgflowq.definitions.context import WorkerSettings
 from pgflowq.definitions.flow import FlowDefinition, Outputs
 from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError, RunFailed, RunStateError
-from pgflowq.testing.mocks import mocks_by_step, stand_in
+from pgflowq.testing.mocks import mock_handler, mocks_by_step
 from pgflowq.worker.catalog import Catalog
-from pgflowq.worker.completer import as_report
-from pgflowq.worker.execution.attempt import Attempt, ExecutionContext
+from pgflowq.worker.completer import encode_reports
+from pgflowq.worker.execution.attempt import Attempt, ExecutionContext, fetch_payload
+from pgflowq.worker.execution.event_loop import start_event_loop
+from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask, Result, StepFacts
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE
-from pgflowq.worker.process.protocol import ClaimedTask, Result, StepFacts
 
 SQL = statements(__file__)
 R = TypeVar("R")
 Mocks = Mapping[Any, Any]
 
 _MOST_SNOOZES = 100
+
+# As in a worker, async handlers share one loop, whichever loop the test itself may be on.
+_event_loop = functools.cache(start_event_loop)
 
 _hooks_called: weakref.WeakKeyDictionary[AppDefinition, set[object]] = weakref.WeakKeyDictionary()
 
@@ -116,16 +118,16 @@ class _Driver:
         self._database = client.database
         self._catalog = Catalog(client, ())
         self._id = str(uuid.uuid4())
-        worker = WorkerSettings(environment=client.app.environment)
-        self._bench = ExecutionContext(
-            client, worker, self._database.payload_limits, self._payload, _awaited
-        )
+        settings = WorkerSettings(environment=client.app.environment)
+        fetch = functools.partial(fetch_payload, client.database)
+        limits = client.database.payload_limits
+        self._execution = ExecutionContext(client, settings, limits, fetch, _awaited)
         self._snoozes: Counter[object] = Counter()
         # By traceback, which is what a run keeps of an exception, even a subflow's.
         self._errors: dict[str | None, BaseException] = {}
 
     def finish(self, run: Run[R]) -> Run[R]:
-        run.status()
+        run.status()  # Raises if there is no such run.
         self._catalog.refresh()
         while self._serve_next_step(run) or self._end_a_wait(run):
             pass
@@ -147,50 +149,49 @@ class _Driver:
         if not taken:
             return False
         ((step_id, queue, label, _),) = taken
-        if step_id not in self._catalog.steps or not (job := self._claim(step_id, queue)):
+        if step_id not in self._catalog.steps or not (claimed := self._claim(step_id, queue)):
             raise RunStateError(
                 f'step "{label}" cannot run here. Its queue is paused, its limit is taken, or the '
                 "run was started by a version of the flow that this code does not fit."
             )
-        while job:
-            assignment = InFlightTask(job, self._catalog.steps[step_id], ALONE, 0)
+        while claimed:
+            task = InFlightTask(claimed, self._catalog.steps[step_id], ALONE, 0)
             # No other worker will come, so a call that does not fit fails.
-            facts = StepFacts._make(assignment.step.facts)._replace(may_decline=False)
-            assignment.result = self._attempt(job, facts)
-            report = as_report(assignment).decode()
-            self._database.fetch_once(SQL["settle"], [f"[{report}]"])
-            job = self._claim(step_id, queue)
+            facts = StepFacts._make(task.step.facts)._replace(may_decline=False)
+            task.result = self._attempt(claimed, facts)
+            self._database.fetch_once(SQL["settle"], [encode_reports([task])])
+            claimed = self._claim(step_id, queue)
         return True
 
     def _claim(self, step_id: int, queue: str) -> ClaimedTask | None:
         if limit := self._catalog.steps[step_id].spec["limit"]:
             self._database.fetch_once(SQL["skip_rate"], [limit])
         params = {"worker": self._id, "pin": self._id, "queue": queue, "step": step_id}
-        jobs = map(ClaimedTask._make, self._database.fetch_once(SQL["claim"], params))
-        return next((job for job in jobs if job.token is not None), None)
+        rows = self._database.fetch_once(SQL["claim"].format(columns=CLAIM_COLUMNS), params)
+        return next((row for row in map(ClaimedTask._make, rows) if row.token is not None), None)
 
-    def _attempt(self, job: ClaimedTask, facts: StepFacts) -> Result:
-        attempt = Attempt(self._bench, job, facts)
+    def _attempt(self, claimed: ClaimedTask, facts: StepFacts) -> Result:
+        attempt = Attempt(self._execution, claimed, facts)
         if attempt.step in self._mocks:
-            attempt.handler = stand_in(self._mocks[attempt.step], attempt.step)
+            attempt.handler = mock_handler(self._mocks[attempt.step], attempt.step)
         else:
-            _call_start_hooks(self._client.app, job.queue_name)
+            _call_start_hooks(self._client.app, claimed.queue_name)
         try:
             is_async = attempt.handler.is_async
             value = _awaited(attempt.acall()) if is_async else copy_context().run(attempt.call)
         except Exception as error:  # Ctrl-C and `pytest.fail` end the test at once.
             result = attempt.failed(error)
             if result.outcome == "snoozed":
-                self._count_snooze(job, attempt.step)
+                self._count_snooze(claimed, attempt.step)
             else:
                 self._errors[result.traceback] = error
             return result
         return attempt.succeeded(value)
 
-    def _count_snooze(self, job: ClaimedTask, step: Step) -> None:
-        task = job.run_id, job.step_id, job.task_index
-        self._snoozes[task] += 1
-        if self._snoozes[task] > _MOST_SNOOZES:
+    def _count_snooze(self, claimed: ClaimedTask, step: Step) -> None:
+        key = claimed.run_id, claimed.step_id, claimed.task_index
+        self._snoozes[key] += 1
+        if self._snoozes[key] > _MOST_SNOOZES:
             raise RunStateError(
                 f'step "{step.name}" has snoozed {_MOST_SNOOZES} times. No time passes here, '
                 "so mock the step, or what it waits for."
@@ -212,10 +213,6 @@ class _Driver:
             self._database.fetch_once(SQL["expire_waits"])
             return True
         return False
-
-    def _payload(self, *question: Any) -> str | None:
-        payload: str | None = self._database.fetch(SQL["payload"], question)[0][0]
-        return payload
 
 
 def _parts_of_run(run: Run[Any]) -> tuple[Client, FlowDefinition]:
@@ -241,19 +238,5 @@ def _call_start_hooks(app: AppDefinition, queue: str) -> None:
 
 def _awaited(value: Any) -> Any:
     while inspect.iscoroutine(value):
-        value = asyncio.run_coroutine_threadsafe(value, _lasting_loop()).result()
+        value = asyncio.run_coroutine_threadsafe(value, _event_loop()).result()
     return value
-
-
-@functools.cache
-def _lasting_loop() -> asyncio.AbstractEventLoop:
-    """As in a worker, async handlers share one loop, whichever loop the test may be on."""
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # The handler's future has them too.
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="pgflowq-async", daemon=True).start()
-    return loop

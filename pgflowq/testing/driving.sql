@@ -1,12 +1,13 @@
 -- name: take_next_step
--- Makes the messages of the step that is due first due now, in a lane that is pinned to the test.
+-- Takes the step that has been queued for longest and makes its messages due now. They move to a
+-- lane that is pinned to the test as if to a commit, so that no worker claims them.
 with queued as (
     select t.* from pgflowq.runs r join pgflowq.step_tasks t using (run_id)
     where %(run)s in (r.run_id, r.root_run_id) and t.status = 'queued'
 )
 select step_id, queue_name, step_name, pgflowq.release_messages(
     queue_name, array_agg(message_id), null, array_agg(now()),
-    array_agg(concat('0:', step_id, '::', %(pin)s::text))
+    array_agg(pgflowq.task_lane(0, step_id, null, %(pin)s::text))
 )
 from queued
 where step_id = (select step_id from queued order by queued_at, step_id limit 1)
@@ -14,8 +15,8 @@ group by step_id, queue_name, step_name;
 
 -- name: claim
 -- Nothing renews the lease, and a test may sit in a debugger.
-select * from pgflowq.claim_tasks(
-    %(worker)s, array[%(queue)s], jsonb_build_object(%(step)s::integer, 1), '{1}', '1 day',
+select {columns} from pgflowq.claim_tasks(
+    %(worker)s, array[%(queue)s], jsonb_build_object(%(step)s::integer, 1), array[1], '1 day',
     own_commit => %(pin)s, pinned_only => true
 );
 
@@ -36,9 +37,6 @@ update pgflowq.step_states set expires_at = now() where run_id = %s and step_nam
 
 -- name: expire_waits
 select pgflowq.expire_waits();
-
--- name: payload
-select pgflowq.task_payload(%s, %s, %s, %s, %s);
 
 -- name: failures
 -- What failed the run, and then the failure handlers that failed.

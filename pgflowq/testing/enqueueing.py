@@ -7,13 +7,15 @@ from unittest.mock import ANY
 
 from pgflowq.api.internals import Startable, handles_on, parts_of
 from pgflowq.client.run import Run
-from pgflowq.db.statements import statements
 from pgflowq.db.transaction import caller_transaction
 from pgflowq.payloads.encoding import encode
 
-SQL = statements(__file__)
-
-
+_UNFINISHED = """
+    select run_id::text, left(input::text, 500) from pgflowq.runs
+    where flow_name = %s and status = 'started' and parent_run_id is null
+        and coalesce(input @> %s::jsonb, true)
+    order by started_at, runs.run_id
+"""
 _SHOWN_INPUTS = 10
 
 
@@ -42,8 +44,7 @@ def enqueued(flow: Startable, input: Any = ANY, *, connection: object = None) ->
         assert len(enqueued(send_welcome)) == 1
         ```
     """
-    run_ids = [run_id for run_id, _ in _unfinished(flow, input, connection)]
-    return handles_on(flow, run_ids)
+    return handles_on(flow, [run_id for run_id, _ in _unfinished(flow, input, connection)])
 
 
 def assert_enqueued(flow: Startable, input: Any = ANY, *, connection: object = None) -> Run[Any]:
@@ -86,5 +87,5 @@ def _unfinished(flow: Startable, input: Any, connection: object) -> list[tuple[A
     database = parts_of(flow)[0].database
     pattern = None if input is ANY else encode(input, "input", database.payload_limits).decode()
     if caller := caller_transaction(connection):
-        return caller.fetch(database, SQL["unfinished"], [flow.name, pattern])
-    return database.fetch(SQL["unfinished"], [flow.name, pattern])
+        return caller.fetch(database, _UNFINISHED, [flow.name, pattern])
+    return database.fetch(_UNFINISHED, [flow.name, pattern])

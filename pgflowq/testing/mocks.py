@@ -1,4 +1,4 @@
-"""Stand-ins for the steps of a flow and of its subflows."""
+"""Mocks for the steps of a flow and of its subflows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from pgflowq.errors import DefinitionError, choices
 
 
 def mocks_by_step(flow: FlowDefinition, mocks: Mapping[Any, Any]) -> dict[Step, Any]:
-    by_step = {step: mock for key, mock in mocks.items() for step in _steps_meant(flow, key)}
+    """Resolve the keys of `run(mocks=...)` to steps."""
+    by_step = {step: mock for key, mock in mocks.items() for step in _steps_for_key(flow, key)}
     for step in by_step:
         if subflow := step.spec["subflow"]:
             child = next(each for each in flow.with_subflows() if each.name == subflow)
@@ -25,7 +26,7 @@ def mocks_by_step(flow: FlowDefinition, mocks: Mapping[Any, Any]) -> dict[Step, 
     return by_step
 
 
-def stand_in(mock: Any, step: Step) -> Handler:
+def mock_handler(mock: Any, step: Step) -> Handler:
     """A handler that raises an exception, calls a function, or returns anything else."""
     is_error = isinstance(mock, BaseException) or (
         isinstance(mock, type) and issubclass(mock, BaseException)
@@ -39,7 +40,7 @@ def stand_in(mock: Any, step: Step) -> Handler:
     return Handler(constant if is_error or not callable(mock) else mock, f'step "{step.name}"')
 
 
-def _steps_meant(flow: FlowDefinition, key: object) -> list[Step]:
+def _steps_for_key(flow: FlowDefinition, key: object) -> list[Step]:
     """A key is a step of the flow by name, `"flow.step"`, a function or a Step."""
     named = {step.name: step for step in flow.all_steps()} | {
         f"{each.name}.{step.name}": step

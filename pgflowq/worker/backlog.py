@@ -8,20 +8,22 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pgflowq.worker.in_flight import InFlightTask
-from pgflowq.worker.service import Trouble
+from pgflowq.worker.service import Stuck
 
 Batch = list[InFlightTask]
 
 _TASKS_PER_BATCH = 1000
 _BYTES_PER_BATCH = 4_000_000
-_LIGHT_BYTES = 16_000
+_SMALL_BYTES = 16_000
 # Results that are held back stop a worker's claims only once they threaten its memory.
 _MOST_TASKS = 50_000
 _MOST_BYTES = 256_000_000
 
 
 @dataclass(slots=True)
-class _Setback:
+class _HeldBack:
+    """Why a result could not be recorded, and since when."""
+
     cause: str
     since: float = field(default_factory=time.monotonic)
     failed_tries: int = 0
@@ -37,7 +39,7 @@ class Backlog:
         self._retries: deque[Batch] = deque()
         self._is_turn_of_retries = False
         self._behind_locks: dict[str, Batch] = {}
-        self._held_back: dict[InFlightTask, _Setback] = {}
+        self._held_back: dict[InFlightTask, _HeldBack] = {}
         self._held_back_bytes = 0
         self._changed = asyncio.Event()
 
@@ -60,26 +62,26 @@ class Backlog:
         return list(self._behind_locks)
 
     @property
-    def trouble(self) -> Trouble | None:
+    def stuck(self) -> Stuck | None:
         """What keeps back the result that has been held back for longest."""
-        for assignment, setback in self._held_back.items():
-            task = f"{assignment.step.label} in run {assignment.job.run_id}"
-            return Trouble(setback.since, f"record the result of {task}: {setback.cause}")
+        for task, held_back in self._held_back.items():
+            name = f"{task.step.label} in run {task.claimed.run_id}"
+            return Stuck(held_back.since, f"record the result of {name}: {held_back.cause}")
         return None
 
-    def is_light(self, assignment: InFlightTask) -> bool:
-        """Whether a result is small and has given no trouble, so that storing it will be quick."""
-        return self._sizes[assignment] <= _LIGHT_BYTES and assignment not in self._held_back
+    def is_quick_to_record(self, task: InFlightTask) -> bool:
+        """Whether a result is small and has never been held back."""
+        return self._sizes[task] <= _SMALL_BYTES and task not in self._held_back
 
     def add(self, finished: Batch) -> None:
-        for assignment in finished:
-            size = len(assignment.result.output or assignment.result.traceback or "")
-            self._sizes[assignment] = size
+        for task in finished:
+            size = len(task.result.output or task.result.traceback or "")
+            self._sizes[task] = size
             self._bytes += size
-            if assignment.job.run_id in self._behind_locks:
-                self.wait_for_lock(assignment)
+            if task.claimed.run_id in self._behind_locks:
+                self.wait_for_lock(task)
             else:
-                self._new.append(assignment)
+                self._new.append(task)
         self._changed.set()
 
     async def wait_for_batch(self) -> None:
@@ -100,49 +102,49 @@ class Backlog:
         return batch
 
     def remove(self, batch: Batch) -> None:
-        for assignment in batch:
-            size = self._sizes.pop(assignment)
+        for task in batch:
+            size = self._sizes.pop(task)
             self._bytes -= size
-            if self._held_back.pop(assignment, None):
+            if self._held_back.pop(task, None):
                 self._held_back_bytes -= size
 
     def retry(self, batch: Batch, cause: str, delay: float = 0) -> None:
         """Try a batch again in two halves, so that a result which spoils it ends up alone.
 
-        The halves are of equal weight, since the largest result is the likeliest culprit.
+        The halves are of equal size in bytes, since the largest result is the likeliest cause.
         """
-        for assignment in batch:
-            self._hold_back(assignment, cause)
-        light = sorted(batch, key=self._sizes.__getitem__)
-        heavy: Batch = []
-        excess = sum(self._sizes[assignment] + 1 for assignment in batch)
+        for task in batch:
+            self._hold_back(task, cause)
+        smaller = sorted(batch, key=self._sizes.__getitem__)
+        larger: Batch = []
+        excess = sum(self._sizes[task] + 1 for task in batch)
         while excess > 0:
-            heavy.append(light.pop())
-            excess -= 2 * (self._sizes[heavy[-1]] + 1)
-        for half in filter(None, [light, heavy]):
+            larger.append(smaller.pop())
+            excess -= 2 * (self._sizes[larger[-1]] + 1)
+        for half in filter(None, [smaller, larger]):
             asyncio.get_running_loop().call_later(delay, self._make_due, half)
 
-    def count_failure(self, assignment: InFlightTask, cause: str) -> int:
+    def count_failure(self, task: InFlightTask, cause: str) -> int:
         """Note that a result has failed by itself, and return how often it has."""
-        setback = self._hold_back(assignment, cause)
-        setback.failed_tries += 1
-        return setback.failed_tries
+        held_back = self._hold_back(task, cause)
+        held_back.failed_tries += 1
+        return held_back.failed_tries
 
-    def wait_for_lock(self, assignment: InFlightTask) -> None:
+    def wait_for_lock(self, task: InFlightTask) -> None:
         """Keep a result, and those of its run that follow, until `unlock` is called."""
-        self._hold_back(assignment, "another transaction has locked the run")
-        self._behind_locks.setdefault(assignment.job.run_id, []).append(assignment)
+        self._hold_back(task, "another transaction has locked the run")
+        self._behind_locks.setdefault(task.claimed.run_id, []).append(task)
 
     def unlock(self, run_id: str) -> None:
         self._new += self._behind_locks.pop(run_id)
         self._changed.set()
 
-    def _hold_back(self, assignment: InFlightTask, cause: str) -> _Setback:
-        if assignment not in self._held_back:
-            self._held_back[assignment] = _Setback(cause)
-            self._held_back_bytes += self._sizes[assignment]
-        self._held_back[assignment].cause = cause
-        return self._held_back[assignment]
+    def _hold_back(self, task: InFlightTask, cause: str) -> _HeldBack:
+        if task not in self._held_back:
+            self._held_back[task] = _HeldBack(cause)
+            self._held_back_bytes += self._sizes[task]
+        self._held_back[task].cause = cause
+        return self._held_back[task]
 
     def _make_due(self, batch: Batch) -> None:
         self._retries.append(batch)

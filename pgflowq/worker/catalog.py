@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from pgflowq.broker.queues import ensure_queue
 from pgflowq.client.client import Client
 from pgflowq.client.versions import Version
-from pgflowq.db.statements import statements
 from pgflowq.definitions import environments
 from pgflowq.definitions.graph import Graph, StepSpec
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import ConfigurationError, choices
 from pgflowq.schedules.declaring import own_definitions
+from pgflowq.worker.execution.records import StepFacts
 from pgflowq.worker.prefetch import Stopwatch
-from pgflowq.worker.process.protocol import StepFacts
 
-SQL = statements(__file__)
+T = TypeVar("T")
 
+_NEW_VERSIONS = """
+    select v.version_id, v.registered_at, v.graph, (
+        select jsonb_object_agg(step_name, step_id) from pgflowq.steps s
+        where s.version_id = v.version_id
+    )
+    from pgflowq.flow_versions v where v.flow_name = any (%s) and v.version_id >= %s
+"""
 _NO_VERSION = Version(0, datetime.min.replace(tzinfo=UTC))
 _Versions = dict[Version, tuple[Graph, dict[str, int]]]
 """Each version's graph, and its steps' ids by name."""
@@ -42,26 +49,25 @@ class ServedStep:
     def __post_init__(self) -> None:
         spec = self.spec
         self.label = f"{self.flow_name}.{spec['name']}"
-        has_timeout = spec["timeout"] is not None
-        self.facts = tuple(
-            StepFacts(
-                self.flow_name,
-                spec["name"],
-                spec["max_attempts"],
-                has_timeout,
-                spec["depends_on"],
-                self.may_decline,
-            )
+        facts = StepFacts(
+            flow_name=self.flow_name,
+            step_name=spec["name"],
+            max_attempts=spec["max_attempts"],
+            has_timeout=spec["timeout"] is not None,
+            depends_on=spec["depends_on"],
+            may_decline=self.may_decline,
         )
-        # A claim starts these for good: it takes a limit's slot, or can no longer be cancelled.
-        self.can_wait = spec["limit"] is None and spec["interruptible"]
+        self.facts = tuple(facts)  # marshal takes only plain tuples.
+        # The claim itself takes a limit's permit, or makes a task impossible to cancel.
+        self.may_prefetch = spec["limit"] is None and spec["interruptible"]
 
 
 class Catalog:
+    """The steps that this worker has handlers for, in every registered version of its flows."""
+
     def __init__(self, client: Client, chosen_queues: tuple[str, ...]) -> None:
         self.steps: dict[int, ServedStep] = {}
-        """By id. One that `may_decline` is also under its negative id, which tells the database
-        to offer this worker none of its calls that have been declined."""
+        """By step id."""
         self.channels: dict[str, str] = {}
         """Each queue that is served, with its notification channel."""
         self.own_versions: list[int] = []
@@ -69,7 +75,7 @@ class Catalog:
         self.newest_version = _NO_VERSION
         """Versions commit in order. While the database has this one, every id here is right."""
         self.on_outdated: Callable[[], None] = lambda: None
-        """Called, on any thread, once it does not: a restore or a failover has lost it."""
+        """Called, on any thread, when a restore or a failover has lost `newest_version`."""
         self._client = client
         self._database = client.database
         self._chosen_queues = chosen_queues
@@ -83,15 +89,14 @@ class Catalog:
         queues.update(*map(environments.overridden_queues, graphs))
         self._database.migrate()
         if not queues.issuperset(self._chosen_queues):
-            queues |= {step.spec["queue"] for step in self._steps_of(self._new_versions()).values()}
+            queues |= {step.spec["queue"] for _, step in self._steps_of(self._new_versions())}
         for queue in self._chosen_queues:
             if queue not in queues:
                 known = choices(queue, filter(None, queues))
                 raise ConfigurationError(f'The app has no queue "{queue}". {known}')
         self.own_versions = list(self._client.register(flows).values())
-        self._database.fetch(
-            SQL["update_limits"], [json.dumps(list(self._client.app.limits.values()))]
-        )
+        limits = json.dumps(list(self._client.app.limits.values()))
+        self._database.fetch("select pgflowq.update_limits(%s::jsonb)", [limits])
         self.workflows = own_definitions(self._client)
         self.refresh()
 
@@ -103,7 +108,7 @@ class Catalog:
             return
         steps = {
             step_id: step
-            for step_id, step in self._steps_of(versions).items()
+            for step_id, step in self._steps_of(versions)
             if not self._chosen_queues or step.spec["queue"] in self._chosen_queues
         }
         queues = {queue for step in steps.values() if (queue := step.spec["queue"])}
@@ -111,29 +116,38 @@ class Catalog:
             queue: ensure_queue(self._database, queue, "flows")
             for queue in sorted(queues - self.channels.keys())
         }
-        # First, so that no claim has a step that its check does not cover.
+        # A claim checks that this version still exists, so it is set before its steps are.
         self.newest_version = max([newest, *versions])
         # Replaced, not changed: the event loop reads them while this runs on another thread.
         if steps:
             self.steps, self.channels = self.steps | steps, self.channels | channels
 
+    def with_decline_markers(self, by_step_id: Mapping[int, T]) -> dict[int, T]:
+        """Add an entry under the negative id of each step whose calls this worker may decline.
+
+        A worker declines a call whose arguments its own version of the task cannot take, and the
+        call then moves to a lane for declined calls. The negative id tells the database that this
+        worker does not serve that lane. Every list of steps that the worker sends must come from
+        here: `servable_lanes` reads the one in a claim, and `unserved_tasks` the heartbeat's.
+        """
+        markers = {-id: value for id, value in by_step_id.items() if self.steps[id].may_decline}
+        return {**by_step_id, **markers}
+
     def _new_versions(self) -> _Versions:
         """The versions of the app's flows, from the newest that is known onwards."""
         params = [list(self._client.app.flows), self.newest_version.version_id]
-        rows = self._database.fetch_once(SQL["new_versions"], params)
+        rows = self._database.fetch_once(_NEW_VERSIONS, params)
         return {Version(*row[:2]): row[2:] for row in rows}
 
-    def _steps_of(self, versions: _Versions) -> dict[int, ServedStep]:
-        served: dict[int, ServedStep] = {}
-        for graph, step_ids in versions.values():
-            for step in self._bindable(graph):
-                step_id = step_ids[step.spec["name"]]
-                served[step_id] = step
-                if step.may_decline:
-                    served[-step_id] = step
-        return served
+    def _steps_of(self, versions: _Versions) -> list[tuple[int, ServedStep]]:
+        return [
+            (step_ids[step.spec["name"]], step)
+            for graph, step_ids in versions.values()
+            for step in self._runnable_steps(graph)
+        ]
 
-    def _bindable(self, graph: Graph) -> list[ServedStep]:
+    def _runnable_steps(self, graph: Graph) -> list[ServedStep]:
+        """The steps of a version for which this worker has a handler whose parameters fit."""
         own_steps = {step.name: step for step in self._client.app.flows[graph["name"]].all_steps()}
         specs = {spec["name"]: spec for spec in graph["steps"]}
         next_queues: dict[str, set[str]] = {name: set() for name in specs}

@@ -1,4 +1,4 @@
-"""Claims tasks when a queue has news and the pool has room."""
+"""Claims tasks when a queue may have some and the children have room for them."""
 
 from __future__ import annotations
 
@@ -8,57 +8,64 @@ import json
 import time
 from collections.abc import Callable, Iterable
 
-from pgflowq.db.statements import statements
-from pgflowq.definitions.context import WorkerSettings
-from pgflowq.worker.catalog import Catalog, ServedStep
+from pgflowq.worker.catalog import ServedStep
+from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier
-from pgflowq.worker.process.protocol import ClaimedTask
-from pgflowq.worker.service import DedicatedConnection
+from pgflowq.worker.state import WorkerState
 
-SQL = statements(__file__)
+# Without that version, the step ids may have come to mean other steps. The statement then does
+# nothing and returns no row.
+_IF_VERSION_EXISTS = """
+    where exists (select from pgflowq.flow_versions where version_id = %s and registered_at = %s)
+"""
+_CLAIM = "pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s)"
+_SETTLE_AND_CLAIM = "pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s)"
 
 _QUEUES_PER_CLAIM = 16
 _TASKS_PER_CLAIM = 1000
-_REST_SECONDS = 0.003
+_PAUSE_SECONDS = 0.003
 
 
 class Claimer:
+    """Decides when to claim, from which queues, and how many tasks.
+
+    `budgets` says how many tasks of each prefetch tier there is room for. It is told whether the
+    worker has async steps. `on_claimed` gets the tasks, and the time just before their claim.
+    """
+
     def __init__(
         self,
-        line: DedicatedConnection,
-        worker_id: str,
-        worker: WorkerSettings,
-        catalog: Catalog,
-        *,
+        worker: WorkerState,
         budgets: Callable[[bool], list[int]],
         on_claimed: Callable[[list[InFlightTask], float], None],
     ) -> None:
         self.is_claiming = False
-        self._line = line
-        self._worker_id = worker_id
+        self.connection = worker.new_connection("claim")
         self._worker = worker
-        self._catalog = catalog
+        self._catalog = worker.catalog
+        self._pin = worker.settings.git_commit, worker.settings.pinned_only
         self._budgets = budgets
         self._on_claimed = on_claimed
         self._wake = asyncio.Event()
-        # The queues that are worth a look, in turn, each with the budgets that it waits for.
+        # The queues to claim from next, in order, each with the budgets that it needs room in.
         self._due: dict[str, list[int]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._steps: dict[int, ServedStep] = {}
-        self._paces: dict[int, PrefetchTier] = {}
+        self._tiers: dict[int, PrefetchTier] = {}
         self._budget_of_step = "{}"
         self._budgets_in_use: set[int] = set()
-        self._retimed: set[int] = set()
-        self._rest_until = 0.0
+        self._steps_with_results: set[int] = set()
+        self._paused_until = 0.0
         self._has_left_tasks = False
 
     def look_at(self, queue: str) -> None:
+        """Claim from a queue as soon as there is room."""
         self._due[queue] = []
         self._wake.set()
 
     def notice_results(self, finished: list[InFlightTask]) -> None:
-        self._retimed.update(assignment.job.step_id for assignment in finished)
+        self._steps_with_results.update(task.claimed.step_id for task in finished)
 
     def notice_room(self) -> None:
         if self._due:
@@ -66,19 +73,21 @@ class Claimer:
 
     async def has_work(self) -> bool:
         """Whether anything that this worker can run is due or running, here or elsewhere."""
-        self._update_paces()
+        self._update_tiers()
         params = [list(self._catalog.channels), self._budget_of_step, *self._pin]
-        return bool((await self._line.fetch(SQL["has_work"], params))[0][0])
+        rows = await self.connection.fetch("select pgflowq.has_work(%s, %s::jsonb, %s, %s)", params)
+        return bool(rows[0][0])
 
     async def claim(self) -> None:
+        """Wait until a claim is worthwhile, and make it."""
         while True:
             if self._due and not self.is_claiming:
-                if (rest := self._rest_until - time.monotonic()) > 0:
-                    await asyncio.sleep(rest)
+                if (pause := self._paused_until - time.monotonic()) > 0:
+                    await asyncio.sleep(pause)
                     continue
                 budgets = self._useful_budgets()
                 if any(budgets) and (queues := self._worth_trying(budgets)):
-                    await self._claim(SQL["claim"], [], queues, budgets)
+                    await self._claim(_CLAIM, [], queues, budgets)
                     return
             self._wake.clear()
             await self._wake.wait()
@@ -89,46 +98,48 @@ class Claimer:
         That takes a commit, a notification and a round trip out of each step of a chain.
         Returns False, having done nothing, if the worker is busy or nothing can follow here.
         """
-        following = {queue for assignment in finished for queue in assignment.step.next_queues}
+        following = {queue for task in finished for queue in task.step.next_queues}
         queues = [queue for queue in following if queue in self._catalog.channels]
         if self.is_claiming or not 0 < len(queues) <= _QUEUES_PER_CLAIM:
             return False
         if not self._due.keys() <= following or not any(budgets := self._useful_budgets()):
             return False
-        if not await self._claim(SQL["settle_and_claim"], [reports], queues, budgets):
+        if not await self._claim(_SETTLE_AND_CLAIM, [reports], queues, budgets):
             return False
-        # Its own notification is on the way, and the next step's claim will answer it for free.
+        # This transaction's own notification is about to arrive. Pause rather than claim for it,
+        # because the next step's `settle_and_claim` will look at the same queues anyway.
         if not self._has_left_tasks:
-            self._rest_until = time.monotonic() + _REST_SECONDS
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
         return True
 
     async def _claim(
-        self, statement: str, leading: list[str], queues: list[str], budgets: list[int]
+        self, function: str, reports: list[str], queues: list[str], budgets: list[int]
     ) -> bool:
-        """Returns whether it took place. News that comes meanwhile makes a queue due again."""
+        """Return whether the claim took place. A notification meanwhile makes a queue due again."""
         for queue in queues:
             self._due.pop(queue, None)
         self.is_claiming = True
         self._has_left_tasks = False
         unvisited = dict.fromkeys(queues)
         try:
-            asked_at, paces, steps = time.monotonic(), self._paces, self._steps
-            lease = f"{self._worker.lease:f} s"
-            wishes = [_array(queues), self._budget_of_step, _array(budgets), lease, *self._pin]
-            params = [*leading, self._worker_id, *wishes, *self._catalog.newest_version]
-            if not (rows := await self._line.fetch(statement, params)):
+            asked_at, tiers, steps = time.monotonic(), self._tiers, self._steps
+            lease = f"{self._worker.settings.lease:f} s"
+            wanted = [_array(queues), self._budget_of_step, _array(budgets), lease, *self._pin]
+            params = [*reports, self._worker.id, *wanted, *self._catalog.newest_version]
+            statement = f"select {CLAIM_COLUMNS} from {function} {_IF_VERSION_EXISTS}"
+            if not (rows := await self.connection.fetch(statement, params)):
                 self._catalog.on_outdated()
                 return False
-            assignments, now = [], time.monotonic()
-            for job in map(ClaimedTask._make, rows):
-                if job.token is None:
-                    del unvisited[job.queue_name]
-                    self._plan_next_look(job)
+            tasks, now = [], time.monotonic()
+            for claimed in map(ClaimedTask._make, rows):
+                if claimed.token is None:
+                    del unvisited[claimed.queue_name]
+                    self._plan_next_look(claimed)
                 else:
-                    pace = ALONE if job.lost_leases else paces[job.step_id]
-                    assignments.append(InFlightTask(job, steps[job.step_id], pace, now))
-            if assignments:
-                self._on_claimed(assignments, asked_at)
+                    tier = ALONE if claimed.lost_leases else tiers[claimed.step_id]
+                    tasks.append(InFlightTask(claimed, steps[claimed.step_id], tier, now))
+            if tasks:
+                self._on_claimed(tasks, asked_at)
             return True
         finally:
             self.is_claiming = False
@@ -136,12 +147,9 @@ class Claimer:
                 self._due = {queue: [] for queue in unvisited} | self._due
             self.notice_room()
 
-    @property
-    def _pin(self) -> tuple[str | None, bool]:
-        return self._worker.git_commit, self._worker.pinned_only
-
     def _useful_budgets(self) -> list[int]:
-        self._update_paces()
+        """The room in each tier, or zero for a tier that none of the steps is in."""
+        self._update_tiers()
         rooms = self._budgets(OVERLAPPING.budget in self._budgets_in_use)
         return [
             min(room, _TASKS_PER_CLAIM) if number in self._budgets_in_use else 0
@@ -170,28 +178,29 @@ class Claimer:
             loop = asyncio.get_running_loop()
             self._timers[queue] = loop.call_later(row.look_again_in, self.look_at, queue)
 
-    def _update_paces(self) -> None:
-        """Follow new steps, and the stopwatches of those that have had results."""
-        changed: Iterable[int] = self._retimed
-        self._retimed = set()
+    def _update_tiers(self) -> None:
+        """Work out the prefetch tier of each new step, and of each that has had results since."""
+        changed: Iterable[int] = self._steps_with_results
+        self._steps_with_results = set()
         if self._steps is not self._catalog.steps:
             changed = self._steps = self._catalog.steps
-        news = {
-            step_id: pace
+        moved = {
+            step_id: tier
             for step_id in changed
-            if (pace := _pace_of(self._steps[step_id])) is not self._paces.get(step_id)
+            if (tier := _tier_of(self._steps[step_id])) is not self._tiers.get(step_id)
         }
-        if news:
-            self._paces = self._paces | news
-            self._budget_of_step = json.dumps({i: pace.budget for i, pace in self._paces.items()})
-            self._budgets_in_use = {pace.budget for pace in (ALONE, *self._paces.values())}
+        if moved:
+            self._tiers = self._tiers | moved
+            budgets = {step_id: tier.budget for step_id, tier in self._tiers.items()}
+            self._budget_of_step = json.dumps(self._catalog.with_decline_markers(budgets))
+            self._budgets_in_use = {tier.budget for tier in (ALONE, *self._tiers.values())}
             self._due = {queue: [] for queue in self._due}
 
 
-def _pace_of(step: ServedStep) -> PrefetchTier:
+def _tier_of(step: ServedStep) -> PrefetchTier:
     if step.is_async:
         return OVERLAPPING
-    return step.stopwatch.pace if step.can_wait else ALONE
+    return step.stopwatch.tier if step.may_prefetch else ALONE
 
 
 def _array(values: list[str] | list[int]) -> str:

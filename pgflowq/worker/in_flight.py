@@ -1,57 +1,41 @@
-"""A claimed task, from the supervisor's side."""
+"""A claimed task as the supervisor tracks it, from its claim until its result is recorded."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+import math
+from dataclasses import dataclass, field
+from typing import Literal
 
 from pgflowq.broker.leases import Lease
+from pgflowq.worker.catalog import ServedStep
+from pgflowq.worker.execution.records import ClaimedTask, Result
 from pgflowq.worker.prefetch import PrefetchTier
-from pgflowq.worker.process.protocol import ClaimedTask, Result
-
-if TYPE_CHECKING:
-    from pgflowq.worker.catalog import ServedStep
-    from pgflowq.worker.process.child_handle import ChildProcess
 
 StopReason = Literal["timeout", "lease", "shutdown"]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class InFlightTask:
-    __slots__ = (
-        "began_at",
-        "child",
-        "claimed_at",
-        "job",
-        "kill_at",
-        "lease",
-        "pace",
-        "result",
-        "step",
-        "stop_reason",
-    )
+    """Its times are those of the monotonic clock."""
 
-    result: Result
+    claimed: ClaimedTask
+    step: ServedStep
+    tier: PrefetchTier
+    claimed_at: float
+    began_at: float | None = None
+    stop_reason: StopReason | None = None
+    kill_at: float = math.inf
+    """When to kill its child, if the handler has been told to stop and has not."""
+    lease: Lease = field(init=False)
+    result: Result = field(init=False)
 
-    def __init__(
-        self, job: ClaimedTask, step: ServedStep, pace: PrefetchTier, claimed_at: float
-    ) -> None:
-        self.job = job
-        self.step = step
-        self.pace = pace
-        self.claimed_at = claimed_at
-        self.lease = Lease(job.queue_name, job.message_id, job.lease_token)
-        self.child: ChildProcess | None = None
-        self.began_at: float | None = None
-        self.stop_reason: StopReason | None = None
-        self.kill_at = float("inf")
+    def __post_init__(self) -> None:
+        claimed = self.claimed
+        self.lease = Lease(claimed.queue_name, claimed.message_id, claimed.lease_token)
 
-    @property
-    def order(self) -> tuple[Any, ...]:
-        """What a child needs to run it."""
-        return tuple(self.job), self.step.facts
-
-    def given_back(self) -> InFlightTask:
-        self.result = Result(self.job.token, "released")
-        return self
+    def released(self) -> Result:
+        """The result that gives the task back to its queue without using up an attempt."""
+        return Result(self.claimed.token, "released")
 
     def why_stopped(self) -> str:
         if self.stop_reason == "timeout":
@@ -60,9 +44,9 @@ class InFlightTask:
             return "the worker is stopping"
         return "it was cancelled, or its lease was lost"
 
-    def judged(self, result: Result) -> Result:
-        """The result to report for a handler that was told to stop."""
+    def result_after_stop(self, result: Result) -> Result:
+        """The result to record in place of that of a handler that was told to stop."""
         if self.stop_reason == "timeout":
             error = f"TimeoutError: timed out after {self.step.spec['timeout']:g} s"
-            return Result(self.job.token, "failed", None, error, result.traceback)
-        return result if result.outcome == "completed" else Result(self.job.token, "released")
+            return Result(self.claimed.token, "failed", None, error, result.traceback)
+        return result if result.outcome == "completed" else self.released()

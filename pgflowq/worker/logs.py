@@ -1,4 +1,4 @@
-"""Log formats: readable on a terminal, and key=value or JSON for machines."""
+"""The worker's logger and its formats: readable on a terminal, key=value or JSON otherwise."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import re
 import sys
 from datetime import UTC, datetime
 from typing import Any
+
+logger = logging.getLogger("pgflowq.worker")
 
 FORMATS = ("auto", "pretty", "logfmt", "json")
 
@@ -73,7 +75,7 @@ class _Json(_Structured):
 
 class _Logfmt(_Structured):
     def format(self, record: logging.LogRecord) -> str:
-        return _pairs(self.fields(record))
+        return _logfmt(self.fields(record))
 
 
 class _Pretty(_Structured):
@@ -88,24 +90,24 @@ class _Pretty(_Structured):
             [
                 self._paint(self.formatTime(record, "%H:%M:%S"), "2"),
                 self._paint(f"{record.levelname.lower():7}", _COLOURS.get(record.levelname, "0")),
-                _inert(record.getMessage()),
-                self._paint(_pairs(extras), "2"),
+                _escape_controls(record.getMessage()),
+                self._paint(_logfmt(extras), "2"),
             ]
         ).rstrip()
-        return line + _inert(f"\n{trace}".rstrip())
+        return line + _escape_controls(f"\n{trace}".rstrip())
 
     def _paint(self, text: str, code: str) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if self._coloured and text else text
 
 
-def _pairs(fields: dict[str, Any]) -> str:
-    texts = {key: str(value) for key, value in fields.items()}
-    return " ".join(
-        f"{key}={text if _BARE.fullmatch(text) else _inert(json.dumps(text, ensure_ascii=False))}"
-        for key, text in texts.items()
-    )
+def _logfmt(fields: dict[str, Any]) -> str:
+    return " ".join(f"{key}={_quote(str(value))}" for key, value in fields.items())
 
 
-def _inert(text: str) -> str:
-    """Text that can neither steer a terminal nor pass for a record of its own."""
+def _quote(text: str) -> str:
+    return text if _BARE.fullmatch(text) else _escape_controls(json.dumps(text, ensure_ascii=False))
+
+
+def _escape_controls(text: str) -> str:
+    """Escape and indent text, so that it cannot control a terminal or look like another record."""
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).replace("\n", "\n    ")

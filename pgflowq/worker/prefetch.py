@@ -1,4 +1,4 @@
-"""How far ahead a step's tasks are claimed, which depends on how short they have proved."""
+"""How far ahead a step's tasks are claimed, which depends on how long they have taken so far."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 
 class PrefetchTier(NamedTuple):
+    """How the tasks of a step are claimed and handed out, given how long they take."""
+
     budget: int
-    """Its place, from 1, among the budgets of a claim."""
+    """Its place, from 1, in a claim's budgets: how many tasks of each tier may be claimed."""
     longest_mean: float
-    proof: int
+    """The longest mean running time, in seconds, of a step in this tier."""
+    min_samples: int
     """How many tasks must have been timed."""
     depth: float
     """How many tasks may be claimed for each child."""
@@ -17,9 +20,10 @@ class PrefetchTier(NamedTuple):
     """How many a child is handed at once."""
 
 
-# At any pace, what is claimed ahead is about a tenth of a second of work or less.
+# In every tier, what is claimed ahead is about a tenth of a second of work or less.
 ALONE = PrefetchTier(1, float("inf"), 0, 1, 1)
-PACES = (
+"""No prefetch: a task is claimed only for a child that is free."""
+TIERS = (
     ALONE,
     PrefetchTier(2, 0.1, 4, 1.5, 1),
     PrefetchTier(3, 0.02, 4, 4, 1),
@@ -27,10 +31,10 @@ PACES = (
     PrefetchTier(5, 0.00025, 16, 500, 250),
 )
 OVERLAPPING = PrefetchTier(6, float("inf"), 0, 0, 0)
-"""Async handlers, which are bounded by a setting instead."""
+"""The tier of async handlers, whose number is bounded by `--async-concurrency` instead."""
 
 SLOW_SECONDS = 0.15
-"""A task that has run this long disproves that its step is short."""
+"""Once a prefetched task has run this long, its step goes back to `ALONE`."""
 
 _REMEMBERED_TASKS = 64
 
@@ -53,9 +57,9 @@ class Stopwatch:
         self._count = 0
 
     @property
-    def pace(self) -> PrefetchTier:
+    def tier(self) -> PrefetchTier:
         return next(
-            pace
-            for pace in reversed(PACES)
-            if self._count >= pace.proof and self._mean <= pace.longest_mean
+            tier
+            for tier in reversed(TIERS)
+            if self._count >= tier.min_samples and self._mean <= tier.longest_mean
         )

@@ -1,9 +1,8 @@
-"""What the supervisor's services share: a connection each, and patience with the database."""
+"""What the supervisor's services share: a connection each, and retries during an outage."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,11 +11,13 @@ from typing import NamedTuple, NoReturn
 from pgflowq.db.connection import reconnect_delays
 from pgflowq.db.database import Database, Params, Rows, Session
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
+from pgflowq.worker.logs import logger
 
-logger = logging.getLogger("pgflowq.worker")
+Round = Callable[[], Awaitable[None]]
+"""One round of a service. It is called again as soon as it returns, so it does its own waiting."""
 
 
-class Trouble(NamedTuple):
+class Stuck(NamedTuple):
     """What a worker has been unable to do, and why, since a moment of the monotonic clock."""
 
     since: float
@@ -39,7 +40,7 @@ class DedicatedConnection:
         if not self.is_connected:
             await self.fetch("select 1")
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Close the connection. The next use opens it again."""
         if self.is_connected:
             self.is_connected = False
@@ -59,12 +60,12 @@ class DedicatedConnection:
         return rows
 
 
-async def keep_doing(what: str, once: Callable[[], Awaitable[None]]) -> NoReturn:
-    """Repeat a service's round for ever, backing off while the database refuses it."""
+async def repeat_forever(what: str, run_round: Round) -> NoReturn:
+    """Repeat a round, backing off while it fails. `what` completes "could not ..." in the log."""
     delays = None
     while True:
         try:
-            await once()
+            await run_round()
         except PgflowqError as error:
             delays = delays or reconnect_delays()
             delay = next(delays)

@@ -90,7 +90,7 @@ def test_a_failing_start_hook_stops_the_worker_and_costs_no_attempt(worker):
     assert [(task.status, task.attempts) for task in run.tasks("describe")] == [("queued", 0)]
 
 
-def test_junk_is_set_aside_and_missing_messages_and_queues_are_put_back(worker, sql, path):
+def test_junk_is_dead_lettered_and_missing_messages_and_queues_are_put_back(worker, sql, path):
     purged, dropped = handlers.mark.delay(path), handlers.elsewhere.delay()
     sql("select pgmq.purge_queue('default'), pgmq.drop_queue('other')")
     for junk in ("{}", "[]", "null", None, '{"body": "!not base64!", "run_id": "x"}'):

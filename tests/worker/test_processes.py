@@ -128,7 +128,7 @@ def test_a_worker_that_is_pid_1_reaps_orphans_and_obeys_signals(own_url):
             (stray,) = (process for process in init.children() if process.name() == "sleep")
             stray.kill()
 
-            # PID 1, the supervisor, the forker and the child. A zombie would be listed too.
+            # PID 1, the supervisor, the fork server and the child. A zombie would be listed too.
             eventually(lambda: len(unshare.children(recursive=True)) == 4)
             init.terminate()
             assert unshare.wait(60) == 0

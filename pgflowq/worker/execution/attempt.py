@@ -16,21 +16,19 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic_core import from_json
 
 from pgflowq.client.client import Client
+from pgflowq.db.database import Database
 from pgflowq.definitions.binding import Arguments, Decoder
 from pgflowq.definitions.context import Context, RunError, WorkerSettings
 from pgflowq.definitions.step import Step
 from pgflowq.errors import Fail, PayloadError, Retry, Snooze
 from pgflowq.payloads.encoding import storable_text
 from pgflowq.payloads.limits import PayloadLimits
-from pgflowq.worker.process.protocol import ClaimedTask, Result, StepFacts
-
-FetchPayload = Callable[[str, int, int, str, list[str]], str | None]
-"""Takes the arguments of `pgflowq.task_payload`."""
+from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
 
 _REMEMBERED_PAYLOADS = 16
 _SHARED_FROM_BYTES = 16_384
@@ -45,21 +43,28 @@ class _FetchWouldBlock(BaseException):
     """A payload has to be fetched, and the event loop must not wait for that."""
 
 
+def fetch_payload(database: Database, *request: Any) -> str | None:
+    """Read a payload that a claim left out. `request` is the arguments of the SQL function."""
+    rows = database.fetch("select pgflowq.task_payload(%s, %s, %s, %s, %s)", request)
+    return cast(str | None, rows[0][0])
+
+
 @dataclass
 class ExecutionContext:
     """What the attempts of one process share."""
 
     client: Client
-    worker: WorkerSettings
-    settings: PayloadLimits
-    fetch: FetchPayload
+    settings: WorkerSettings
+    payload_limits: PayloadLimits
+    fetch: Callable[[str, int, int, str, list[str]], str | None]
+    """Calls `fetch_payload`, or has the supervisor call it. It returns None if that fails."""
     wait_for: Callable[[Coroutine[Any, Any, Any]], Any]
     """Runs a coroutine on the process's event loop, from another thread."""
     fetcher: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     """Fetches for async handlers. With one thread, a map's tasks find what the first has loaded."""
     _map_payloads: OrderedDict[object, tuple[bool, Any]] = field(default_factory=OrderedDict)
 
-    def shared(self, key: object, load: Callable[[], str], decoder: Decoder) -> Any:
+    def map_payload(self, key: object, load: Callable[[], str], decoder: Decoder) -> Any:
         """A payload that all of a map's tasks get, loaded once.
 
         A small one is decoded for each task, so that no handler sees another's changes. A large
@@ -76,12 +81,19 @@ class ExecutionContext:
 
 
 class Attempt:
-    def __init__(self, bench: ExecutionContext, job: ClaimedTask, facts: StepFacts) -> None:
-        self.job = job
-        self.step: Step = bench.client.app.flows[facts.flow_name].step_named(facts.step_name)
+    """One call of a handler.
+
+    Call `call` or `acall`, and pass what it returns to `succeeded`, or what it raises to `failed`.
+    The step's binding builds the handler's arguments from `context`, `item`, `run_input` and
+    `outputs`.
+    """
+
+    def __init__(self, execution: ExecutionContext, claimed: ClaimedTask, facts: StepFacts) -> None:
+        self.claimed = claimed
+        self.step: Step = execution.client.app.flows[facts.flow_name].step_named(facts.step_name)
         assert self.step.handler
         self.handler = self.step.handler
-        self._bench = bench
+        self._execution = execution
         self._facts = facts
         self._is_bound = False
         self._may_block = True
@@ -96,76 +108,78 @@ class Attempt:
             return self._wait_for(value) if inspect.iscoroutine(value) else value
 
     async def acall(self) -> Any:
-        args, kwargs = self._arguments_at_hand() or await self._arguments_from_thread()
+        args, kwargs = self._arguments_without_fetching() or await self._arguments_from_thread()
         with self._hooks():
             return await self.handler.function(*args, **kwargs)
 
     def succeeded(self, value: object) -> Result:
         try:
-            output = self.step.encode_result(value, self._bench.settings)
+            output = self.step.encode_result(value, self._execution.payload_limits)
         except BaseException as error:  # Encoding runs the user's serializers and generators.
             return self._result("fatal" if isinstance(error, PayloadError) else "failed", error)
         seconds = time.perf_counter() - self._began_at
-        return Result(self.job.token, "completed", output, None, None, None, seconds)
+        return Result(self.claimed.token, "completed", output, None, None, None, seconds)
 
     def failed(self, error: BaseException) -> Result:
         if isinstance(error, PayloadUnavailable):
-            return Result(self.job.token, "snoozed", delay=1.0)
+            return Result(self.claimed.token, "snoozed", delay=1.0)
         if isinstance(error, Snooze):
-            return Result(self.job.token, "snoozed", delay=error.seconds)
+            return Result(self.claimed.token, "snoozed", delay=error.seconds)
         if isinstance(error, Retry):
             return self._result("failed", error)._replace(delay=error.after)
         if isinstance(error, PayloadError) and not self._is_bound and self._facts.may_decline:
-            return Result(self.job.token, "declined")  # A worker of another release can run it.
+            return Result(self.claimed.token, "declined")  # A worker of another release can run it.
         return self._result("failed" if self._is_worth_retrying(error) else "fatal", error)
 
     @cached_property
     def context(self) -> Context:
-        job, facts = self.job, self._facts
-        details = json.loads(job.details) if job.details else {}
-        slot = details.get("scheduled_for")
+        claimed, facts = self.claimed, self._facts
+        details = json.loads(claimed.details) if claimed.details else {}
+        tick = details.get("scheduled_for")
         return Context(
-            run_id=job.run_id,
+            run_id=claimed.run_id,
             flow=facts.flow_name,
             step=facts.step_name,
-            task_index=job.task_index,
-            attempt=job.attempt,
-            is_last_attempt=job.attempt >= facts.max_attempts,
-            queue_name=job.queue_name,
-            message_id=job.message_id,
-            worker=self._bench.worker,
+            task_index=claimed.task_index,
+            attempt=claimed.attempt,
+            is_last_attempt=claimed.attempt >= facts.max_attempts,
+            queue_name=claimed.queue_name,
+            message_id=claimed.message_id,
+            worker=self._execution.settings,
             environment=details.get("environment"),
-            scheduled_for=slot and datetime.fromisoformat(slot).astimezone(UTC),
+            scheduled_for=tick and datetime.fromisoformat(tick).astimezone(UTC),
             error=_run_error(details) if self.step.spec["kind"] == "failure" else None,
             _trace_context=details.get("trace_context"),
             _load_input=lambda: self.run_input(from_json),
         )
 
     def item(self, decoder: Decoder) -> Any:
-        return decoder(self.job.item or self._fetch("item", []))
+        return decoder(self.claimed.item or self._fetch("item", []))
 
     def run_input(self, decoder: Decoder) -> Any:
-        if encoded := self.job.input or self._fetched_input:
+        if encoded := self.claimed.input or self._fetched_input:
             return decoder(encoded)
         return self._fetched("input", [], decoder)
 
     def outputs(self, decoder: Decoder, names: list[str] | None) -> Any:
-        if self.job.outputs:
-            return decoder(self.job.outputs)
+        if self.claimed.outputs:
+            return decoder(self.claimed.outputs)
         wanted = [name for name in self._facts.depends_on if names is None or name in names]
         return self._fetched("outputs", wanted, decoder) if wanted else {}
 
     def _fetched(self, part: str, names: list[str], decoder: Decoder) -> Any:
         if self.step.spec["kind"] != "map":
             return decoder(self._fetch(part, names))
-        key = self.job.run_id, self.job.step_id, decoder
-        return self._bench.shared(key, lambda: self._fetch(part, names), decoder)
+        key = self.claimed.run_id, self.claimed.step_id, decoder
+        return self._execution.map_payload(key, lambda: self._fetch(part, names), decoder)
 
     def _fetch(self, part: str, names: list[str]) -> str:
         if not self._may_block:
             raise _FetchWouldBlock
-        job = self.job
-        encoded = self._bench.fetch(job.run_id, job.step_id, job.task_index, part, names)
+        claimed = self.claimed
+        encoded = self._execution.fetch(
+            claimed.run_id, claimed.step_id, claimed.task_index, part, names
+        )
         if encoded is None:
             raise PayloadUnavailable
         if part == "input":  # For `ctx.flow_input`, which cannot be awaited.
@@ -177,7 +191,7 @@ class Attempt:
         self._is_bound = True
         return arguments
 
-    def _arguments_at_hand(self) -> Arguments | None:
+    def _arguments_without_fetching(self) -> Arguments | None:
         """The arguments, unless one of them has to be fetched."""
         self._may_block = False
         try:
@@ -189,16 +203,18 @@ class Attempt:
 
     async def _arguments_from_thread(self) -> Arguments:
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._bench.fetcher, copy_context().run, self._arguments)
+        return await loop.run_in_executor(
+            self._execution.fetcher, copy_context().run, self._arguments
+        )
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return self._bench.wait_for(coroutine)
+        return self._execution.wait_for(coroutine)
 
     def _hooks(self) -> AbstractContextManager[object]:
-        if not self._bench.client.app.task_hooks:
+        if not self._execution.client.app.task_hooks:
             return nullcontext()
         with ExitStack() as stack:
-            for hook in self._bench.client.app.task_hooks:
+            for hook in self._execution.client.app.task_hooks:
                 stack.enter_context(hook(self.context))
             return stack.pop_all()
 
@@ -207,18 +223,18 @@ class Attempt:
             return False
         try:
             return self.step.retry_on is None or bool(self.step.retry_on(error))
-        except Exception as mistake:
-            error.add_note(f"The step's retry_on function failed too: {mistake!r}")
+        except Exception as retry_on_error:
+            error.add_note(f"The step's retry_on function failed too: {retry_on_error!r}")
             return True
 
     def _result(self, outcome: str, error: BaseException) -> Result:
-        frames = error.__traceback__
+        frames = error.__traceback__  # The user's traceback starts below this package's frames.
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_DIRECTORY):
             frames = frames.tb_next
-        longest = self._bench.settings.max_error_length
+        longest = self._execution.payload_limits.max_error_length
         trace = "".join(traceback.format_exception(type(error), error, frames))
         return Result(
-            self.job.token,
+            self.claimed.token,
             outcome,
             error=storable_text(_describe(error), longest),
             traceback=storable_text(trace, longest),

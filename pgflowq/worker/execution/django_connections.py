@@ -13,7 +13,7 @@ _cache_clients: dict[str, Any] = {}
 
 
 def attempt_class() -> type[Attempt]:
-    """An app without Django pays nothing for it."""
+    """Choose the class once for each child, so that an app without Django pays nothing for it."""
     return _DjangoAttempt if _connections() else Attempt
 
 
@@ -32,7 +32,7 @@ class _DjangoAttempt(Attempt):
     def call(self) -> Any:
         _close_stale()
         try:
-            with _lasting_caches():
+            with _reused_cache_clients():
                 return super().call()
         except BaseException as error:
             if not isinstance(error, Exception):  # Interrupted, perhaps halfway through a query.
@@ -75,7 +75,7 @@ class _DjangoAttempt(Attempt):
 
 
 @contextmanager
-def _lasting_caches() -> Iterator[None]:
+def _reused_cache_clients() -> Iterator[None]:
     """Django keeps cache clients in a context variable, so each task would connect anew."""
     for alias, client in _cache_clients.items():
         sys.modules["django.core.cache"].caches[alias] = client

@@ -1,4 +1,4 @@
-"""A worker's row in the registry."""
+"""Keeps a worker's row in `pgflowq.workers` up to date, and its limits' permits alive."""
 
 from __future__ import annotations
 
@@ -9,56 +9,44 @@ import time
 from collections.abc import Collection
 from importlib.metadata import version
 
-from pgflowq.db.listener import Listener
-from pgflowq.db.statements import statements
-from pgflowq.definitions.context import WorkerSettings
-from pgflowq.worker.catalog import Catalog
 from pgflowq.worker.in_flight import InFlightTask
-from pgflowq.worker.service import DedicatedConnection, Trouble
-
-SQL = statements(__file__)
+from pgflowq.worker.service import Stuck
+from pgflowq.worker.state import WorkerState
 
 
 class Heartbeat:
-    def __init__(
-        self,
-        line: DedicatedConnection,
-        worker_id: str,
-        worker: WorkerSettings,
-        catalog: Catalog,
-        listener: Listener,
-    ) -> None:
-        self.interval = min(2.0, worker.lease / 4)
-        self._line = line
-        self._lease = worker.lease
-        self._catalog = catalog
-        self._listener = listener
+    def __init__(self, worker: WorkerState) -> None:
+        self._worker = worker
+        self._connection = worker.new_connection("heartbeat")
         self._identity = {
-            "worker_id": worker_id,
+            "worker_id": worker.id,
             "hostname": socket.gethostname(),
             "pid": os.getpid(),
-            "version_ids": catalog.own_versions,
-            "concurrency": worker.concurrency,
-            "environment": worker.environment,
-            "git_commit": worker.git_commit,
-            "pinned_only": worker.pinned_only,
+            "version_ids": worker.catalog.own_versions,
+            "concurrency": worker.settings.concurrency,
+            "environment": worker.settings.environment,
+            "git_commit": worker.settings.git_commit,
+            "pinned_only": worker.settings.pinned_only,
             "pgflowq_version": version("pgflowq"),
         }
 
     async def beat(
-        self, status: str, held: Collection[InFlightTask], trouble: Trouble | None = None
+        self, status: str, held: Collection[InFlightTask], stuck: Stuck | None = None
     ) -> bool:
-        """Say that the worker lives, and return whether an operator has asked it to drain."""
+        """Report the worker's state, and return whether an operator has asked it to drain."""
+        catalog = self._worker.catalog
         state = self._identity | {
             "status": status,
-            "queues": list(self._catalog.channels),
-            "step_ids": list(self._catalog.steps),
+            "queues": list(catalog.channels),
+            "step_ids": list(catalog.with_decline_markers(catalog.steps)),
             "running_tasks": len(held),
-            "hears_notifications": self._listener.hearing,
+            "hears_notifications": self._worker.database.listener.hearing,
         }
-        if trouble:
-            state["stuck_seconds"] = time.monotonic() - trouble.since
-            state["unable_to"] = trouble.unable_to
-        slots = [assignment.job.token for assignment in held if assignment.step.spec["limit"]]
-        rows = await self._line.fetch(SQL["beat"], [json.dumps(state), self._lease, slots])
+        if stuck:
+            state["stuck_seconds"] = time.monotonic() - stuck.since
+            state["unable_to"] = stuck.unable_to
+        permits = [task.claimed.token for task in held if task.step.spec["limit"]]
+        statement = "select pgflowq.heartbeat(%s::jsonb, make_interval(secs => %s), %s::bigint[])"
+        params = [json.dumps(state), self._worker.settings.lease, permits]
+        rows = await self._connection.fetch(statement, params)
         return bool(rows[0][0])

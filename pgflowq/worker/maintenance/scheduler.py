@@ -1,84 +1,81 @@
-"""Fires the schedules. Every worker does, and the database lets one of them have each slot."""
+"""Fires the schedules. Every worker does, and the database lets one of them have each tick."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
 from datetime import UTC, datetime
 
 import psycopg
 
-from pgflowq.client.client import Client
 from pgflowq.db.loops import on_loop
-from pgflowq.db.statements import statements
-from pgflowq.definitions.context import WorkerSettings
-from pgflowq.definitions.workflow import WorkflowDefinition, as_json
+from pgflowq.definitions.workflow import as_json
 from pgflowq.errors import DatabaseUnavailable, DefinitionError, PgflowqError, QueueError
 from pgflowq.releases import releases
 from pgflowq.schedules.declaring import declare
 from pgflowq.schedules.planning import new_run
 from pgflowq.schedules.saved import Saved
+from pgflowq.worker.logs import logger
 from pgflowq.worker.service import wait_for
+from pgflowq.worker.state import WorkerState
 
-SQL = statements(__file__)
-logger = logging.getLogger("pgflowq.worker")
+_FIRE = """
+    select outcome, run_id::text, reason, look_again_in
+    from pgflowq.fire_workflow(%s, %s, %s, %s, %s, %s::jsonb, %s)
+"""
+_RETIRE = "select pgflowq.retire_workflows(%s, %s::text[], %s::text[])"
 
-_REVIEW_SECONDS = 5.0
+_RECONCILE_SECONDS = 5.0
 _SHORTEST_WAIT_SECONDS = 0.05
 
 
 class Scheduler:
-    """Sleeps until the next slot or a change, so a worker without schedules pays next to nothing.
+    """Sleeps until the next tick or a change, so a worker without schedules pays next to nothing.
 
     It borrows pooled connections. A burst worker fires only what was due in its first round, or a
     short interval would keep it alive for ever.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        worker_id: str,
-        worker: WorkerSettings,
-        definitions: list[WorkflowDefinition],
-    ) -> None:
-        self._client = client
-        self._database = client.database
-        self._worker_id = worker_id
+    def __init__(self, worker: WorkerState) -> None:
         self._worker = worker
-        self._definitions = definitions
+        self._client = worker.client
+        self._database = worker.database
+        self._settings = worker.settings
+        self._definitions = worker.catalog.workflows
         self._horizon: datetime | None = None
-        self._review_at = 0.0
+        self._reconcile_at = 0.0
         self._changed = asyncio.Event()
         self._database.listener.subscribe("pgflowq_workflows", on_loop(self._changed.set))
 
     async def register(self) -> None:
-        """Declare the app's workflows. It takes a worker that has sent its first heartbeat."""
-        if self._worker.pinned_only:
+        """Declare the app's workflows. The worker must have sent its first heartbeat."""
+        if self._settings.pinned_only:
             pinned = [definition for definition in self._definitions if definition.release]
             await asyncio.to_thread(declare, self._client, pinned, "release")
         elif self._definitions:
             await asyncio.to_thread(
-                declare, self._client, self._definitions, "starting", self._worker_id
+                declare, self._client, self._definitions, "starting", self._worker.id
             )
 
     async def fire(self) -> None:
-        await wait_for(self._changed, await asyncio.to_thread(self._round))
+        """Fire what is due, unless the worker is draining, and wait for the next tick."""
+        is_draining = self._worker.draining.is_set()
+        await wait_for(self._changed, 1 if is_draining else await asyncio.to_thread(self._round))
 
     async def fire_what_is_due(self) -> bool:
-        """Returns whether anything was."""
+        """Fire until nothing is due, and return whether anything was."""
         has_fired = False
         while await asyncio.to_thread(self._round) == 0:
             has_fired = True
         return has_fired
 
     def _round(self) -> float:
-        """Fire one slot of each workflow that is due, and return the seconds to the next round."""
-        ((now, due, next_at, held),) = self._database.fetch_once(
-            SQL["due"], [self._worker_id, self._horizon]
+        """Fire one tick of each workflow that is due, and return the seconds to the next round."""
+        ((now, due, next_at, declared),) = self._database.fetch_once(
+            "select * from pgflowq.due_workflows(%s, %s)", [self._worker.id, self._horizon]
         )
         began_at = time.monotonic()
-        if self._worker.burst:
+        if self._settings.burst:
             self._horizon, next_at = now, None
         waits = []
         for row in due or ():
@@ -88,33 +85,33 @@ class Scheduler:
                 raise
             except (PgflowqError, psycopg.Error) as error:  # It stays due, and the others go on.
                 logger.error("could not fire workflow %s: %s", row["workflow_name"], error)
-        if began_at >= self._review_at and not self._worker.pinned_only:
-            self._review(held)
+        if began_at >= self._reconcile_at and not self._settings.pinned_only:
+            self._reconcile(declared)
         if next_at:
             waits.append(next_at.timestamp() - now.timestamp() - (time.monotonic() - began_at))
-        return min([_REVIEW_SECONDS, *waits])
+        return min([_RECONCILE_SECONDS, *waits])
 
     def _fire(self, saved: Saved, now: datetime) -> float:
         definition, due_at = saved.definition, saved.next_fire_at
         name, recurrence = definition.workflow_name, definition.recurrence(due_at)
         assert due_at and recurrence
-        slot, next_at = recurrence.turn(due_at, now, definition.catch_up)
+        tick, next_at = recurrence.turn(due_at, now, definition.catch_up)
         run = refusal = None
         try:
             run = new_run(
-                self._database, definition, self._worker.environment, self._worker.git_commit
+                self._database, definition, self._settings.environment, self._settings.git_commit
             )
         except (DefinitionError, QueueError) as error:
             refusal = str(error)
         ((outcome, run_id, reason, look_again_in),) = self._database.fetch_once(
-            SQL["fire"],
-            [name, saved.row["digest"], due_at, slot, next_at, run and as_json(run), refusal],
+            _FIRE,
+            [name, saved.row["digest"], due_at, tick, next_at, run and as_json(run), refusal],
         )
         if outcome is None:
             return max(float(look_again_in), _SHORTEST_WAIT_SECONDS)
-        fields = {"workflow": name, "scheduled_for": (slot or due_at).isoformat()}
+        fields = {"workflow": name, "scheduled_for": (tick or due_at).isoformat()}
         if outcome != "started":
-            logger.warning("slot %s: %s", outcome, reason, extra=fields)
+            logger.warning("tick %s: %s", outcome, reason, extra=fields)
             return 0.0
         fields["run_id"] = run_id
         logger.info("workflow fired", extra=fields)
@@ -122,12 +119,12 @@ class Scheduler:
             logger.warning("%s", warning, extra=fields)
         return 0.0
 
-    def _review(self, held: int) -> None:
-        """Take back what a worker with other code has left, and retire what the code has lost."""
-        if held < len(self._definitions):
-            declare(self._client, self._definitions, "running", self._worker_id)
+    def _reconcile(self, declared: int) -> None:
+        """Declare our workflows again if other code replaced any, and retire the removed ones."""
+        if declared < len(self._definitions):
+            declare(self._client, self._definitions, "running", self._worker.id)
         kept = [definition.workflow_name for definition in self._definitions]
-        params = [self._worker_id, list(self._client.app.flows), kept]
-        for (name,) in self._database.fetch_once(SQL["retire"], params):
+        params = [self._worker.id, list(self._client.app.flows), kept]
+        for (name,) in self._database.fetch_once(_RETIRE, params):
             logger.info("workflow is gone from the code", extra={"workflow": name})
-        self._review_at = time.monotonic() + _REVIEW_SECONDS
+        self._reconcile_at = time.monotonic() + _RECONCILE_SECONDS

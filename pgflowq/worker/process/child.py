@@ -1,6 +1,6 @@
-"""A child process: runs sync handlers on its main thread and async ones on one lasting loop.
+"""A child process: runs sync handlers on its main thread and async ones on one event loop.
 
-Sync jobs arrive in batches, and the child starts one only after it has read that job's ticket.
+Sync tasks arrive in batches, and the child starts one only after it has read that task's ticket.
 The supervisor can read the same tickets, so it can take back whatever has not started, even
 from a child whose handler never lets go of the GIL.
 """
@@ -11,7 +11,6 @@ import asyncio
 import fcntl
 import functools
 import inspect
-import logging
 import math
 import os
 import resource
@@ -22,7 +21,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import Context, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -33,19 +31,13 @@ from pgflowq.definitions.context import WorkerSettings
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.execution.attempt import ExecutionContext
 from pgflowq.worker.execution.django_connections import attempt_class
-from pgflowq.worker.execution.subprocesses import Subprocesses, track_subprocesses
+from pgflowq.worker.execution.event_loop import start_event_loop
+from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
+from pgflowq.worker.logs import logger
 from pgflowq.worker.process.inherited_pools import reopen_pools
 from pgflowq.worker.process.process_table import ProcessTable
-from pgflowq.worker.process.protocol import (
-    TICKET_BYTES,
-    BlockingChannel,
-    Channel,
-    ClaimedTask,
-    Result,
-    StepFacts,
-)
-
-logger = logging.getLogger("pgflowq.worker")
+from pgflowq.worker.process.protocol import TICKET_BYTES, BlockingChannel, Channel
+from pgflowq.worker.process.subprocesses import Subprocesses, track_subprocesses
 
 SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _INTERRUPT_SIGNAL = signal.SIGUSR2
@@ -56,16 +48,16 @@ class Interrupted(BaseException):
 
 
 class Descriptors(NamedTuple):
-    """A child's ends of its links to the supervisor."""
+    """A child's ends of its links to the supervisor, which `protocol` describes."""
 
     work: int
     tickets: int
     control: int
-    questions: int
+    payloads: int
     lifeline: int
 
 
-def run_child(client: Client, worker: WorkerSettings, descriptors: Descriptors) -> NoReturn:
+def run_child(client: Client, settings: WorkerSettings, descriptors: Descriptors) -> NoReturn:
     status = 1
     try:
         for descriptor in descriptors:
@@ -74,7 +66,7 @@ def run_child(client: Client, worker: WorkerSettings, descriptors: Descriptors) 
         _leave_shutdown_to_supervisor()
         track_subprocesses()
         reopen_pools()
-        _Child(client, worker, descriptors).serve()
+        _Child(client, settings, descriptors).serve()
         tracing.flush()
         status = 0
     except (EOFError, ConnectionError):
@@ -87,70 +79,70 @@ def run_child(client: Client, worker: WorkerSettings, descriptors: Descriptors) 
 
 
 class _Child:
-    def __init__(self, client: Client, worker: WorkerSettings, descriptors: Descriptors) -> None:
+    def __init__(self, client: Client, settings: WorkerSettings, descriptors: Descriptors) -> None:
         self._pid = os.getpid()
         self._work = BlockingChannel(socket.socket(fileno=descriptors.work))
         self._tickets = socket.socket(fileno=descriptors.tickets)
-        self._questions = BlockingChannel(socket.socket(fileno=descriptors.questions))
-        self._question_lock = threading.Lock()
-        ((settings, self._queues),) = self._questions.receive()
-        self._bench = ExecutionContext(
-            client, worker, PayloadLimits(*settings), self._fetch, self._await
+        self._payloads = BlockingChannel(socket.socket(fileno=descriptors.payloads))
+        self._payloads_lock = threading.Lock()
+        ((limits, self._queues),) = self._payloads.receive()
+        self._execution = ExecutionContext(
+            client, settings, PayloadLimits(*limits), self._fetch, self._await
         )
-        self._attempt = attempt_class()
+        self._attempt_class = attempt_class()
         self._running: int | None = None
-        self._stop_order: tuple[int, str] | None = None
+        """The token of the task on the main thread, while that may be interrupted."""
+        self._stop_request: tuple[int, str] | None = None
         self._overlapping: dict[int, asyncio.Task[Any]] = {}
         self._context = copy_context()
         """The context variables that the import and the start hooks set. Each task gets a copy."""
         self._subprocesses: dict[int, Subprocesses] = {}
         """Those of each attempt that is under way, by its token."""
         self._stopped_since = math.inf
-        """When the earliest attempt began that was stopped and has not been cleared up after."""
+        """The start of the earliest stopped attempt that may still have processes running."""
         self._has_killed = False
-        self._loop = asyncio.new_event_loop()
+        self._loop = start_event_loop()
         self._control_socket = socket.socket(fileno=descriptors.control)
         self._control: Channel
 
     def serve(self) -> None:
-        signal.signal(_INTERRUPT_SIGNAL, self._interrupt_if_ordered)
-        threading.Thread(target=self._run_loop, name="pgflowq-async", daemon=True).start()
+        signal.signal(_INTERRUPT_SIGNAL, self._interrupt_if_requested)
         try:
             self._run_start_hooks()
         except Exception as error:
             raise RuntimeError("an on_process_start hook failed") from error
         if tracing.is_on():  # A start hook is the place to set a tracer provider.
-            self._bench.client.app.task_hooks.insert(0, tracing.attempt_span)
+            self._execution.client.app.task_hooks.insert(0, tracing.attempt_span)
         self._loop.call_soon_threadsafe(self._announce)
 
         inbox: deque[tuple[Any, Any]] = deque()
         while ticket := self._tickets.recv(TICKET_BYTES):
             token = int.from_bytes(ticket)
-            while True:  # Jobs whose tickets were taken back are passed over.
+            while True:  # Tasks whose tickets were taken back are passed over.
                 if not inbox:
                     inbox.extend(entry for batch in self._work.receive() for entry in batch)
                 row, facts = inbox.popleft()
-                if (job := ClaimedTask._make(row)).token == token:
+                if (claimed := ClaimedTask._make(row)).token == token:
                     break
-            result = self._context.copy().run(self._run, job, StepFacts._make(facts))
+            result = self._context.copy().run(self._run, claimed, StepFacts._make(facts))
             if os.getpid() != self._pid:  # The handler forked, and both halves returned.
                 os._exit(0)
-            self._report(result, self._work)
+            self._send_result(result, self._work)
 
     def _run_start_hooks(self) -> None:
-        for hook in self._bench.client.app.process_hooks:
+        for hook in self._execution.client.app.process_hooks:
             if hook.queues is None or not hook.queues.isdisjoint(self._queues):
                 outcome = self._context.run(hook.function)
                 if inspect.iscoroutine(outcome):
                     self._context = self._context.run(self._await, _context_after(outcome))
 
-    def _run(self, job: ClaimedTask, facts: StepFacts) -> Result:
-        attempt = self._attempt(self._bench, job, facts)
-        self._subprocesses[job.token] = Subprocesses()
+    def _run(self, claimed: ClaimedTask, facts: StepFacts) -> Result:
+        attempt = self._attempt_class(self._execution, claimed, facts)
+        self._subprocesses[claimed.token] = Subprocesses()
         try:
             try:
-                self._running = job.token
-                self._interrupt_if_ordered()
+                self._running = claimed.token
+                self._interrupt_if_requested()
                 value = self._await(attempt.acall()) if attempt.handler.is_async else attempt.call()
             finally:
                 self._running = None
@@ -158,17 +150,17 @@ class _Child:
             return attempt.failed(error)
         return attempt.succeeded(value)
 
-    def _report(self, result: Result, channel: BlockingChannel | Channel) -> None:
+    def _send_result(self, result: Result, channel: BlockingChannel | Channel) -> None:
         _flush_output()
         subprocesses = self._subprocesses.pop(result.token)
         if subprocesses.is_stopped:
             self._has_killed |= subprocesses.kill()
             self._stopped_since = min(self._stopped_since, subprocesses.began_at)
-        if self._clear_up_after_stops() or self._is_bloated():
+        if self._kill_leftover_processes() or self._exceeds_memory_limit():
             channel.send(("retire",))
         channel.send(tuple(result))
 
-    def _clear_up_after_stops(self) -> bool:
+    def _kill_leftover_processes(self) -> bool:
         """Once no handler runs, kill the rest of what stopped ones may have started.
 
         Return whether anything was killed. The child must then be replaced, since later tasks
@@ -201,56 +193,50 @@ class _Child:
             raise error
         return value
 
-    def _interrupt_if_ordered(self, number: int = 0, frame: FrameType | None = None) -> None:
-        if self._stop_order and self._stop_order[0] == self._running:
+    def _interrupt_if_requested(self, number: int = 0, frame: FrameType | None = None) -> None:
+        if self._stop_request and self._stop_request[0] == self._running:
             self._running = None
-            raise Interrupted(self._stop_order[1])
+            raise Interrupted(self._stop_request[1])
 
-    def _fetch(self, *question: Any) -> str | None:
+    def _fetch(self, *request: Any) -> str | None:
         """Ask the supervisor for a payload. An interrupt waits, or it would cut a frame in two."""
         is_main = threading.current_thread() is threading.main_thread()
         running = self._running
         if is_main:
             self._running = None
-        with self._question_lock:
-            self._questions.send(question)
-            answer: str | None = self._questions.receive()[0]
+        with self._payloads_lock:
+            self._payloads.send(request)
+            answer: str | None = self._payloads.receive()[0]
         if is_main:
             self._running = running
-            self._interrupt_if_ordered()
+            self._interrupt_if_requested()
         return answer
 
-    def _is_bloated(self) -> bool:
-        if not (megabytes := self._bench.worker.max_memory_per_child):
+    def _exceeds_memory_limit(self) -> bool:
+        if not (megabytes := self._execution.settings.max_memory_per_child):
             return False
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak > megabytes * (2**20 if sys.platform == "darwin" else 2**10)
 
     # The rest runs on the loop's thread.
 
-    def _run_loop(self) -> None:
-        asyncio.set_event_loop(self._loop)
-        while True:
-            # A task that a handler left behind can raise these right through the loop.
-            with suppress(SystemExit, KeyboardInterrupt):
-                self._loop.run_forever()
-
     def _announce(self) -> None:
-        self._control = Channel(self._control_socket, self._obey)
+        self._control = Channel(self._control_socket, self._on_commands)
         self._control.send(("ready",))
 
-    def _obey(self, orders: list[Any]) -> None:
+    def _on_commands(self, commands: list[Any]) -> None:
         read_table = functools.cache(ProcessTable)  # Once for all, since it is slow.
-        for order in orders:
-            match order:
+        for command in commands:
+            match command:
                 case ("run", batch):
                     for row, facts in batch:
-                        job = ClaimedTask._make(row)
-                        self._overlapping[job.token] = self._loop.create_task(
-                            self._overlap(job, StepFacts._make(facts)), context=self._context.copy()
+                        claimed = ClaimedTask._make(row)
+                        self._overlapping[claimed.token] = self._loop.create_task(
+                            self._overlap(claimed, StepFacts._make(facts)),
+                            context=self._context.copy(),
                         )
                 case ("stop", token, why):
-                    # After the first step of a task of this batch, which catches the cancellation.
+                    # Deferred, since a task that is cancelled before it starts sends no result.
                     self._loop.call_soon(self._stop, token, why, read_table)
 
     def _stop(self, token: int, why: str, read_table: Callable[[], ProcessTable]) -> None:
@@ -259,18 +245,18 @@ class _Child:
         if token in self._overlapping:
             self._overlapping[token].cancel(why)
         else:
-            self._stop_order = token, why
+            self._stop_request = token, why
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
 
-    async def _overlap(self, job: ClaimedTask, facts: StepFacts) -> None:
+    async def _overlap(self, claimed: ClaimedTask, facts: StepFacts) -> None:
         if facts.has_timeout:
-            self._control.send(("began", job.token))
-        attempt = self._attempt(self._bench, job, facts)
-        self._subprocesses[job.token] = Subprocesses()
+            self._control.send(("began", claimed.token))
+        attempt = self._attempt_class(self._execution, claimed, facts)
+        self._subprocesses[claimed.token] = Subprocesses()
         value, error = await _caught(attempt.acall())
-        del self._overlapping[job.token]
+        del self._overlapping[claimed.token]
         result = attempt.succeeded(value) if error is None else attempt.failed(error)
-        self._report(result, self._control)
+        self._send_result(result, self._control)
 
 
 async def _caught(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
@@ -303,7 +289,10 @@ def _die_with_supervisor(lifeline: int) -> None:
 
 
 def _leave_shutdown_to_supervisor() -> None:
-    """A service manager signals every process at once. Handlers' own children still obey."""
+    """Ignore the shutdown signals, which a service manager sends to every process at once.
+
+    A process that a handler forks gets the default behaviour back.
+    """
 
     def set_all(handler: Any) -> None:
         for number in SHUTDOWN_SIGNALS:

@@ -6,6 +6,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pgflowq.worker.in_flight import InFlightTask
@@ -14,12 +15,18 @@ from pgflowq.worker.process.fork_server import ForkServer, kill_group
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import TICKET_BYTES, Channel
 
-Listener = Callable[["ChildProcess", list[Any]], None]
+OnMessages = Callable[["ChildProcess", list[Any]], None]
 
 
 class ChildProcess:
+    """Asks the fork server for a child, and talks to it. `setup` is its first message."""
+
     def __init__(
-        self, forker: ForkServer, greeting: object, on_news: Listener, on_questions: Listener
+        self,
+        fork_server: ForkServer,
+        setup: object,
+        on_messages: OnMessages,
+        on_payload_requests: OnMessages,
     ) -> None:
         self.pid: int | None = None
         self.is_ready = False
@@ -29,61 +36,61 @@ class ChildProcess:
         self.queued: deque[InFlightTask] = deque()
         """The sync tasks that it has been handed. The first is the one that runs."""
         self.overlapping: dict[int, InFlightTask] = {}
+        """The async tasks that it runs, by token."""
 
         work, their_work = socket.socketpair()
         control, their_control = socket.socketpair()
-        questions, their_questions = socket.socketpair()
-        self._ticket_slot, self._ticket_tray = socket.socketpair()
+        payloads, their_payloads = socket.socketpair()
+        self._ticket_writer, self._ticket_reader = socket.socketpair()
         their_lifeline, self._lifeline = os.pipe()
-        theirs = (their_work, self._ticket_tray, their_control, their_questions)
-        forker.request(Descriptors._make([*(end.fileno() for end in theirs), their_lifeline]))
+        theirs = (their_work, self._ticket_reader, their_control, their_payloads)
+        fork_server.request(Descriptors._make([*(end.fileno() for end in theirs), their_lifeline]))
         os.close(their_lifeline)
-        for end in (their_work, their_control, their_questions):
+        for end in (their_work, their_control, their_payloads):
             end.close()
-        self._work = Channel(work, lambda messages: on_news(self, messages))
-        self._control = Channel(control, lambda messages: on_news(self, messages))
-        self._questions = Channel(questions, lambda messages: on_questions(self, messages))
-        self._questions.send(greeting)
+        self._work = Channel(work, lambda messages: on_messages(self, messages))
+        self._control = Channel(control, lambda messages: on_messages(self, messages))
+        self._payloads = Channel(payloads, lambda messages: on_payload_requests(self, messages))
+        self._payloads.send(setup)
+
+    @property
+    def tasks(self) -> list[InFlightTask]:
+        return [*self.queued, *self.overlapping.values()]
 
     @property
     def running(self) -> list[InFlightTask]:
         head = [self.queued[0]] if self.queued else []
         return [*head, *self.overlapping.values()]
 
-    def run_in_turn(self, assignments: list[InFlightTask]) -> None:
-        self.queued.extend(assignments)
-        self._work.send(self._orders(assignments))
-        self._ticket_slot.sendall(b"".join(a.job.token.to_bytes(TICKET_BYTES) for a in assignments))
+    def run_sequentially(self, tasks: list[InFlightTask]) -> None:
+        self.queued.extend(tasks)
+        self._work.send(self._hand_over(tasks))
+        self._ticket_writer.sendall(b"".join(a.claimed.token.to_bytes(TICKET_BYTES) for a in tasks))
 
-    def run_overlapping(self, assignments: list[InFlightTask]) -> None:
-        self.overlapping.update((a.job.token, a) for a in assignments)
-        self._control.send(("run", self._orders(assignments)))
+    def run_overlapping(self, tasks: list[InFlightTask]) -> None:
+        self.overlapping.update((a.claimed.token, a) for a in tasks)
+        self._control.send(("run", self._hand_over(tasks)))
 
     def take_back(self) -> list[InFlightTask]:
         """Take back, in order, the sync tasks that have not started."""
         taken: list[InFlightTask] = []
-        while True:
-            try:
-                tickets = self._ticket_tray.recv(65536, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                break
-            if not tickets:
-                break
-            taken += (self.queued.pop() for _ in range(len(tickets) // TICKET_BYTES))
-        for assignment in taken:
-            assignment.child = assignment.began_at = None
+        with suppress(BlockingIOError):
+            while tickets := self._ticket_reader.recv(65536, socket.MSG_DONTWAIT):
+                taken += (self.queued.pop() for _ in range(len(tickets) // TICKET_BYTES))
+        for task in taken:
+            task.began_at = None
         self.tasks_given -= len(taken)
         return taken[::-1]
 
-    def interrupt(self, assignment: InFlightTask) -> None:
-        self._control.send(("stop", assignment.job.token, assignment.why_stopped()))
+    def interrupt(self, task: InFlightTask) -> None:
+        self._control.send(("stop", task.claimed.token, task.why_stopped()))
 
-    def answer(self, payload: str | None) -> None:
-        self._questions.send(payload)
+    def send_payload(self, payload: str | None) -> None:
+        self._payloads.send(payload)
 
     def dismiss(self) -> None:
         """Let an idle child exit."""
-        self._ticket_slot.close()
+        self._ticket_writer.close()
 
     def kill(self) -> None:
         self.was_killed = self.is_retiring = True
@@ -93,19 +100,16 @@ class ChildProcess:
             for process in started:
                 process.kill()
 
-    def read_last_words(self) -> None:
+    def read_remaining_messages(self) -> None:
         while self._work.read() or self._control.read():
             pass
 
     def close(self) -> None:
-        for link in (self._work, self._control, self._questions):
+        channels = self._work, self._control, self._payloads
+        for link in (*channels, self._ticket_writer, self._ticket_reader):
             link.close()
-        self._ticket_slot.close()
-        self._ticket_tray.close()
         os.close(self._lifeline)
 
-    def _orders(self, assignments: list[InFlightTask]) -> list[tuple[Any, ...]]:
-        self.tasks_given += len(assignments)
-        for assignment in assignments:
-            assignment.child = self
-        return [assignment.order for assignment in assignments]
+    def _hand_over(self, tasks: list[InFlightTask]) -> list[tuple[Any, ...]]:
+        self.tasks_given += len(tasks)
+        return [(tuple(task.claimed), task.step.facts) for task in tasks]

@@ -27,20 +27,23 @@ from pgflowq.worker.process.inherited_pools import empty_pools
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import frame
 
-# Not an argument, which anyone could read: the orders may hold the database's password.
-ORDERS_VARIABLE = "_PGFLOWQ_CHILD_ORDERS"
+# A spawned child's arguments may hold the database's password, and anyone can read a command line.
+ARGUMENTS_VARIABLE = "_PGFLOWQ_CHILD_ARGUMENTS"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class ForkServer:
-    """Forks a child for each request, in order. It answers on `news` as they start and exit."""
+    """Forks a child for each request, in order.
 
-    def __init__(self, client: Client, worker: WorkerSettings, app_reference: str | None) -> None:
+    On `events` it sends `(pid, None)` when a child has started, and `(pid, exit_code)` at its end.
+    """
+
+    def __init__(self, client: Client, settings: WorkerSettings, app_reference: str | None) -> None:
         self._client = client
-        self._worker = worker
+        self._settings = settings
         self._app_reference = app_reference
         self._requests, requests = socket.socketpair()
-        self.news, news = socket.socketpair()
+        self.events, events = socket.socketpair()
         empty_pools()
         sys.stdout.flush()
         gc.freeze()  # A collection would copy the pages of all that is imported into each child.
@@ -48,12 +51,12 @@ class ForkServer:
         if self._pid == 0:
             try:
                 self._requests.close()
-                self.news.close()
-                self._serve(requests, news)
+                self.events.close()
+                self._serve(requests, events)
             finally:
                 os._exit(0)
         requests.close()
-        news.close()
+        events.close()
 
     def request(self, descriptors: Descriptors) -> None:
         socket.send_fds(self._requests, [b"."], descriptors)
@@ -63,10 +66,10 @@ class ForkServer:
         self._requests.close()
         os.waitpid(self._pid, 0)
 
-    def _serve(self, requests: socket.socket, news: socket.socket) -> None:
-        exits, exits_push = socket.socketpair()
-        exits_push.setblocking(False)
-        signal.set_wakeup_fd(exits_push.fileno(), warn_on_full_buffer=False)
+    def _serve(self, requests: socket.socket, events: socket.socket) -> None:
+        exits, exits_writer = socket.socketpair()
+        exits_writer.setblocking(False)
+        signal.set_wakeup_fd(exits_writer.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *SHUTDOWN_SIGNALS):
             signal.signal(number, lambda *_: None)
         _adopt_orphans()
@@ -79,20 +82,20 @@ class ForkServer:
                         if pid in children:
                             children.remove(pid)
                             kill_group(pid)
-                            news.sendall(frame((pid, exit_code)))
+                            events.sendall(frame((pid, exit_code)))
                     continue
                 _, descriptors, _, _ = socket.recv_fds(requests, 1, len(Descriptors._fields))
                 if not descriptors:
                     break
                 if (pid := os.fork()) == 0:
                     signal.set_wakeup_fd(-1)
-                    for own in (requests, news, exits, exits_push):
+                    for own in (requests, events, exits, exits_writer):
                         own.close()
                     self._become_child(Descriptors(*descriptors))
                 children.add(pid)
                 for descriptor in descriptors:
                     os.close(descriptor)
-                news.sendall(frame((pid, None)))
+                events.sendall(frame((pid, None)))
         for pid in children:
             os.kill(pid, signal.SIGKILL)
             kill_group(pid)
@@ -103,19 +106,19 @@ class ForkServer:
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        if self._worker.start_method == "fork":
-            run_child(self._client, self._worker, descriptors)
+        if self._settings.start_method == "fork":
+            run_child(self._client, self._settings, descriptors)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, True)
         url = self._client.database.url
-        orders = [
+        arguments = [
             self._app_reference,
             None if callable(url) else url,
-            dataclasses.asdict(self._worker),
+            dataclasses.asdict(self._settings),
             logs.options(),
             descriptors,
         ]
-        os.environ[ORDERS_VARIABLE] = json.dumps(orders)
+        os.environ[ARGUMENTS_VARIABLE] = json.dumps(arguments)
         os.execv(sys.executable, [sys.executable, "-m", "pgflowq.worker.process.spawned"])
 
 

@@ -18,9 +18,11 @@ _RESTART_SECONDS = 0.5
 
 
 class ProcessPool:
+    """`on_death` gets each child that ends, and `on_failure` the reason why no more can start."""
+
     def __init__(
         self,
-        forker: ForkServer,
+        fork_server: ForkServer,
         size: int,
         make_child: Callable[[], ChildProcess],
         on_death: Callable[[ChildProcess, str], None],
@@ -31,15 +33,15 @@ class ProcessPool:
         self._make_child = make_child
         self._on_death = on_death
         self._on_failure = on_failure
-        self._unborn: deque[ChildProcess] = deque()
+        self._awaiting_pid: deque[ChildProcess] = deque()
         self._failed_starts = 0
         self._all_gone = asyncio.Event()
-        self._news = Channel(forker.news, self._hear, self._lose_forker)
+        self._events = Channel(fork_server.events, self._on_events, self._on_fork_server_died)
         for _ in range(size):
             self._add()
 
     async def close(self) -> None:
-        """Let the children exit, for as long as idle ones take."""
+        """Tell the children to exit, and wait about as long as an idle one needs."""
         self._size = 0
         for child in self.children:
             if child.is_ready:
@@ -48,7 +50,7 @@ class ProcessPool:
                 child.kill()
         if self.children:
             await asyncio.wait([asyncio.create_task(self._all_gone.wait())], timeout=2)
-        self._news.close()
+        self._events.close()
         for child in self.children:
             child.close()
 
@@ -56,18 +58,18 @@ class ProcessPool:
         if len(self.children) < self._size:
             child = self._make_child()
             self.children.append(child)
-            self._unborn.append(child)
+            self._awaiting_pid.append(child)
 
-    def _hear(self, news: list[Any]) -> None:
-        for pid, exit_code in news:
+    def _on_events(self, events: list[Any]) -> None:
+        for pid, exit_code in events:
             if exit_code is None:
-                self._unborn.popleft().pid = pid
+                self._awaiting_pid.popleft().pid = pid
             elif child := next((c for c in self.children if c.pid == pid), None):
-                self._bury(child, _cause_of_death(exit_code))
+                self._remove(child, _cause_of_death(exit_code))
 
-    def _bury(self, child: ChildProcess, cause: str) -> None:
+    def _remove(self, child: ChildProcess, cause: str) -> None:
         child.is_retiring = True
-        child.read_last_words()
+        child.read_remaining_messages()
         self.children.remove(child)
         self._on_death(child, cause)
         child.close()
@@ -84,11 +86,11 @@ class ProcessPool:
             else:
                 self._on_failure(ConfigurationError(f"Children cannot start: the last {cause}."))
 
-    def _lose_forker(self) -> None:
+    def _on_fork_server_died(self) -> None:
         self._size = 0
         for child in list(self.children):
             child.kill()
-            self._bury(child, "was orphaned")
+            self._remove(child, "was orphaned")
         self._on_failure(ConfigurationError("The process that forks the children was killed."))
 
 

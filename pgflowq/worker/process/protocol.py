@@ -1,4 +1,16 @@
-"""What the supervisor and its children say to each other, and how it is framed."""
+"""The messages between the supervisor and a child, and how they are framed.
+
+Each child has four sockets, and a pipe that only tells it when the supervisor has died.
+
+- `work` carries batches of sync tasks to the child, and their results back.
+- `tickets` carries the token of each sync task, which the child must read before it starts that
+  task. The supervisor can read from the child's end too, and so takes back tasks that wait.
+- `control` carries `("run", tasks)` for async tasks and `("stop", token, why)` to the child, and
+  `("ready",)`, `("began", token)` and the results of async tasks back.
+- `payloads` carries the child's settings once, and then its requests for large payloads.
+
+A child that wants to be replaced sends `("retire",)` just before a result.
+"""
 
 from __future__ import annotations
 
@@ -7,56 +19,11 @@ import marshal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 TICKET_BYTES = 8
 _LENGTH_BYTES = 4
 _READ_BYTES = 65536
-
-
-class ClaimedTask(NamedTuple):
-    """A claimed task, as a `pgflowq.claim_row`. A payload of None is not included."""
-
-    queue_name: str
-    look_again_in: float | None
-    awaited_budgets: list[int] | None
-    priority: int
-    message_id: int
-    lease_token: int
-    run_id: str
-    step_id: int
-    task_index: int
-    token: int
-    attempt: int
-    lost_leases: int
-    item: str | None
-    input: str | None
-    outputs: str | None
-    details: str | None
-
-
-class StepFacts(NamedTuple):
-    """What a child must know of a job's step that its own version of the flow may not say."""
-
-    flow_name: str
-    step_name: str
-    max_attempts: int
-    has_timeout: bool
-    depends_on: list[str]
-    may_decline: bool = False
-    """Whether its version of a task allows calls that this worker's function cannot take."""
-
-
-class Result(NamedTuple):
-    """How an attempt ended. The outcomes are those of `pgflowq.report`."""
-
-    token: int
-    outcome: str
-    output: bytes | None = None
-    error: str | None = None
-    traceback: str | None = None
-    delay: float | None = None
-    seconds: float = 0.0
 
 
 def frame(message: Any) -> bytes:
@@ -66,6 +33,8 @@ def frame(message: Any) -> bytes:
 
 
 class _Frames:
+    """Splits a stream of bytes into messages."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 
@@ -83,6 +52,8 @@ class _Frames:
 
 
 class BlockingChannel:
+    """A socket for a thread that may wait on it."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._frames = _Frames()

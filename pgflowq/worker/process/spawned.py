@@ -8,20 +8,20 @@ from pgflowq.api.loading import load_app
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.worker import logs
 from pgflowq.worker.process.child import Descriptors, run_child
-from pgflowq.worker.process.fork_server import ORDERS_VARIABLE
+from pgflowq.worker.process.fork_server import ARGUMENTS_VARIABLE
 
 
-def main(orders: str) -> None:
-    reference, database_url, settings, log_options, descriptors = json.loads(orders)
+def main(arguments: str) -> None:
+    reference, database_url, fields, log_options, descriptors = json.loads(arguments)
     if log_options:
         logs.configure(*log_options)
-    worker = WorkerSettings(**settings | {"queues": tuple(settings["queues"])})
+    settings = WorkerSettings(**fields | {"queues": tuple(fields["queues"])})
     client = client_of(load_app(reference))
     if database_url:
         client.configure(database_url)
-    client.app.environment = worker.environment
-    run_child(client, worker, Descriptors(*descriptors))
+    client.app.environment = settings.environment
+    run_child(client, settings, Descriptors(*descriptors))
 
 
 if __name__ == "__main__":
-    main(os.environ.pop(ORDERS_VARIABLE))
+    main(os.environ.pop(ARGUMENTS_VARIABLE))

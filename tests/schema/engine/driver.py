@@ -4,7 +4,7 @@ import json
 import uuid
 
 from pgflowq.definitions.options import DEFAULTS
-from pgflowq.worker.process.protocol import ClaimedTask
+from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 
 WORKER_ID = str(uuid.uuid4())
 EVERY_STEP = """(
@@ -45,17 +45,19 @@ class Driver:
 
     def claim(self, count=1, queues=("q",), lease="1h"):
         rows = self.sql(
-            f"select * from pgflowq.claim_tasks(%s, %s, {EVERY_STEP}, %s::integer[], %s)",
+            f"select {CLAIM_COLUMNS} "
+            f"from pgflowq.claim_tasks(%s, %s, {EVERY_STEP}, %s::integer[], %s)",
             *(WORKER_ID, list(queues), [count], lease),
         )
-        return _jobs(rows)
+        return _claimed_tasks(rows)
 
     def settle_and_claim(self, report, count=1, queues=("q",)):
         rows = self.sql(
-            f"select * from pgflowq.settle_and_claim(%s, %s, %s, {EVERY_STEP}, %s::int[], '1h')",
+            f"select {CLAIM_COLUMNS} "
+            f"from pgflowq.settle_and_claim(%s, %s, %s, {EVERY_STEP}, %s::int[], '1h')",
             *(json.dumps([report]), WORKER_ID, list(queues), [count]),
         )
-        return _jobs(rows)
+        return _claimed_tasks(rows)
 
     def settle(self, *reports):
         return self.sql("select * from pgflowq.settle_tasks(%s)", json.dumps(reports))
@@ -68,15 +70,15 @@ class Driver:
         """)[0]
 
 
-def _jobs(rows):
-    return [job for job in map(ClaimedTask._make, rows) if job.token is not None]
+def _claimed_tasks(rows):
+    return [task for task in map(ClaimedTask._make, rows) if task.token is not None]
 
 
 def driver_on(connection):
     return Driver(lambda statement, *params: connection.execute(statement, params).fetchall())
 
 
-def report(job, outcome="completed", output=None):
-    identity = {key: getattr(job, key) for key in ("run_id", "step_id", "task_index", "token")}
+def report(task, outcome="completed", output=None):
+    identity = {key: getattr(task, key) for key in ("run_id", "step_id", "task_index", "token")}
     error = "planned" if outcome in ("failed", "fatal") else None
     return identity | {"outcome": outcome, "output": output, "error": error}

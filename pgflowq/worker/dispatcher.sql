@@ -1,2 +1,0 @@
--- name: payload
-select pgflowq.task_payload(%s, %s, %s, %s, %s);

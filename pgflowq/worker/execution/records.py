@@ -1,0 +1,63 @@
+"""What an attempt is given and what it gives back. These travel to and from a child as tuples."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class ClaimedTask(NamedTuple):
+    """The columns of a `pgflowq.claim_row` that the worker reads.
+
+    A claim returns one row for each task, and one without a `token` for each queue that it has
+    visited, in which `look_again_in` and `awaited_budgets` say when to claim from it again.
+    A payload (`item`, `input` or `outputs`) of None was left out, and is fetched if it is needed.
+    """
+
+    queue_name: str
+    look_again_in: float | None
+    awaited_budgets: list[int] | None
+    priority: int
+    message_id: int
+    lease_token: int
+    run_id: str
+    step_id: int
+    task_index: int
+    token: int
+    attempt: int
+    lost_leases: int
+    item: str | None
+    input: str | None
+    outputs: str | None
+    details: str | None
+
+
+CLAIM_COLUMNS = ", ".join(ClaimedTask._fields)
+"""The select list of every claim. With the columns named, the schema may add or reorder some."""
+
+
+class StepFacts(NamedTuple):
+    """The options of a task's step that an attempt needs, in the version that started the run.
+
+    They are sent with each task, because the child's own code may be another version of the flow.
+    To pass on another option, add it here and in `catalog.ServedStep`.
+    """
+
+    flow_name: str
+    step_name: str
+    max_attempts: int
+    has_timeout: bool
+    depends_on: list[str]
+    may_decline: bool
+    """Whether its version of a task allows calls that this worker's function cannot take."""
+
+
+class Result(NamedTuple):
+    """How an attempt ended. The outcomes are those of `pgflowq.report`."""
+
+    token: int
+    outcome: str
+    output: bytes | None = None
+    error: str | None = None
+    traceback: str | None = None
+    delay: float | None = None
+    seconds: float = 0.0

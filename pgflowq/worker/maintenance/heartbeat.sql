@@ -1,2 +1,0 @@
--- name: beat
-select pgflowq.heartbeat(%s::jsonb, make_interval(secs => %s), %s::bigint[]);

@@ -1,0 +1,114 @@
+"""The list of periodic jobs. Every worker runs them, so no other process is needed."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from pgflowq.broker.leases import LeaseKeeper
+from pgflowq.db.loops import on_loop
+from pgflowq.operations import retention, telemetry
+from pgflowq.worker.claimer import Claimer
+from pgflowq.worker.dispatcher import Dispatcher
+from pgflowq.worker.logs import logger
+from pgflowq.worker.maintenance.heartbeat import Heartbeat
+from pgflowq.worker.maintenance.queues import QueueMonitor
+from pgflowq.worker.maintenance.scheduler import Scheduler
+from pgflowq.worker.service import Round, Stuck, wait_for
+from pgflowq.worker.state import WorkerState
+
+
+class Maintenance:
+    """`stuck` says what the worker is unable to do, if anything. `drain` makes it stop."""
+
+    def __init__(
+        self,
+        worker: WorkerState,
+        leases: LeaseKeeper,
+        claimer: Claimer,
+        dispatcher: Dispatcher,
+        stuck: Callable[[], Stuck | None],
+        drain: Callable[[str], None],
+    ) -> None:
+        self._worker = worker
+        self._leases = leases
+        self._dispatcher = dispatcher
+        self._stuck = stuck
+        self._drain = drain
+        self._new_versions = asyncio.Event()
+        worker.database.listener.subscribe("pgflowq_versions", on_loop(self._new_versions.set))
+        self._queues = QueueMonitor(worker, leases, claimer.look_at)
+        self._heartbeat = Heartbeat(worker)
+        self._scheduler = Scheduler(worker)
+
+    def periodic_jobs(self) -> dict[str, Round]:
+        """Each job, under the words that complete "could not ..." in the log when it fails.
+
+        To add one, write a method that does one round and sleeps until the next, and list it here.
+        It runs on the supervisor's event loop, so it must not block, and on every worker at once.
+        If it raises a `PgflowqError`, it is retried with backoff. Any other error stops the worker.
+        """
+        return {
+            "send a heartbeat": self._send_heartbeat,
+            "guard leases": self._stop_tasks_with_expiring_leases,
+            "recover lost tasks": self._queues.sweep,
+            "check the queues": self._repair_queues,
+            "read new versions": self._read_new_versions,
+            "apply the retention": self._apply_retention,
+            # A burst worker fires its schedules in `catch_up`.
+            **({} if self._worker.settings.burst else {"fire schedules": self._scheduler.fire}),
+        }
+
+    async def register_worker(self) -> None:
+        await self._heartbeat.beat("running", [])
+        await self._scheduler.register()
+
+    async def unregister_worker(self) -> None:
+        await self._heartbeat.beat("stopped", [])
+
+    async def catch_up(self) -> bool:
+        """Run the jobs that can make tasks due, for a burst worker that is about to exit.
+
+        Return True, and leave the other jobs for the next call, if a schedule has fired.
+        """
+        if await self._scheduler.fire_what_is_due():
+            return True
+        await self._queues.read_new_versions()
+        await self._queues.repair()
+        await self._queues.expire_waits()
+        return False
+
+    async def _send_heartbeat(self) -> None:
+        await asyncio.sleep(min(self._worker.settings.lease / 4, 2.0))
+        status = "draining" if self._worker.draining.is_set() else "running"
+        if await self._heartbeat.beat(status, list(self._dispatcher.held.values()), self._stuck()):
+            self._drain("an operator asked for it")
+
+    async def _stop_tasks_with_expiring_leases(self) -> None:
+        await asyncio.sleep(min(self._worker.settings.lease / 20, 1.0))
+        if self._dispatcher.held:
+            self._dispatcher.stop(self._leases.running_out(), "lease")
+
+    async def _repair_queues(self) -> None:
+        await self._queues.repair()
+        await asyncio.sleep(5)
+
+    async def _read_new_versions(self) -> None:
+        await wait_for(self._new_versions, 5)
+        await self._queues.read_new_versions()
+
+    async def _apply_retention(self) -> None:
+        """Prune one batch. After the last, send the telemetry report if it is on and is due."""
+        began_at = time.monotonic()
+        batch = await asyncio.to_thread(retention.apply_retention, self._worker.database)
+        took = time.monotonic() - began_at
+        if batch.deleted_runs:
+            logger.debug("pruned %d runs", batch.deleted_runs)
+        if batch.goes_on:
+            # Deleting gets at most half the time, and scanning the runs that stay far less.
+            await asyncio.sleep(took if batch.deleted_runs else min(100 * took, 1.0))
+            return
+        if outcome := await asyncio.to_thread(telemetry.send_if_due, self._worker.database):
+            logger.info("sent the daily telemetry report: %s", outcome)
+        await asyncio.sleep(20)

@@ -1,0 +1,100 @@
+"""Watches and repairs the queues that a worker serves."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from pgflowq.broker.leases import LeaseKeeper
+from pgflowq.db.loops import on_loop
+from pgflowq.worker.logs import logger
+from pgflowq.worker.state import WorkerState
+
+_POLLED_PER_ROUND = 8
+_FIND_LOST_TASKS = """
+    select reports::text, leased_queues from pgflowq.find_lost_tasks(%s, make_interval(secs => %s))
+"""
+_REPAIR = """
+    select pgflowq.resend_missing_messages(),
+        (select count(pgflowq.ensure_queue(queue, 'flows')) from unnest(%s::text[]) queue)
+"""
+
+
+class QueueMonitor:
+    """Calls `look_at` with each queue that is notified, and polls in case it misses one."""
+
+    def __init__(
+        self, worker: WorkerState, leases: LeaseKeeper, look_at: Callable[[str], None]
+    ) -> None:
+        self._connection = worker.new_connection("maintenance")
+        self._listener = worker.database.listener
+        self._lease_seconds = worker.settings.lease
+        self._catalog = worker.catalog
+        self._leases = leases
+        self._look_at = look_at
+        self._rotation: deque[str] = deque()
+        self._active: set[str] = set()
+        """The queues that have been notified since the last round, or had leases in it."""
+        self._active_before: set[str] = set()
+        self._subscribe()
+
+    async def sweep(self) -> None:
+        """Poll a few queues, recover lost tasks and expire waits. A slow round pauses longer."""
+        polled = list(self._rotation)[:_POLLED_PER_ROUND]
+        self._rotation.rotate(-len(polled))
+        for queue in polled:
+            self._look_at(queue)
+        began_at = time.monotonic()
+        if self._leases.may_recover:
+            await self._recover_lost_tasks(polled)
+        while await self.expire_waits():
+            pass
+        interval = min(1.0, self._lease_seconds / 4)
+        await asyncio.sleep(max(interval, 10 * min(time.monotonic() - began_at, interval / 4)))
+
+    async def expire_waits(self) -> int:
+        """End some of the waits whose timeout has passed, and return how many."""
+        return int((await self._connection.fetch("select pgflowq.expire_waits()"))[0][0])
+
+    async def repair(self) -> None:
+        """Put back queues and messages that were removed directly through PGMQ."""
+        ((resent, _),) = await self._connection.fetch(_REPAIR, [list(self._catalog.channels)])
+        if resent:
+            logger.warning("sent %d tasks again whose messages were missing", resent)
+
+    async def read_new_versions(self) -> None:
+        """Refresh the catalog, and watch the queues that it has gained."""
+        known = self._catalog.steps
+        await asyncio.to_thread(self._catalog.refresh)
+        if self._catalog.steps is not known:
+            self._subscribe()
+
+    async def _recover_lost_tasks(self, polled: list[str]) -> None:
+        # A lease may follow its notification by a moment, so a queue is looked at in two rounds.
+        queues = sorted({*polled, *self._active, *self._active_before})
+        active, self._active = self._active, set()
+        self._active_before |= active
+        params = [queues, self._lease_seconds]
+        ((reports, leased),) = await self._connection.fetch(_FIND_LOST_TASKS, params)
+        self._active_before = active
+        self._active.update(leased)
+        # The search may itself have been held up by an outage.
+        if reports != "[]" and self._leases.may_recover:
+            statement = "select pgflowq.settle_lost_tasks(%s::jsonb)"
+            ((count,),) = await self._connection.fetch(statement, [reports])
+            if count:
+                logger.warning("recovered %d tasks whose worker was lost", count)
+
+    def _subscribe(self) -> None:
+        served = set(self._rotation)
+        for queue, channel in self._catalog.channels.items():
+            if queue not in served:
+                self._rotation.append(queue)
+                self._listener.subscribe(channel, on_loop(self._on_notified, queue))
+            self._on_notified(queue)
+
+    def _on_notified(self, queue: str) -> None:
+        self._active.add(queue)
+        self._look_at(queue)
