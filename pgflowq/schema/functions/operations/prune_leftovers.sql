@@ -1,6 +1,6 @@
 -- Deletes a batch each of dead letters older than `cutoff`, of workers that ended before `cutoff`
 -- or over a day ago, and of expired permits. A null `cutoff` keeps all dead letters. The results
--- are the three counts, named after their tables. Locked rows are skipped, so pruning never waits.
+-- are the three counts, in that order. Locked rows are skipped, so pruning never waits.
 create or replace function pgflowq.prune_leftovers(
     cutoff timestamptz, batch_size integer default 1000,
     out set_aside integer, out workers integer, out limit_slots integer
@@ -8,10 +8,10 @@ create or replace function pgflowq.prune_leftovers(
 language plpgsql security definer as $$
 begin
     -- Ids rise with time, so only the lowest ids need to be read to find the old dead letters.
-    delete from pgflowq.set_aside where set_aside_id = any (array(
-        select set_aside_id from pgflowq.set_aside
-        where set_aside_at < cutoff and set_aside_id = any (array(
-            select set_aside_id from pgflowq.set_aside order by set_aside_id limit batch_size
+    delete from pgflowq.dead_letters where dead_letter_id = any (array(
+        select dead_letter_id from pgflowq.dead_letters
+        where created_at < cutoff and dead_letter_id = any (array(
+            select dead_letter_id from pgflowq.dead_letters order by dead_letter_id limit batch_size
         ))
         for update skip locked
     ));

@@ -12,7 +12,7 @@ begin
         select q.queue_name, q.face, q.paused from pgflowq.queues q order by q.queue_name
     loop
         select 0, 0, 0, null, count(*) into depth, delayed, running, oldest_age, set_aside
-        from pgflowq.set_aside s where s.queue_name = name;
+        from pgflowq.dead_letters s where s.queue_name = name;
 
         if to_regclass(pgflowq.queue_table(name)) is not null then
             execute format(

@@ -5,9 +5,6 @@
 --   expired   Leases expired more than `patience` ago, and no worker has taken the tasks over.
 --   slow      Tasks without a timeout have been running for longer than `slow_after`.
 --   unsent    Tasks have no message. Only the first few thousand of the oldest runs are checked.
---
--- Each `offset 0` stops the planner from merging a subquery into a join, so that it stays one index
--- lookup for each outer row.
 create or replace function pgflowq.stalled_tasks(patience interval, slow_after interval)
 returns table (kind text, queue text, tasks bigint, example text)
 language plpgsql security definer as $$

@@ -11,22 +11,22 @@ declare
     lanes text[];
 begin
     with taken as (
-        delete from pgflowq.set_aside
-        where set_aside_id = any (array(
-            select set_aside_id from pgflowq.set_aside
-            where queue_name = queue and set_aside_id <= up_to
-                and (ids is null or set_aside_id = any (ids))
-            order by queue_name, set_aside_id
+        delete from pgflowq.dead_letters
+        where dead_letter_id = any (array(
+            select dead_letter_id from pgflowq.dead_letters
+            where queue_name = queue and dead_letter_id <= up_to
+                and (ids is null or dead_letter_id = any (ids))
+            order by queue_name, dead_letter_id
             limit batch_size
             for update skip locked
         ))
         returning *
     )
-    select array_agg(case when replay then body end order by set_aside_id),
+    select array_agg(case when replay then body end order by dead_letter_id),
         array_agg(
             -- The `suspect` lane is served first, which a replayed message should not be.
             coalesce(nullif(coalesce(headers ->> 'first_lane', headers ->> 'lane'), 'suspect'), '')
-            order by set_aside_id
+            order by dead_letter_id
         )
     into bodies, lanes
     from taken;

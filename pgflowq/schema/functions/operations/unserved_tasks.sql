@@ -1,6 +1,5 @@
--- Counts the waiting tasks that no serving worker would claim, by step and pinned commit. The
--- conditions are those that servable_lanes applies to one worker, here applied to all of them. A
--- paused queue shows no such tasks.
+-- Counts the waiting tasks that no serving worker would claim, by step and pinned commit.
+-- A paused queue shows no such tasks.
 create or replace function pgflowq.unserved_tasks()
 returns table (
     queue text, flow_name text, step_name text, version_id integer, pinned_commit text,
@@ -19,6 +18,11 @@ begin
         serving := array(select w from pgflowq.serving_workers w where queue = any (w.queues));
         has_worker := cardinality(serving) > 0;
         for stuck in
+            with worker as materialized (
+                select w.git_commit, w.pinned_only,
+                    (select jsonb_object_agg(id, true) from unnest(w.step_ids) id) as steps
+                from unnest(serving) w
+            )
             select l.step_id, l.commit, array_agg(l.lane) as lanes, min(l.due_at) <= now() as is_due
             from (
                 select lane, due_at, nullif(split_part(lane, ':', 4), '') as commit,
@@ -26,10 +30,8 @@ begin
                 from pgflowq.waiting_lanes(queue)
             ) l
             where l.step_id is not null and not exists (
-                select from unnest(serving) w
-                where l.step_id = any (w.step_ids) and case
-                    when l.commit is null then not w.pinned_only else l.commit = w.git_commit
-                end and not (l.lane like '%:declined:%' and -l.step_id = any (w.step_ids))
+                select from worker w
+                where pgflowq.can_serve_lane(l.lane, w.steps, w.git_commit, w.pinned_only)
             )
             group by 1, 2
             order by 1, 2
