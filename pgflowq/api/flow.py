@@ -160,7 +160,7 @@ class Flow:
 
         Raises:
             DefinitionError: The child is another app's, the flow would run itself, subflows would
-                nest over 50 deep, or an option is wrong.
+                nest over 128 deep, or an option is wrong.
         """
         if not isinstance(child, Flow) or child._client is not self._client:
             raise DefinitionError(f"subflow() takes a flow of the same app, not {child!r}.")
@@ -231,9 +231,8 @@ class Flow:
         Returns:
             The run. Await its `aget` for the outputs.
         """
-        return self._runs(await starting.astart(self._client, self._definition, [input], options))[
-            0
-        ]
+        run_ids = await starting.astart(self._client, self._definition, input, options)
+        return self._runs(run_ids)[0]
 
     def __repr__(self) -> str:
         return f"<Flow {self.name}>"

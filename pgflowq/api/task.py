@@ -66,9 +66,7 @@ class Task(Generic[P, R, F]):
             DatabaseUnavailable: PostgreSQL cannot be reached.
         """
         options = self._take_connection(kwargs)
-        return self._runs(
-            starting.start(self._client, self._definition, [self._input(args, kwargs)], options)
-        )[0]
+        return self._start([self._input(args, kwargs)], options)[0]
 
     async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
         """Start a run without blocking the event loop. It is otherwise the same as `delay`.
@@ -81,11 +79,8 @@ class Task(Generic[P, R, F]):
             The run. Await its `aget` for the function's result.
         """
         options = self._take_connection(kwargs)
-        return self._runs(
-            await starting.astart(
-                self._client, self._definition, [self._input(args, kwargs)], options
-            )
-        )[0]
+        input = self._input(args, kwargs)
+        return self._runs(await starting.astart(self._client, self._definition, input, options))[0]
 
     def apply_async(
         self,
@@ -126,10 +121,7 @@ class Task(Generic[P, R, F]):
         if eta is not None and (not isinstance(eta, datetime) or eta.utcoffset() is None):
             raise DefinitionError(f"eta= takes a datetime with a time zone, not {eta!r}.")
         fields = {"not_before": eta.astimezone(UTC)} if eta else {}
-        input = self._input(args or (), kwargs or {})
-        return self._runs(starting.start(self._client, self._definition, [input], options, fields))[
-            0
-        ]
+        return self._start([self._input(args or (), kwargs or {})], options, fields)[0]
 
     def delay_many(
         self, calls: Iterable[Sequence[Any]], **options: Unpack[StartOptions]
@@ -146,8 +138,7 @@ class Task(Generic[P, R, F]):
         Raises:
             PayloadError: The arguments of a call do not fit. No run is started then.
         """
-        inputs = (self._input(args, {}) for args in calls)
-        return self._runs(starting.start(self._client, self._definition, inputs, options))
+        return self._start((self._input(args, {}) for args in calls), options)
 
     def get_run(self, id: str | uuid.UUID) -> Run[R]:
         """Find a run of this task by its id.
@@ -187,6 +178,11 @@ class Task(Generic[P, R, F]):
                 "Write a single one as (value,)."
             )
         return cast(TaskBinding, self._step.binding).as_input(args, kwargs)
+
+    def _start(
+        self, inputs: Iterable[Any], options: StartOptions, fields: Mapping[str, Any] = {}
+    ) -> list[Run[R]]:
+        return self._runs(starting.start(self._client, self._definition, inputs, options, fields))
 
     def _runs(self, run_ids: list[str]) -> list[Run[R]]:
         return [self._client.run(run_id, self._result) for run_id in run_ids]

@@ -62,7 +62,7 @@ class Workflow:
         definition = declared(client, self.name)
         row = {**stored.find(client.database, self.name).row, **vars(definition)}
         own = stored.WorkflowRow(row, client.app.environment)
-        run_ids = stored.start_slots(client.database, own, start, end)
+        run_ids = stored.backfill(client.database, own, start, end)
         return [client.run_of_flow(run_id, self.flow.name) for run_id in run_ids]
 
     def pause(self) -> None:

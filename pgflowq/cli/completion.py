@@ -8,7 +8,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from pgflowq.cli.options import open_app, open_database_app
-from pgflowq.client import reports
+from pgflowq.client import read_model
 
 _RECENT_RUNS = 30
 
@@ -41,10 +41,9 @@ def run_ids(context: click.Context, _: click.Parameter, prefix: str) -> list[Com
     with suppress(Exception), context:
         params = context.params
         client = open_database_app(params.get("reference"), params.get("database_url"))
-        runs = client.list_runs(None, None, None, _RECENT_RUNS)
-        recent = [run.id for run in runs if run.id.startswith(prefix)]
         return [
             CompletionItem(run.run_id, help=f"{run.flow_name}, {run.status}")
-            for run in reports.summaries(client.database, recent)
+            for run in read_model.list_runs(client.database, limit=_RECENT_RUNS)
+            if run.run_id.startswith(prefix)
         ]
     return []

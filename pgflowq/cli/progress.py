@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from pgflowq.cli.output import STATUS_STYLES, console, duration, inert, remark, status, text
-from pgflowq.client import reports
-from pgflowq.client.reports import RunSummary, StepSummary
+from pgflowq.client import read_model
+from pgflowq.client.read_model import RunSummary, StepSummary
 from pgflowq.client.run import Run
 from pgflowq.db.database import Database
 from pgflowq.errors import WaitTimeout
@@ -44,17 +44,20 @@ def follow(
 ) -> None:
     """Show a run's steps until it ends, calling `check` all the while. `keep` the last frame."""
     out = console(stderr=True)
-    told: dict[str, tuple[object, ...]] = {}
+    printed: dict[str, tuple[object, ...]] = {}
     with Live(console=out, auto_refresh=False, transient=not keep) as live:
         for _ in _frames(timeout, f"Run {run.id} has not ended"):
-            summary, steps = reports.summary(database, run.id), reports.steps(database, run.id)
+            summary, steps = (
+                read_model.summary(database, run.id),
+                read_model.step_summaries(database, run.id),
+            )
             is_over = summary.status != "started"
             if out.is_interactive:
                 shown = steps if is_over else _in_view(steps, out.height - 4)
                 table = step_table(shown, out.width, _SPINNER)
                 live.update(Group(_headline(summary), table), refresh=True)
             else:
-                _tell_changes(summary, steps, told)
+                _print_changes(summary, steps, printed)
             if is_over:
                 return
             check()
@@ -67,7 +70,7 @@ def follow_many(database: Database, run_ids: Sequence[str], timeout: float | Non
     left = len(run_ids)
     with counting("Running", left) as bar:
         for _ in _frames(timeout, "Not every run has ended"):
-            before, left = left, reports.count_unfinished(database, run_ids)
+            before, left = left, read_model.count_unfinished(database, run_ids)
             bar.advance(before - left)
             if not left:
                 return
@@ -126,13 +129,13 @@ def counting(label: str, total: int | None = None) -> Iterator[Counter]:
         yield Counter(bars, label, total)
 
 
-def _frames(timeout: float | None, complaint: str) -> Iterator[None]:
+def _frames(timeout: float | None, message: str) -> Iterator[None]:
     began_at = time.monotonic()
     while True:
         is_last = timeout is not None and time.monotonic() - began_at >= timeout
         yield
         if is_last:
-            raise WaitTimeout(f"{complaint} after {timeout:g} s. The work goes on.")
+            raise WaitTimeout(f"{message} after {timeout:g} s. The work goes on.")
 
 
 def _headline(run: RunSummary) -> Text:
@@ -150,17 +153,17 @@ def _in_view(steps: Sequence[StepSummary], height: int) -> Sequence[StepSummary]
     return steps[max(min(first - 2, len(steps) - height), 0) :][: max(height, 1)]
 
 
-def _tell_changes(
-    run: RunSummary, steps: Sequence[StepSummary], told: dict[str, tuple[object, ...]]
+def _print_changes(
+    run: RunSummary, steps: Sequence[StepSummary], printed: dict[str, tuple[object, ...]]
 ) -> None:
-    if not told:
+    if not printed:
         remark(f"Run {run.run_id} of {run.flow_name}")
-        told["run"] = ()
+        printed["run"] = ()
     for step in steps:
         tenths = 10 * (step.done or 0) // (step.total or 1)
-        news = (step.status, tenths, step.failed_attempts, step.lacks_worker)
-        if step.status != "created" and told.get(step.step_name) != news:
-            told[step.step_name] = news
+        state = (step.status, tenths, step.failed_attempts, step.lacks_worker)
+        if step.status != "created" and printed.get(step.step_name) != state:
+            printed[step.step_name] = state
             count = f"{step.done:,}/{step.total:,}" if step.total else ""
             error = step.error and inert(step.error[:_LONGEST_NOTE])
             notes = filter(None, [step.status, count, _remarks(step), error])

@@ -22,7 +22,7 @@ from pgflowq.cli.output import (
     shortened,
     status,
 )
-from pgflowq.client import reports
+from pgflowq.client import read_model
 from pgflowq.client.client import Client
 from pgflowq.client.run import Run
 from pgflowq.client.states import RunStatus
@@ -68,8 +68,7 @@ def runs(
     as_json: bool,
 ) -> None:
     """List runs, newest first."""
-    found = client.list_runs(flow, wanted, workflow, limit)
-    listed = reports.summaries(client.database, [run.id for run in found])
+    listed = read_model.list_runs(client.database, flow, wanted, workflow, limit)
     if as_json:
         print_json(listed)
         return
@@ -92,27 +91,29 @@ def runs(
 @json_option
 @with_database_app
 def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
-    """Show a run: its steps, input and output, and why it failed."""
+    """Show a run: its steps, input and output, and why it failed.
+
+    Long payloads are shortened. --json has every payload in full.
+    """
     database, run = client.database, client.get_run(run_id)
     if follow:
         progress.follow(database, run, keep=False)
-    summary = reports.summary(database, run.id)
-    details = reports.details(database, run.id)
-    steps = reports.steps(database, run.id)
+    details = read_model.details(database, run.id)
+    steps = read_model.step_summaries(database, run.id)
     if as_json:
-        outputs = reports.step_outputs(database, run.id)
+        outputs = read_model.step_outputs(database, run.id)
         by_name = {s.step_name: vars(s) | {"output": outputs.get(s.step_name)} for s in steps}
-        print_json(vars(summary) | vars(details) | {"steps": by_name})
+        print_json(vars(details) | {"steps": by_name})
         return
     print_fields(
         {
             "Run": run.id,
-            "Flow": summary.flow_name,
-            "Status": status(summary.status),
-            "Started": summary.started_at,
+            "Flow": details.flow_name,
+            "Status": status(details.status),
+            "Started": details.started_at,
             "Held until": details.not_before,
-            "Took": summary.finished_at and summary.duration,
-            "Workflow": summary.workflow_name,
+            "Took": details.finished_at and details.duration,
+            "Workflow": details.workflow_name,
             "Environment": details.environment,
             "Release": details.release_id,
             "Pinned to": details.pinned_commit,
@@ -128,8 +129,8 @@ def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
     if warning := releases.no_worker_warning(database, run.id):
         say()
         say(warning)
-    if summary.status == "failed":
-        click.echo(inert(f"\n{_failure(summary, details)}", multiline=True))
+    if details.status == "failed":
+        click.echo(inert(f"\n{_failure(details)}", multiline=True))
 
 
 @click.command()
@@ -168,7 +169,10 @@ def retry(
     timeout: float | None,
     as_json: bool,
 ) -> None:
-    """Take up a failed or cancelled run where it stopped."""
+    """Resume a failed or cancelled run where it stopped.
+
+    Completed and skipped steps, and a map's completed items, are kept. The rest get fresh attempts.
+    """
     run = client.get_run(run_id)
     run.retry(force=force, ask_again=ask_again)
     if wait or timeout is not None:
@@ -210,19 +214,19 @@ def given_json(argument: str | None, default: str, longest: int) -> JsonText:
 def wait_and_print(database: Database, run: Run[Any], timeout: float | None, as_json: bool) -> None:
     """Follow a run to its end and print its output, or fail as it did."""
     progress.follow(database, run, timeout)
-    (outcome,) = reports.outcomes(database, [run.id])
+    (outcome,) = read_model.outcomes(database, [run.id])
     if as_json:
         print_json(outcome)
     elif outcome.status == "completed":
         print_json(outcome.output)
     if outcome.status == "failed":
-        why = _failure(reports.summary(database, run.id), reports.details(database, run.id))
+        why = _failure(read_model.details(database, run.id))
         raise Failure(f"{why}\n\nOnce that is mended: pgflowq retry {run.id}")
     if outcome.status != "completed":
         raise Failure(f"Run {run.id} was cancelled.")
 
 
-def _failure(summary: reports.RunSummary, details: reports.RunDetails) -> str:
+def _failure(details: read_model.RunDetails) -> str:
     return (
-        f'Step "{summary.failed_step}" failed: {summary.error}\n{details.traceback or ""}'.rstrip()
+        f'Step "{details.failed_step}" failed: {details.error}\n{details.traceback or ""}'.rstrip()
     )

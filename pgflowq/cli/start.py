@@ -20,9 +20,9 @@ from pgflowq.cli.selection import (
     selection_options,
     use_environment,
 )
-from pgflowq.client import reports
+from pgflowq.client import read_model
 from pgflowq.client.client import Client
-from pgflowq.client.launcher import Launcher
+from pgflowq.client.named_flow import NamedFlow
 from pgflowq.client.starting import StartOptions
 from pgflowq.payloads.files import read_document, read_lines
 
@@ -30,7 +30,9 @@ from pgflowq.payloads.files import read_document, read_lines
 @click.command()
 @click.argument("flow", shell_complete=flow_names)
 @click.argument("input", metavar="[JSON]", required=False)
-@click.option("-f", "--file", type=click.File("rb"), help="Read the input from a file.")
+@click.option(
+    "-f", "--file", type=click.File("rb"), help="Read the input from a file, in UTF-8 or UTF-16."
+)
 @click.option(
     "--lines",
     type=click.File("rb"),
@@ -67,23 +69,29 @@ def start(
 ) -> None:
     """Start a flow or a task, and print the run's id.
 
-    The input is {} unless it is given. In place of JSON or a file name, - reads standard input.
-    With no app, it starts the version that the workers have registered.
+    The input is {} unless it is given, and a task's is an object of its arguments. In place of JSON
+    or a file name, - reads standard input. The text is stored as written, with no number rounded.
+
+    With an app, the input is first checked against the steps' annotations. With none, this starts
+    the version that the workers have registered.
+
+    With --lines, blank lines are ignored. A bad line is named by its number, and then nothing
+    starts. Adding --wait prints a line of JSON for each run, in order.
     """
     if sum(source is not None for source in (input, file, lines)) > 1:
         raise click.UsageError("Give only one of JSON, --file and --lines.")
     use_environment(client, environment)
-    launcher = Launcher(client, flow, options)
+    named_flow = NamedFlow(client, flow, options)
     if dry_run:
-        print_plan(launcher.graph, launcher.selection, as_json)
+        print_plan(named_flow.graph, named_flow.selection, as_json)
         return
     longest = client.database.payload_limits.max_payload_bytes
     wait = wait or timeout is not None
     if lines:
         with progress.counting("Checking") as bar:
-            inputs = launcher.check_lines(bar.each(read_lines(lines, longest)))
+            inputs = named_flow.check_lines(bar.each(read_lines(lines, longest)))
         with progress.counting("Starting", len(inputs)) as bar:
-            run_ids = launcher.start(inputs, bar.advance)
+            run_ids = named_flow.start(inputs, bar.advance)
         remark(f"Started {len(run_ids):,} {'run' if len(run_ids) == 1 else 'runs'} of {flow}.")
         if wait:
             _wait_and_print_many(client, run_ids, timeout)
@@ -92,7 +100,7 @@ def start(
         if input is None and not file and not sys.stdin.isatty():
             remark("The input is {}. To read it from standard input, pass - after the flow.")
         document = read_document(file, longest) if file else given_json(input, "{}", longest)
-        run_ids = launcher.start([launcher.check(document)])
+        run_ids = named_flow.start([named_flow.check(document)])
         if wait:
             wait_and_print(client.database, client.get_run(run_ids[0]), timeout, as_json)
             return
@@ -109,7 +117,7 @@ def _wait_and_print_many(client: Client, run_ids: list[str], timeout: float | No
     try:
         progress.follow_many(database, run_ids, timeout)
     finally:
-        outcomes = reports.outcomes(database, run_ids)
+        outcomes = read_model.outcomes(database, run_ids)
         for outcome in outcomes:
             print_json(outcome, one_line=True)
     if unsuccessful := sum(outcome.status != "completed" for outcome in outcomes):

@@ -87,7 +87,7 @@ def list_workflows(client: Client, as_json: bool) -> None:
 @with_database_app
 def show(client: Client, name: str, limit: int, as_json: bool) -> None:
     """Show a workflow, and what became of its latest ticks."""
-    database = _knowing(client, name)
+    database = _database_with(client, name)
     workflow = stored.get_workflow(database, name)
     firings = stored.firings(database, name)[:limit]
     if as_json:
@@ -182,7 +182,7 @@ def create(
 @with_database_app
 def pause(client: Client, name: str, as_json: bool) -> None:
     """Stop a workflow from firing. That lasts through restarts and deploys."""
-    stored.pause(database := _knowing(client, name), name)
+    stored.pause(database := _database_with(client, name), name)
     _print_state(database, name, "Paused", as_json)
 
 
@@ -192,7 +192,7 @@ def pause(client: Client, name: str, as_json: bool) -> None:
 @with_database_app
 def resume(client: Client, name: str, as_json: bool) -> None:
     """Let a workflow go on with its next tick from now."""
-    stored.resume(database := _knowing(client, name), name)
+    stored.resume(database := _database_with(client, name), name)
     _print_state(database, name, "Resumed", as_json)
 
 
@@ -200,7 +200,7 @@ def resume(client: Client, name: str, as_json: bool) -> None:
 @_name_argument
 @with_database
 def delete(database: Database, name: str) -> None:
-    """Delete a workflow. Its runs stay."""
+    """Delete a workflow, unless a serving worker has it in its code. Its runs stay."""
     stored.delete(database, name)
     say(f"Deleted {name}.")
 
@@ -216,7 +216,7 @@ def run(
     client: Client, name: str, wait: bool, timeout: float | None, dry_run: bool, as_json: bool
 ) -> None:
     """Run a workflow now, and print the run's id."""
-    database = _knowing(client, name)
+    database = _database_with(client, name)
     workflow = stored.find(database, name)
     environment = client.app.environment or workflow.usual_environment
     fields = new_run(database, workflow.definition, environment, current_commit())
@@ -247,9 +247,12 @@ def backfill(client: Client, name: str, start: str, end: str, as_json: bool) -> 
     START and END are included. They are ISO 8601 dates or times, by default in the workflow's
     time zone.
     """
-    database = _knowing(client, name)
-    zone = stored.get_workflow(database, name).timezone
-    run_ids = stored.backfill(database, name, _moment(start, zone), _moment(end, zone, time.max))
+    database = _database_with(client, name)
+    workflow = stored.find(database, name)
+    zone = workflow.definition.timezone
+    run_ids = stored.backfill(
+        database, workflow, _moment(start, zone), _moment(end, zone, time.max)
+    )
     if as_json:
         print_json([{"run_id": run_id} for run_id in run_ids])
     elif run_ids:
@@ -280,8 +283,8 @@ def check(expression: str, timezone: str, after: str | None, count: int, as_json
         say(f"{firing:%a %Y-%m-%d %H:%M %z %Z}")
 
 
-def _knowing(client: Client, name: str) -> Database:
-    """The app's database, which no worker may yet have told of the workflow."""
+def _database_with(client: Client, name: str) -> Database:
+    """The app's database, after registering the workflow there if the app's code has it."""
     if name in client.app.workflows:
         declaring.declared(client, name)
     return client.database

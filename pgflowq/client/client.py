@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import to_json
 
-from pgflowq.client.queues import create_many_queues
+from pgflowq.client import read_model
 from pgflowq.client.run import Run
 from pgflowq.client.versions import Version, version_in_environment
 from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.db.url import DatabaseUrl
 from pgflowq.definitions.app import AppDefinition
-from pgflowq.definitions.environments import EnvironmentVersion
 from pgflowq.definitions.flow import FlowDefinition, Outputs
+from pgflowq.definitions.graph import Graph
 from pgflowq.errors import DatabaseUnavailable, RunNotFound
 
-SQL = statements(__file__)
 R = TypeVar("R")
 
 
+_QUEUES_PER_TRANSACTION = 20
+
+
+class VersionToStart(NamedTuple):
+    version: Version
+    input_overrides: dict[str, Any]
+
+
 class Client:
+    """Registers an app's flows, remembers their versions, and hands out their runs."""
+
     def __init__(self, app: AppDefinition, url: DatabaseUrl | None) -> None:
         self.app = app
         self._use(url)
@@ -32,7 +40,7 @@ class Client:
     def _use(self, url: DatabaseUrl | None) -> None:
         self.database = Database(url)
         self._watcher = RunWatcher(self.database)
-        self._known: dict[tuple[object, ...], tuple[Version, EnvironmentVersion | None]] = {}
+        self._known: dict[tuple[object, ...], VersionToStart] = {}
 
     def configure(self, url: DatabaseUrl | None) -> None:
         """Use another database from now on. Runs that it has handed out keep the former."""
@@ -47,17 +55,19 @@ class Client:
         """Register flows with their subflows, all or none, and return their version ids."""
         ordered = list(dict.fromkeys(each for flow in flows for each in flow.with_subflows()))
         graphs = [self.app.graph_of(flow) for flow in ordered]
-        create_many_queues(self.database, graphs)
+        self._create_many_queues(graphs)
         params = [to_json(graphs).decode(), to_json(list(self.app.limits.values())).decode()]
-        ((version_ids,),) = self.database.fetch(SQL["register"], params)
+        ((version_ids,),) = self.database.fetch(
+            "select pgflowq.register_flows(%s::jsonb, %s::jsonb)", params
+        )
         return dict(zip(ordered, version_ids, strict=True))
 
     def version_of(self, flow: FlowDefinition) -> int:
         """The id that the database has now for this process's flow, registered if need be."""
         return self.register([flow])[flow]
 
-    def version_to_start(self, flow: FlowDefinition) -> tuple[Version, EnvironmentVersion | None]:
-        """The flow's version in its app's environment, with the overrides if there are any.
+    def version_to_start(self, flow: FlowDefinition) -> VersionToStart:
+        """The flow's version in its app's environment, with the input values that it overrides.
 
         It is remembered, so the statement that uses it must check that the database still has it.
         """
@@ -89,27 +99,42 @@ class Client:
             run_id = str(uuid.UUID(str(id).strip()))
         except ValueError:
             raise RunNotFound(f"{id!r} is no run id. Run ids are UUIDs.") from None
-        ((_, flow_name),) = self.run(run_id, dict)._fetch("status")
-        return run_id, flow_name
+        return run_id, read_model.summary(self.database, run_id).flow_name
 
     def list_runs(
         self, flow: str | None, status: str | None, workflow: str | None, limit: int
     ) -> list[Run[Outputs]]:
         """The newest runs first."""
-        params = {"flow": flow, "status": status, "workflow": workflow, "limit": limit}
-        return [self.run_of_flow(*row) for row in self.database.fetch(SQL["list_runs"], params)]
+        found = read_model.list_runs(self.database, flow, status, workflow, limit)
+        return [self.run_of_flow(run.run_id, run.flow_name) for run in found]
 
     def has_handed_out(self, run: Run[Any]) -> bool:
         return run._watcher is self._watcher
 
-    def _look_up(
-        self, flow: FlowDefinition, environment: str | None
-    ) -> tuple[Version, EnvironmentVersion | None]:
+    def _create_many_queues(self, graphs: list[Graph]) -> None:
+        """Create the queues in batches, unless they are few enough for registration to do it.
+
+        A new queue holds about a dozen locks until its transaction ends, and the server's room for
+        locks is shared with the application.
+        """
+        create = "select count(pgflowq.ensure_queue(queue, 'flows')) from unnest(%s::text[]) queue"
+        queues = sorted({s["queue"] for graph in graphs for s in graph["steps"] if s["queue"]})
+        if len(queues) > _QUEUES_PER_TRANSACTION:
+            for start in range(0, len(queues), _QUEUES_PER_TRANSACTION):
+                self.database.fetch(create, [queues[start : start + _QUEUES_PER_TRANSACTION]])
+
+    def _look_up(self, flow: FlowDefinition, environment: str | None) -> VersionToStart:
         version_id = self.version_of(flow)
-        variant = (
-            version_in_environment(self.database, version_id, environment) if environment else None
+        overrides: dict[str, Any] = {}
+        if environment:
+            version_id, _, overrides = version_in_environment(
+                self.database, version_id, environment
+            )
+        rows = self.database.fetch_once(
+            "select registered_at from pgflowq.flow_versions "
+            "where version_id = %s and flow_name = %s",
+            [version_id, flow.name],
         )
-        params = [variant.version_id if variant else version_id, flow.name]
-        if not (rows := self.database.fetch_once(SQL["version"], params)):
+        if not rows:
             raise DatabaseUnavailable(f'The database lost "{flow.name}" as it was registered.')
-        return Version(*rows[0]), variant
+        return VersionToStart(Version(version_id, rows[0][0]), overrides)

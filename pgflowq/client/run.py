@@ -6,23 +6,26 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from pgflowq.client import read_model
 from pgflowq.client.signals import check_signal
-from pgflowq.client.states import Event, Progress, RunStatus, StepProgress, StepState, TaskState
+from pgflowq.client.states import Event, Progress, RunStatus, StepState, TaskState
 from pgflowq.client.watcher import RunWatcher
-from pgflowq.db.database import RETRY_SECONDS, Params, Rows, retry_seconds_for_wait
+from pgflowq.db.database import RETRY_SECONDS, Rows, retry_seconds_for_wait
 from pgflowq.db.loops import on_loop
-from pgflowq.db.statements import statements
 from pgflowq.definitions.durations import seconds
 from pgflowq.definitions.options import Duration
 from pgflowq.definitions.step import name_of
-from pgflowq.errors import DefinitionError, RunCancelled, RunFailed, RunNotFound, WaitTimeout
+from pgflowq.errors import RunCancelled, RunFailed, WaitTimeout
 from pgflowq.payloads.encoding import encode
-from pgflowq.suggestions import choices
 
-SQL = statements(__file__)
+_STATUS = "select status from pgflowq.runs where run_id = %s"
+_OUTCOME = (
+    "select status, output, failed_step, error, traceback from pgflowq.runs where run_id = %s"
+)
+
 R = TypeVar("R", covariant=True)
 
 
@@ -37,18 +40,19 @@ class Run(Generic[R]):
         id: The run's UUID, as text. Keep it to find the run again with `App.get_run`.
     """
 
-    __slots__ = ("_result_of", "_watcher", "id")
+    __slots__ = ("_database", "_result_of", "_watcher", "id")
 
     def __init__(
         self, watcher: RunWatcher, id: str, result_of: Callable[[dict[str, Any]], R]
     ) -> None:
         self.id = id
         self._watcher = watcher
+        self._database = watcher.database
         self._result_of = result_of
 
     def status(self) -> RunStatus:
         """Return `"started"`, `"completed"`, `"failed"` or `"cancelled"`, without waiting."""
-        status: RunStatus = self._fetch("status")[0][0]
+        status: RunStatus = self._fetch(_STATUS)[0][0]
         return status
 
     def wait(self, timeout: Duration | None = None) -> RunStatus:
@@ -63,7 +67,7 @@ class Run(Generic[R]):
         Raises:
             WaitTimeout: The run has not ended in time. It goes on.
         """
-        status: RunStatus = self._wait("status", timeout)[0]
+        status: RunStatus = self._wait(_STATUS, timeout)[0]
         return status
 
     def get(self, timeout: Duration | None = None) -> R:
@@ -81,7 +85,7 @@ class Run(Generic[R]):
             RunCancelled: The run was cancelled.
             WaitTimeout: The run has not ended in time. It goes on.
         """
-        return self._result(*self._wait("outcome", timeout))
+        return self._result(*self._wait(_OUTCOME, timeout))
 
     async def aget(self, timeout: Duration | None = None) -> R:
         """Await the run's result, holding no thread and no connection in the meantime.
@@ -93,17 +97,17 @@ class Run(Generic[R]):
             What `get` returns. It also raises the same errors.
         """
         deadline = _Deadline(timeout)
-        news = asyncio.Event()
-        with self._watching(on_loop(news.set)):
-            while not (row := await asyncio.to_thread(self._final, "outcome", deadline)):
+        changed = asyncio.Event()
+        with self._watcher.watching(self.id, on_loop(changed.set)):
+            while not (row := await asyncio.to_thread(self._final, _OUTCOME, deadline)):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(news.wait(), deadline.remaining)
-                news.clear()
+                    await asyncio.wait_for(changed.wait(), deadline.remaining)
+                changed.clear()
         return self._result(*row)
 
     def steps(self) -> dict[str, StepState]:
         """Return the state of each step, with its output as plain JSON, by the step's name."""
-        return {row[0]: StepState(*row) for row in self._fetch("steps")}
+        return read_model.step_states(self._database, self.id)
 
     def tasks(self, step: object) -> list[TaskState]:
         """Read the tasks of one step. A map has a task for each item.
@@ -117,17 +121,11 @@ class Run(Generic[R]):
         Raises:
             DefinitionError: The run has no such step.
         """
-        name = name_of(step)
-        step_ids: dict[str, int] = dict(self._fetch("step_ids"))
-        if name not in step_ids:
-            raise DefinitionError(f'The run has no step "{name}". {choices(name, step_ids)}')
-        rows = self._watcher.database.fetch(SQL["tasks"], [self.id, step_ids[name]])
-        return [TaskState(*row) for row in rows]
+        return read_model.tasks(self._database, self.id, name_of(step))
 
     def progress(self) -> Progress:
         """Return how far the run and each step are. It reads no payload, so it is cheap to poll."""
-        rows = self._fetch("progress")
-        return Progress(rows[0][0], {row[1]: StepProgress(*row[2:]) for row in rows})
+        return read_model.progress(self._database, self.id)
 
     async def aprogress(self) -> Progress:
         """Return what `progress` does, without blocking the event loop."""
@@ -163,8 +161,8 @@ class Run(Generic[R]):
         Yields:
             The events, in order.
         """
-        news = asyncio.Event()
-        with self._watching(on_loop(news.set), follows=True):
+        changed = asyncio.Event()
+        with self._watcher.watching(self.id, on_loop(changed.set), follows=True):
             while True:
                 is_over, events = await asyncio.to_thread(self._events, after)
                 for event in events:
@@ -172,8 +170,8 @@ class Run(Generic[R]):
                     yield event
                 if is_over or not follow:
                     return
-                await news.wait()
-                news.clear()
+                await changed.wait()
+                changed.clear()
 
     def cancel(self) -> bool:
         """Cancel the run with its subflows, and stop its handlers unless they are uninterruptible.
@@ -181,7 +179,7 @@ class Run(Generic[R]):
         Returns:
             `False` if the run had already ended.
         """
-        return bool(self._fetch("cancel")[0][0])
+        return bool(self._fetch("select pgflowq.cancel_run(%s)")[0][0])
 
     def retry(self, *, force: bool = False, ask_again: bool = False) -> None:
         """Resume a failed or cancelled run where it stopped.
@@ -198,8 +196,8 @@ class Run(Generic[R]):
             RunStateError: The run is going or has completed, is a subflow, or needs `force`.
         """
         self.status()  # Replaces a stale connection, since the retry itself must not be repeated.
-        statement = SQL["retry_and_ask_again" if ask_again else "retry"]
-        self._watcher.database.fetch_once(statement, [self.id, force])
+        function = "retry_and_ask_again" if ask_again else "retry_run"
+        self._database.fetch_once(f"select pgflowq.{function}(%s, %s)", [self.id, force])
 
     def signal(self, name: object, payload: Any = None) -> bool:
         """Complete a `Flow.wait_for` step. The first signal wins, even before the step has started.
@@ -215,10 +213,10 @@ class Run(Generic[R]):
             PayloadError: The payload does not fit JSON, a limit or the annotation of a step that
                 will take it. Nothing is sent then.
         """
-        database = self._watcher.database
-        encoded = encode(payload, "payload", database.payload_limits).decode()
-        check_signal(database, self.id, name_of(name), encoded)
-        return bool(self._fetch("signal", [self.id, name_of(name), encoded])[0][0])
+        encoded = encode(payload, "payload", self._database.payload_limits).decode()
+        check_signal(self._database, self.id, name_of(name), encoded)
+        rows = self._fetch("select pgflowq.signal(%s, %s, %s::jsonb)", name_of(name), encoded)
+        return bool(rows[0][0])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other.id == self.id
@@ -229,27 +227,17 @@ class Run(Generic[R]):
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
 
-    def _fetch(
-        self, name: str, params: Params = None, retry_seconds: float = RETRY_SECONDS
-    ) -> Rows:
-        if rows := self._watcher.database.fetch(SQL[name], params or [self.id], retry_seconds):
-            return rows
-        raise RunNotFound(
-            f"No run has the id {self.id}. It was pruned, or its transaction has not committed."
-        )
-
-    def _watching(
-        self, wake: Callable[[], object], follows: bool = False
-    ) -> AbstractContextManager[None]:
-        return self._watcher.watching(self.id, wake, follows)
+    def _fetch(self, statement: str, *params: str, retry_seconds: float = RETRY_SECONDS) -> Rows:
+        rows = self._database.fetch(statement, [self.id, *params], retry_seconds)
+        return read_model.found(rows, self.id)
 
     def _wait(self, statement: str, timeout: Duration | None) -> tuple[Any, ...]:
         deadline = _Deadline(timeout)
-        news = threading.Event()
-        with self._watching(news.set):
+        changed = threading.Event()
+        with self._watcher.watching(self.id, changed.set):
             while not (row := self._final(statement, deadline)):
-                news.wait(deadline.remaining)
-                news.clear()
+                changed.wait(deadline.remaining)
+                changed.clear()
         return row
 
     def _final(self, statement: str, deadline: _Deadline) -> tuple[Any, ...] | None:
@@ -273,20 +261,19 @@ class Run(Generic[R]):
         return self._result_of(output)
 
     def _events(self, after: int | None) -> tuple[bool, list[Event]]:
-        rows = self._fetch("events", {"run_id": self.id, "after": after or 0})
-        return rows[0][0], [Event(*row[1:]) for row in rows if row[1] is not None]
+        return read_model.events(self._database, self.id, after)
 
     def _follow(self, after: int | None) -> Iterator[Event]:
-        news = threading.Event()
-        with self._watching(news.set, follows=True):
+        changed = threading.Event()
+        with self._watcher.watching(self.id, changed.set, follows=True):
             while True:
                 is_over, events = self._events(after)
                 yield from events
                 if is_over:
                     return
                 after = events[-1].id if events else after
-                news.wait()
-                news.clear()
+                changed.wait()
+                changed.clear()
 
 
 class _Deadline:

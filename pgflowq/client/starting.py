@@ -1,23 +1,18 @@
-"""Checks inputs and starts their runs."""
+"""Starts a flow whose code this process has, once its inputs and options have been checked."""
 
 from __future__ import annotations
 
 import asyncio
-import os
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from pgflowq.client import tracing
 from pgflowq.client.client import Client
-from pgflowq.db.connection import Connection
-from pgflowq.db.database import Database, Rows, fetch_rows
-from pgflowq.db.statements import statements
-from pgflowq.db.transaction import CallerTransaction, caller_transaction
+from pgflowq.client.new_runs import NewRuns, VersionNotFound
+from pgflowq.db.transaction import caller_transaction
 from pgflowq.definitions.durations import seconds_to_wait
-from pgflowq.definitions.environments import EnvironmentVersion
+from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
 from pgflowq.definitions.options import Duration, refuse_unknown
@@ -26,12 +21,7 @@ from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 
-SQL = statements(__file__)
-
 _LONGEST_KEY = 500
-# A statement's arrays stay within the server's default work_mem.
-_RUNS_PER_STATEMENT = 2000
-_BYTES_PER_STATEMENT = 4_000_000
 
 
 class StartOptions(Selection, total=False):
@@ -56,46 +46,29 @@ def start(
 ) -> list[str]:
     """Start runs in one transaction and return their ids. `fields` are of pgflowq.new_run."""
     caller = caller_transaction(options.get("connection"))
-    run_ids, calls = _prepare(client, flow, inputs, options, fields)
-    if not calls:
+    if not (runs := _new_runs(client, flow, inputs, options, fields)).ids:
         return []
-    for _ in range(2):
-        version, _variant = client.version_to_start(flow)
-        results = _send(client.database, caller, [[*call, *version] for call in calls])
-        if all(results):
-            return _started(run_ids, results)
+    try:
+        return runs.start(client.database, client.version_to_start(flow).version, caller)
+    except VersionNotFound:  # The database was restored or has failed over, so register again.
         client.forget_versions()
-    raise _not_visible(flow)
+    return runs.start(client.database, client.version_to_start(flow).version, caller)
 
 
 async def astart(
-    client: Client, flow: FlowDefinition, inputs: Iterable[Any], options: StartOptions
+    client: Client, flow: FlowDefinition, input: Any, options: StartOptions
 ) -> list[str]:
-    caller = caller_transaction(options.get("connection"))
-    if not caller:
-        return await asyncio.to_thread(start, client, flow, inputs, options)
-    run_ids, calls = await asyncio.to_thread(_prepare, client, flow, inputs, options, {})
-    if not calls:
-        return []
-    for _ in range(2):
-        version, _variant = await asyncio.to_thread(client.version_to_start, flow)
-        results = [
-            await caller.afetch(client.database, SQL["start"], [*call, *version]) for call in calls
-        ]
-        if all(results):
-            return _started(run_ids, results)
+    """Like `start`, for one input. Only a caller's connection is used on the event loop."""
+    if not (caller := caller_transaction(options.get("connection"))):
+        return await asyncio.to_thread(start, client, flow, [input], options)
+    runs = await asyncio.to_thread(_new_runs, client, flow, [input], options, {})
+    try:
+        known = await asyncio.to_thread(client.version_to_start, flow)
+        return await runs.astart(client.database, known.version, caller)
+    except VersionNotFound:
         client.forget_versions()
-    raise _not_visible(flow)
-
-
-def start_version(
-    connection: Connection, payloads: list[bytes], options: StartOptions, fields: Mapping[str, Any]
-) -> list[str]:
-    """Start runs without the flow's code. `fields` are of pgflowq.new_run, and name the version."""
-    shared = to_json({**_shared_fields(options), **fields}).decode()
-    run_ids = new_run_ids(len(payloads))
-    calls = [[runs, shared] for runs in _batches(run_ids, payloads)]
-    return _started(run_ids, [fetch_rows(connection, SQL["start_version"], c) for c in calls])
+    known = await asyncio.to_thread(client.version_to_start, flow)
+    return await runs.astart(client.database, known.version, caller)
 
 
 def encoded_inputs(
@@ -103,7 +76,7 @@ def encoded_inputs(
     inputs: Iterable[Any],
     limits: PayloadLimits,
     selected: list[str] | None = None,
-    variant: EnvironmentVersion | None = None,
+    overrides: Mapping[str, Any] = {},
 ) -> list[bytes]:
     """The inputs as JSON, once each has passed the annotations of the steps that will get it."""
     # Whether a step with a condition gets this input is for the engine to say.
@@ -116,11 +89,9 @@ def encoded_inputs(
     encoded: list[bytes] = []
     for input in inputs:
         try:
-            payload = encode(input, what, limits)
-            if variant:
-                payload = variant.overridden(payload)
-            # What an environment overrides is not meant to arrive.
-            sent = None if variant and variant.input else input
+            payload = with_overrides(encode(input, what, limits), overrides)
+            # An environment's overrides change the input on purpose, so it is not compared.
+            sent = None if overrides else input
             if is_mapped:
                 _check_mappable(payload, limits.max_map_width)
             for check in checks:
@@ -132,40 +103,27 @@ def encoded_inputs(
     return encoded
 
 
-def _prepare(
+def _new_runs(
     client: Client,
     flow: FlowDefinition,
     inputs: Iterable[Any],
     options: StartOptions,
     fields: Mapping[str, Any],
-) -> tuple[list[str], list[list[str]]]:
-    """The new runs' ids, and each statement's parameters, less the version."""
-    shared = _shared_fields(options) if options else {}
+) -> NewRuns:
     app = client.app
+    shared = run_fields(options) if options else {}
     if selection := options and plain_selection(flow.with_step_names(options)):
         shared["selected_steps"] = selected_steps(app.graph_of(flow), selection)
     has_overrides = app.environment and app.environments
-    variant = client.version_to_start(flow)[1] if has_overrides else None
-    payloads = encoded_inputs(
-        flow, inputs, client.database.payload_limits, shared.get("selected_steps"), variant
+    overrides = client.version_to_start(flow).input_overrides if has_overrides else {}
+    encoded = encoded_inputs(
+        flow, inputs, client.database.payload_limits, shared.get("selected_steps"), overrides
     )
-    if len(payloads) > 1 and "idempotency_key" in shared:
-        raise DefinitionError("An idempotency key names one run. Start keyed runs one by one.")
-    shared["environment"] = app.environment
-    if tracing.is_on():
-        shared["trace_context"] = tracing.start_carrier(flow.name, len(payloads))
-    shared_json = to_json({**shared, **fields}).decode()
-    run_ids = new_run_ids(len(payloads))
-    return run_ids, [[runs, shared_json] for runs in _batches(run_ids, payloads)]
+    return NewRuns(flow.name, encoded, {**shared, "environment": app.environment, **fields})
 
 
-def _started(run_ids: list[str], results: list[Rows]) -> list[str]:
-    """With an idempotency key, the run may be an earlier one."""
-    ((keyed_run,),) = results[0]
-    return [keyed_run] if keyed_run else run_ids
-
-
-def _shared_fields(options: StartOptions) -> dict[str, Any]:
+def run_fields(options: StartOptions) -> dict[str, Any]:
+    """Check a start's options, and return the fields of pgflowq.new_run that they set."""
     refuse_unknown(options, StartOptions.__annotations__, "start")
     shared: dict[str, Any] = {}
     if (priority := options.get("priority")) is not None:
@@ -186,50 +144,3 @@ def _check_mappable(payload: bytes, widest: int) -> None:
         raise PayloadError("a step maps over the input, so it must be a list.")
     if payload.count(b",") >= widest and (width := len(from_json(payload))) > widest:
         raise PayloadError(f"it has {width:,} items, and the limit (max_map_width) is {widest:,}.")
-
-
-def new_run_ids(count: int) -> list[str]:
-    """Rising version 7 UUIDs. They are chosen here so that a repeated start is recognised."""
-    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
-    clock = f"{milliseconds:012x}"
-    random = int.from_bytes(os.urandom(8))
-    variant = 0x8000 | random >> 50
-    prefix = f"{clock[:8]}-{clock[8:]}-7{nanoseconds // 250:03x}-{variant:04x}-"
-    first = random % 2**47
-    return [f"{prefix}{number:012x}" for number in range(first, first + count)]
-
-
-def _batches(run_ids: list[str], payloads: list[bytes]) -> Iterator[str]:
-    batch: list[str] = []
-    size = 0
-    for run_id, payload in zip(run_ids, payloads, strict=True):
-        batch.append(f'{{"run_id":"{run_id}","input":{payload.decode()}}}')
-        size += len(payload)
-        if len(batch) == _RUNS_PER_STATEMENT or size > _BYTES_PER_STATEMENT:
-            yield f"[{','.join(batch)}]"
-            batch, size = [], 0
-    if batch:
-        yield f"[{','.join(batch)}]"
-
-
-def _send(
-    database: Database, caller: CallerTransaction | None, calls: list[list[Any]]
-) -> list[Rows]:
-    if caller:
-        return [caller.fetch(database, SQL["start"], params) for params in calls]
-    if len(calls) == 1:
-        return [database.fetch(SQL["start"], calls[0])]
-    return database.retry(lambda: _in_one_transaction(database, calls))
-
-
-def _not_visible(flow: FlowDefinition) -> DefinitionError:
-    return DefinitionError(
-        f'This version of "{flow.name}" is not visible to this transaction. It was registered '
-        "after the snapshot was taken. Run the transaction again."
-    )
-
-
-def _in_one_transaction(database: Database, calls: list[list[Any]]) -> list[Rows]:
-    with database.connection() as connection, connection.transaction():
-        connection.execute(SQL["end_if_abandoned"])
-        return [fetch_rows(connection, SQL["start"], params) for params in calls]

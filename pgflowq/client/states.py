@@ -1,4 +1,4 @@
-"""What can be read about a run."""
+"""The public records that describe a run, its steps, its tasks and its events."""
 
 from __future__ import annotations
 

@@ -3,42 +3,60 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.definitions.environments import (
-    EnvironmentVersion,
     derived_graph,
     undeclared_environment,
 )
 from pgflowq.definitions.graph import Graph
 
-SQL = statements(__file__)
+# A version's graph, after those of all its subflows, which were registered before it.
+_GRAPH_WITH_SUBFLOWS = """
+    with recursive family (version_id) as (
+        select %s::integer
+        union
+        select child_version_id from family join pgflowq.steps using (version_id)
+        where child_version_id is not null
+    )
+    select graph from family join pgflowq.flow_versions using (version_id) order by version_id
+"""
 
 
 class Version(NamedTuple):
-    """Names a version for good, which its id alone does not.
+    """Identifies a version for good, which its id alone does not.
 
     After a restore, or a failover that lost commits, the database may give an id out again.
     """
 
     version_id: int
-    registered_at: datetime
+    registered_at: datetime | None = None
+    """It may be left out for a version that has just been looked up, and is not remembered."""
+
+
+class EnvironmentVersion(NamedTuple):
+    """The version of a flow that an environment runs, and the input values that it overrides."""
+
+    version_id: int
+    graph: Graph
+    input_overrides: dict[str, Any]
 
 
 def current_version(database: Database, flow_name: str) -> int:
     """The version that a caller without the code starts, before any overrides."""
-    return int(database.fetch_once(SQL["current_version"], [flow_name])[0][0])
+    return int(database.fetch_once("select pgflowq.current_version(%s)", [flow_name])[0][0])
 
 
 def version_in_environment(
     database: Database, version_id: int, environment: str | None
 ) -> EnvironmentVersion:
     """A version under an environment's overrides, registered if need be."""
-    family: list[Graph] = [graph for (graph,) in database.fetch_once(SQL["family"], [version_id])]
+    family: list[Graph] = [
+        graph for (graph,) in database.fetch_once(_GRAPH_WITH_SUBFLOWS, [version_id])
+    ]
     graph = family[-1]
     if environment is None or "environments" not in graph:
         return EnvironmentVersion(version_id, graph, {})
@@ -48,5 +66,6 @@ def version_in_environment(
     derived = [derived_graph(each, environment) for each in family]
     if all(new["steps"] == old["steps"] for new, old in zip(derived, family, strict=True)):
         return EnvironmentVersion(version_id, graph, input)
-    ((version_ids,),) = database.fetch_once(SQL["register"], [to_json(derived).decode()])
+    register = "select pgflowq.register_flows(%s::jsonb)"
+    ((version_ids,),) = database.fetch_once(register, [to_json(derived).decode()])
     return EnvironmentVersion(version_ids[-1], derived[-1], input)

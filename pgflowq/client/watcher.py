@@ -28,33 +28,38 @@ class _Watch:
     wake: Callable[[], object]
     follows: bool
     latest: int = 0
+    """The id of the latest event that it was woken for."""
 
 
 class RunWatcher:
+    """Runs a thread while anyone waits, which checks their runs after each notification."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._start_afresh()
+        self._reset()
         _watchers.add(self)
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._watches: set[_Watch] = set()
-        self._news: threading.Event | None = None
+        self._notified: threading.Event | None = None
 
     @contextmanager
-    def watching(self, run_id: str, wake: Callable[[], object], follows: bool) -> Iterator[None]:
+    def watching(
+        self, run_id: str, wake: Callable[[], object], follows: bool = False
+    ) -> Iterator[None]:
         """Call `wake` when the run may have ended or, if it `follows`, may have a new event."""
         watch = _Watch(run_id, wake, follows)
         with self._lock:
             self._watches.add(watch)
-            if self._news is None:
-                news = threading.Event()
-                unsubscribe = self.database.listener.subscribe("pgflowq_runs", news.set)
-                self._news = news
+            if self._notified is None:
+                notified = threading.Event()
+                unsubscribe = self.database.listener.subscribe("pgflowq_runs", notified.set)
+                self._notified = notified
                 threading.Thread(
-                    target=self._run, args=[news, unsubscribe], name="pgflowq-runs", daemon=True
+                    target=self._run, args=[notified, unsubscribe], name="pgflowq-runs", daemon=True
                 ).start()
-            wake_watcher = self._news.set
+            wake_watcher = self._notified.set
         # Steps end far more often than runs, so only followers listen for them.
         unfollow = follows and self.database.listener.subscribe("pgflowq_steps", wake_watcher)
         try:
@@ -67,19 +72,21 @@ class RunWatcher:
 
     def close(self) -> None:
         with self._lock:
-            self._news = None
+            self._notified = None
 
-    def _run(self, news: threading.Event, unsubscribe: Callable[[], None]) -> None:
+    def _run(self, notified: threading.Event, unsubscribe: Callable[[], None]) -> None:
         """Serve until closed or long unused: a busy database notifies all the time."""
         used_at = time.monotonic()
         while True:
-            news.wait(_POLL_SECONDS)
-            news.clear()
+            notified.wait(_POLL_SECONDS)
+            notified.clear()
             began_at = time.monotonic()
             with self._lock:
                 watches = list(self._watches)
-                if not watches and (self._news is not news or began_at > used_at + _LINGER_SECONDS):
-                    self._news = None if self._news is news else self._news
+                if not watches and (
+                    self._notified is not notified or began_at > used_at + _LINGER_SECONDS
+                ):
+                    self._notified = None if self._notified is notified else self._notified
                     break
             if watches:
                 used_at = began_at
@@ -93,7 +100,7 @@ class RunWatcher:
         followed = {watch.run_id for watch in watches if watch.follows}
         runs = json.dumps({watch.run_id: watch.run_id in followed for watch in watches})
         try:
-            latest: dict[str, int] = dict(self.database.fetch_once(SQL["news"], [runs]))
+            latest: dict[str, int] = dict(self.database.fetch_once(SQL["latest_events"], [runs]))
         except Exception:
             latest = {}  # Each waiter then looks for itself, and meets the error.
         for watch in watches:
@@ -104,7 +111,7 @@ class RunWatcher:
 
 def _forget_inherited_watches() -> None:
     for watcher in list(_watchers):
-        watcher._start_afresh()
+        watcher._reset()
 
 
 os.register_at_fork(after_in_child=_forget_inherited_watches)

@@ -1,5 +1,7 @@
--- name: news
--- A run that is followed has news with each event, and any other when it ends or vanishes.
+-- name: latest_events
+-- The id of each run's latest event that its waiter cares about: any event if the run is followed,
+-- and otherwise its end. A run that has vanished gets -1. `offset 0` keeps the planner from merging
+-- the subquery into a join, so that each run is one lookup by its key.
 select w.run_id, case
     when r.run_id is null then -1
     when w.is_followed then greatest(r.started_event, r.ended_event, (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 from pydantic_core import from_json, to_json
 
@@ -48,20 +48,13 @@ class EnvironmentDeclaration:
     steps: dict[str, dict[str, Any]]
 
 
-class EnvironmentVersion(NamedTuple):
-    """A version of a flow as an environment runs it."""
-
-    version_id: int
-    graph: Graph
-    input: dict[str, Any]
-
-    def overridden(self, input: bytes) -> bytes:
-        """An input with the environment's values. Only an object, or none at all, can take them."""
-        if not self.input or not input.startswith((b"{", b"null")):
-            return input
-        own = b"" if input == b"null" else input[1:-1].strip()
-        # The later of two equal keys wins. Parsing the input would round its numbers.
-        return b"{%s,%s" % (own, to_json(self.input)[1:]) if own else to_json(self.input)
+def with_overrides(input: bytes, overrides: Mapping[str, Any]) -> bytes:
+    """A run's input with an environment's values. Only an object, or null, can take them."""
+    if not overrides or not input.startswith((b"{", b"null")):
+        return input
+    own = b"" if input == b"null" else input[1:-1].strip()
+    # The later of two equal keys wins. Parsing the input would round its numbers.
+    return b"{%s,%s" % (own, to_json(overrides)[1:]) if own else to_json(overrides)
 
 
 def make_declaration(

@@ -6,13 +6,13 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from pgflowq.client import read_model
 from pgflowq.client.client import Client
+from pgflowq.client.read_model import StepSummary
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.definitions.graph import Graph, StepSpec, has_condition
-from pgflowq.errors import RunNotFound
 
-SQL = statements(__file__)
+_GRAPH = "select graph from pgflowq.flow_versions where version_id = (select {})"
 
 _FILLS = {
     "created": "#f3f4f6",
@@ -24,15 +24,9 @@ _FILLS = {
 }
 
 
-class State(NamedTuple):
-    status: str
-    note: str | None
-    """A map's progress, or the reason for a skip."""
-
-
 class Diagram(NamedTuple):
     graph: Graph
-    states: Mapping[str, State] = {}
+    states: Mapping[str, StepSummary] = {}
 
 
 class _Shape(NamedTuple):
@@ -52,15 +46,15 @@ _SHAPES = {
 def flow_diagram(client: Client, name: str) -> Diagram:
     """The app's flow or, if it has no flows, the version that a start from SQL would get."""
     if not client.app.flows:
-        return Diagram(client.database.fetch(SQL["flow"], [name])[0][0])
+        rows = client.database.fetch(_GRAPH.format("pgflowq.current_version(%s)"), [name])
+        return Diagram(rows[0][0])
     return Diagram(client.app.graph_of(client.app.flow_named(name)))
 
 
 def run_diagram(database: Database, run_id: str) -> Diagram:
-    if not (rows := database.fetch(SQL["run"], [run_id])):
-        raise RunNotFound(f"No run has the id {run_id}. It may have been pruned.")
-    ((graph, states),) = rows
-    return Diagram(graph, {name: State(*state) for name, state in states.items()})
+    rows = database.fetch(_GRAPH.format("version_id from pgflowq.runs where run_id = %s"), [run_id])
+    ((graph,),) = read_model.found(rows, run_id)
+    return Diagram(graph, {s.step_name: s for s in read_model.step_summaries(database, run_id)})
 
 
 def as_mermaid(diagram: Diagram) -> str:
@@ -103,7 +97,7 @@ def _shape(step: StepSpec) -> _Shape:
     return _SHAPES["subflow" if step["subflow"] else step["kind"]]
 
 
-def _label(step: StepSpec, states: Mapping[str, State]) -> Iterator[str]:
+def _label(step: StepSpec, states: Mapping[str, StepSummary]) -> Iterator[str]:
     yield step["name"]
     if step["kind"] == "map":
         yield f"for each of {step['source'] or 'the input'}"
@@ -112,7 +106,8 @@ def _label(step: StepSpec, states: Mapping[str, State]) -> Iterator[str]:
     if step["subflow"]:
         yield f"runs {step['subflow']}"
     if state := states.get(step["name"]):
-        yield f"{state.status}: {state.note}" if state.note else state.status
+        count = None if state.done is None else f"{state.done}/{state.total}"
+        yield f"{state.status}: {note}" if (note := state.skip_reason or count) else state.status
 
 
 def _edges(graph: Graph) -> Iterator[tuple[str, StepSpec]]:

@@ -9,6 +9,7 @@ from pgflowq.client.client import Client
 from pgflowq.client.starting import encoded_inputs
 from pgflowq.client.versions import current_version, version_in_environment
 from pgflowq.db.database import Database
+from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.selection import selected_steps
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.payloads.encoding import JsonText
@@ -39,12 +40,12 @@ def new_run(
             release_id = releases.release_of(
                 database, git_commit, flow_name, version_id, environment
             )
-    variant = version_in_environment(database, version_id, environment)
+    version = version_in_environment(database, version_id, environment)
     return {
         "workflow_name": workflow.workflow_name,
-        "version_id": variant.version_id,
-        "input": variant.overridden(workflow.input.encode()).decode(),
-        "selected_steps": selected_steps(variant.graph, workflow.selection),
+        "version_id": version.version_id,
+        "input": with_overrides(workflow.input.encode(), version.input_overrides).decode(),
+        "selected_steps": selected_steps(version.graph, workflow.selection),
         "environment": environment,
         "release_id": release_id,
         "pinned_commit": pinned_commit,

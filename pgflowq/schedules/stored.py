@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from pgflowq.client import starting, tracing
 from pgflowq.client.client import Client
+from pgflowq.client.new_runs import NewRuns
 from pgflowq.client.states import RunStatus
+from pgflowq.client.versions import Version
 from pgflowq.cron import in_utc
 from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
 from pgflowq.db.transaction import caller_transaction
 from pgflowq.definitions.selection import Selection
 from pgflowq.definitions.workflow import WorkflowDefinition, as_json
@@ -23,7 +23,19 @@ from pgflowq.releases.checkout import current_commit
 from pgflowq.schedules.planning import checked_against_code, new_run
 from pgflowq.suggestions import choices
 
-SQL = statements(__file__)
+_STATES = """
+    select definition, usual_environment, has_worker, last_run_id::text, last_status, last_run_at,
+        awaited_commit, last_outcome, last_reason
+    from pgflowq.workflow_states(%s)
+"""
+_FIRINGS = """
+    select f.scheduled_for, f.fired_at, f.outcome, f.reason, f.run_id::text, r.status
+    from pgflowq.firings f left join pgflowq.runs r using (run_id)
+    where f.workflow_name = %s
+    order by f.firing_id desc
+"""
+# Arrays travel as text, which every driver of a caller's connection handles alike.
+_BACKFILL = "select array_to_string(pgflowq.start_slots(%s::jsonb, %s::timestamptz[]), ' ')"
 
 Outcome = Literal["started", "skipped", "missed", "refused"]
 """What became of a tick: see `Firing`."""
@@ -107,6 +119,7 @@ class WorkflowRow:
 
     row: Mapping[str, Any]
     usual_environment: str | None = None
+    """That of the workers that fire it, which a run gets if the workflow names none."""
 
     @property
     def definition(self) -> WorkflowDefinition:
@@ -119,7 +132,7 @@ class WorkflowRow:
 
 
 def list_workflows(database: Database) -> list[WorkflowState]:
-    return [_state(*row) for row in database.fetch(SQL["states"], [None])]
+    return [_state(*row) for row in database.fetch(_STATES, [None])]
 
 
 def get_workflow(database: Database, name: str) -> WorkflowState:
@@ -130,7 +143,7 @@ def get_workflow(database: Database, name: str) -> WorkflowState:
 def firings(database: Database, name: str) -> list[Firing]:
     """What became of the latest hundred ticks, the newest first."""
     _row(database, name)
-    return [Firing(*row) for row in database.fetch(SQL["firings"], [name])]
+    return [Firing(*row) for row in database.fetch(_FIRINGS, [name])]
 
 
 def create(
@@ -152,27 +165,29 @@ def create(
         new_run(database, definition, None)
     else:
         checked_against_code(client, definition)
-    database.fetch(SQL["create"], [row, replacing])
+    database.fetch("select pgflowq.create_workflow(%s::jsonb, %s)", [row, replacing])
 
 
 def delete(database: Database, name: str) -> None:
     _row(database, name)
-    database.fetch(SQL["delete"], [name])
+    database.fetch("select pgflowq.delete_workflow(%s)", [name])
 
 
 def pause(database: Database, name: str) -> None:
     _row(database, name)
-    database.fetch(SQL["pause"], [name])
+    database.fetch("select pgflowq.pause_workflow(%s)", [name])
 
 
 def resume(database: Database, name: str) -> None:
     """Go on with the next tick from now. Those that fell in the pause are not caught up."""
-    is_done = False
+    is_done = False  # It fails if a deploy changes the definition in the meantime.
     while not is_done:
         workflow = find(database, name)
         recurrence = workflow.definition.recurrence(workflow.next_fire_at)
         next_at = recurrence and recurrence.after(database_time(database))
-        ((is_done,),) = database.fetch(SQL["resume"], [name, workflow.row["digest"], next_at])
+        ((is_done,),) = database.fetch(
+            "select pgflowq.resume_workflow(%s, %s, %s)", [name, workflow.row["digest"], next_at]
+        )
 
 
 def run_now(database: Database, name: str) -> str:
@@ -182,33 +197,26 @@ def run_now(database: Database, name: str) -> str:
     return start(database, run)
 
 
-def backfill(database: Database, name: str, start: datetime, end: datetime) -> list[str]:
-    """Start the past ticks from `start` to `end` that have no run. Returns every tick's run."""
-    return start_slots(database, find(database, name), start, end)
-
-
 def find(database: Database, name: str) -> WorkflowRow:
-    row, _, usual_environment, *_ = _row(database, name)
-    return WorkflowRow(row, usual_environment)
+    return WorkflowRow(*_row(database, name)[:2])
 
 
 def database_time(database: Database) -> datetime:
-    now: datetime = database.fetch(SQL["now"])[0][0]
+    now: datetime = database.fetch("select clock_timestamp()")[0][0]
     return now.astimezone(UTC)
 
 
 def start(database: Database, run: Mapping[str, Any]) -> str:
-    (run_id,) = starting.new_run_ids(1)
-    if tracing.is_on():
-        run = {**run, "trace_context": tracing.start_carrier(run["workflow_name"], 1)}
-    params = [to_json([{"run_id": run_id}]).decode(), as_json(run)]
-    _write(database, starting.SQL["start_version"], params)
-    return run_id
+    """Start the run that `planning.new_run` has worked out, and return its id."""
+    fields = dict(run)
+    runs = NewRuns(run["workflow_name"], [fields.pop("input").encode()], fields)
+    return runs.start(database, Version(run["version_id"]), caller_transaction(None))[0]
 
 
-def start_slots(
+def backfill(
     database: Database, workflow: WorkflowRow, start: datetime, end: datetime
 ) -> list[str]:
+    """Start the past ticks from `start` to `end` that have no run. Returns every tick's run."""
     definition = workflow.definition
     owner = f'workflow "{definition.workflow_name}"'
     if not (recurrence := definition.recurrence(workflow.next_fire_at)):
@@ -223,32 +231,31 @@ def start_slots(
             f"backfill. End this one at {ticks[-2].isoformat()}."
         )
     run = as_json(new_run(database, definition, workflow.usual_environment, current_commit()))
+    caller = caller_transaction(None)
     run_ids: list[str] = []
     for first in range(0, len(ticks), _TICKS_PER_STATEMENT):
         batch = [tick.isoformat() for tick in ticks[first : first + _TICKS_PER_STATEMENT]]
-        run_ids += _write(database, SQL["start_slots"], [run, f"{{{','.join(batch)}}}"]).split()
+        params = [run, f"{{{','.join(batch)}}}"]
+        rows = (
+            caller.fetch(database, _BACKFILL, params)
+            if caller
+            else database.fetch(_BACKFILL, params)
+        )
+        run_ids += rows[0][0].split()
     return run_ids
 
 
-def _write(database: Database, statement: str, params: list[str]) -> Any:
-    caller = caller_transaction(None)
-    rows = (
-        caller.fetch(database, statement, params) if caller else database.fetch(statement, params)
-    )
-    return rows[0][0]
-
-
 def _row(database: Database, name: str) -> tuple[Any, ...]:
-    if name.isprintable() and (rows := database.fetch(SQL["states"], [name])):
+    if name.isprintable() and (rows := database.fetch(_STATES, [name])):
         return rows[0]
-    known = [known for (known,) in database.fetch(SQL["names"])]
+    known = [workflow.name for workflow in list_workflows(database)]
     raise DefinitionError(f"There is no workflow {name!r}. {choices(name, known)}")
 
 
 def _state(
     row: Mapping[str, Any],
+    _usual_environment: str | None,
     has_worker: bool,
-    _: str | None,
     last_run_id: str | None,
     last_status: RunStatus | None,
     last_run_at: datetime | None,

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from pgflowq.client.read_model import NO_FILTERS, with_views
 from pgflowq.client.run import Run
 from pgflowq.dashboard import layout
 from pgflowq.dashboard.pages import payloads, step
@@ -38,10 +39,10 @@ def show(ctx: RequestContext) -> Response:
     run_id = _run(ctx).id
     focus = ctx.fields(step.Focus)
     with ctx.snapshot() as read:
-        if not (found := read(SQL["run"], run_id=run_id)):
+        if not (found := read(with_views(SQL["run"]), **NO_FILTERS | {"ids": [run_id]})):
             raise RunNotFound(f"Run {run_id} has just been pruned.")
         (run,) = found
-        steps = read(SQL["steps"], run_id=run_id, version_id=run.version_id)
+        steps = read(with_views(SQL["steps"]), run_id=run_id)
         selected = _selected(steps, focus.step or run.failed_step)
         context: dict[str, Any] = {
             side: payloads.inline(read, payloads.Place(run_id=run.run_id, side=side))

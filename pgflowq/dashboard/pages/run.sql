@@ -1,40 +1,38 @@
 -- name: run
 select run_id, flow_name, version_id, digest, status, priority, started_at, finished_at,
-    retried_at, coalesce(finished_at, now()) - started_at as elapsed, now(),
+    retried_at, duration, now(),
     failed_step, error, idempotency_key, not_before, workflow_name, scheduled_for,
     environment, release_id, pinned_commit, root_run_id, parent_run_id, parent_task_index,
     (select step_name from pgflowq.steps where step_id = parent_step_id) as parent_step,
     (select flow_name from pgflowq.steps where step_id = parent_step_id) as parent_flow,
     (select flow_name from pgflowq.runs where run_id = r.root_run_id) as root_flow,
     pgflowq.is_resumed_by_retry(run_id)
-from pgflowq.runs r join (select version_id, digest from pgflowq.flow_versions) v using (version_id)
-where run_id = %(run_id)s;
+from matching_runs r join (select version_id, digest from pgflowq.flow_versions) v using (version_id);
 
 -- name: steps
--- A phase tells the ways of being `started` apart. A failure handler has no state until it starts.
-select d.step_id, d.step_name, d.kind, d.depends_on, d.child_version_id is not null as is_subflow,
-    coalesce(s.status, 'created') as status, s.skip_reason, left(s.error, 200) as error,
+-- A phase tells the ways of being `started` apart.
+select s.step_id, s.step_name, s.kind, s.depends_on, s.child_version_id is not null as is_subflow,
+    s.status, s.skip_reason, left(s.error, 200) as error,
     case
-        when s.status is distinct from 'started' then coalesce(s.status, 'created')
-        when d.kind = 'wait' or subflows.waits is not null then 'waiting'
-        when d.kind = 'map' or t.status is distinct from 'queued' then 'started'
+        when s.status <> 'started' then s.status
+        when s.kind = 'wait' or subflows.waits is not null then 'waiting'
+        when s.kind = 'map' or t.status is distinct from 'queued' then 'started'
         when t.attempts > 0 then 'retrying'
         else 'queued'
     end as phase,
-    s.total_tasks, s.total_tasks - s.remaining_tasks as done_tasks,
-    s.started_at, s.finished_at, coalesce(s.finished_at, now()) - s.started_at as elapsed,
-    case when d.kind <> 'map' then t.attempts end as attempts,
+    s.total_tasks, s.done_tasks, s.started_at, s.finished_at, s.duration,
+    case when s.kind <> 'map' then t.attempts end as attempts,
     case
-        when d.kind <> 'map' and t.task_index is not null
+        when s.kind <> 'map' and t.task_index is not null
         then coalesce(t.started_at, s.finished_at, now())
         else s.started_at
     end as working_since,
     items.*, subflows.waits as subflow_waits
-from pgflowq.steps d
-    left join pgflowq.step_states s on s.run_id = %(run_id)s and s.step_id = d.step_id
+from run_steps s
+    -- `offset 0` keeps this a lookup by key for each step, where a join could read a whole map.
     left join lateral (
         select * from pgflowq.step_tasks
-        where run_id = %(run_id)s and step_id = d.step_id and task_index = 0
+        where run_id = %(run_id)s and step_id = s.step_id and task_index = 0
         offset 0
     ) t on true
     cross join lateral (
@@ -43,16 +41,16 @@ from pgflowq.steps d
             min(task_index) filter (where status = 'failed') as first_failed_item,
             min(task_index) filter (where status = 'failed' and error = s.error) as fatal_item
         from pgflowq.step_tasks
-        where d.kind = 'map' and run_id = %(run_id)s and step_id = d.step_id
+        where s.kind = 'map' and run_id = %(run_id)s and step_id = s.step_id
     ) items
     -- The first few signals that its subflows, at any depth, wait for. The limits on the runs that
     -- are looked at keep a wide map of subflows cheap.
     cross join lateral (
         with recursive descendant (run_id, version_id) as (
             (
-                select child_run_id, d.child_version_id from pgflowq.step_tasks
-                where d.child_version_id is not null and s.status = 'started'
-                    and run_id = %(run_id)s and step_id = d.step_id and status = 'started'
+                select child_run_id, s.child_version_id from pgflowq.step_tasks
+                where s.child_version_id is not null and s.status = 'started'
+                    and run_id = %(run_id)s and step_id = s.step_id and status = 'started'
                 limit 100
             ) union all
             select task.child_run_id, step.child_version_id
@@ -75,8 +73,7 @@ from pgflowq.steps d
             limit 5
         ) wait
     ) subflows
-where d.version_id = %(version_id)s
-order by d.position;
+order by s.position;
 
 -- name: past
 -- What retries have replaced: each earlier try of a step and, with no step, each time that the run

@@ -1,4 +1,8 @@
-"""The list of runs. It pages by id, so the millionth run is as near as the first."""
+"""The list of runs. It pages by id, so the millionth run is as near as the first.
+
+To add a column, select it in the `page` statement of runs.sql and show it in templates/runs.html.
+That statement can name any column of pgflowq.runs, through the view in client/read_model.sql.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel
 from starlette.responses import Response
 
+from pgflowq.client.read_model import with_views
 from pgflowq.client.states import RunStatus
 from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.dashboard.run_ids import first_id_at
@@ -51,7 +56,7 @@ def show(ctx: RequestContext) -> Response:
     with ctx.snapshot() as read:
         (names,) = read(SQL["names"])
         runs = read(
-            SQL["page"],
+            with_views(SQL["page"]),
             **chosen.model_dump(include={"flow", "status", "workflow", "failed_since"}),
             ids=ids,
             low=chosen.since and first_id_at(chosen.since),

@@ -1,30 +1,19 @@
 -- name: page
--- Never prepared, so the planner sees which filters are null and picks the index for the rest.
-select r.*, (
-    select count(*) from pgflowq.steps where version_id = r.version_id and kind <> 'failure'
-) as total_steps, (
-    select count(*) from pgflowq.step_states s join pgflowq.steps d using (step_id)
-    where s.run_id = r.run_id and s.status in ('completed', 'skipped') and d.kind <> 'failure'
-) as done_steps, r.status = 'completed' and exists (
-    select from pgflowq.failed_attempts join pgflowq.step_tasks t using (run_id, step_id, task_index)
-    where run_id = r.run_id and t.status = 'failed' and t.input is not null
-) as has_failed_items
-from (
-    select run_id, flow_name, version_id, status, workflow_name, parent_run_id, failed_step,
-        left(error, 200) as error, started_at, retried_at,
-        coalesce(finished_at, now()) - started_at as elapsed
-    from pgflowq.runs
-    where (%(flow)s::text is null or flow_name = %(flow)s)
-        and (%(status)s::text is null or status = %(status)s)
-        and (%(workflow)s::text is null or workflow_name = %(workflow)s)
-        and (%(low)s::uuid is null or run_id >= %(low)s)
-        and (%(high)s::uuid is null or run_id < %(high)s)
-        and (%(failed_since)s::timestamptz is null
-            or status = 'failed' and finished_at >= %(failed_since)s)
-        and (%(ids)s::uuid[] is null or run_id = any (%(ids)s))
-    order by run_id desc
-    limit %(limit)s
-) r
+select run_id, flow_name, status, workflow_name, parent_run_id, failed_step,
+    left(error, 200) as error, started_at, retried_at, duration,
+    (
+        select count(*) from pgflowq.steps where version_id = r.version_id and kind <> 'failure'
+    ) as total_steps,
+    (
+        select count(*) from pgflowq.step_states s join pgflowq.steps d using (step_id)
+        where s.run_id = r.run_id and s.status in ('completed', 'skipped') and d.kind <> 'failure'
+    ) as done_steps,
+    r.status = 'completed' and exists (
+        select from pgflowq.failed_attempts
+            join pgflowq.step_tasks t using (run_id, step_id, task_index)
+        where run_id = r.run_id and t.status = 'failed' and t.input is not null
+    ) as has_failed_items
+from matching_runs r
 order by run_id desc;
 
 -- name: ids_ending_with

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from pgflowq.client.read_model import with_views
 from pgflowq.client.states import TaskStatus
 from pgflowq.dashboard.pages import payloads
 from pgflowq.dashboard.pages.payloads import Place, TaskIndex
@@ -30,7 +31,7 @@ class Focus(BaseModel):
 
 def detail(read: Read, run: Any, step: Any, focus: Focus) -> dict[str, Any]:
     key = {"run_id": run.run_id, "step_id": step.step_id}
-    (state,) = read(SQL["step"], **key, pinned_commit=run.pinned_commit)
+    (state,) = read(with_views(SQL["step"]), **key)
     if focus.task is None and focus.start is None and focus.only is None:
         # A map opens on the item that most needs a look.
         item = step.first_failed_item if step.fatal_item is None else step.fatal_item

@@ -1,21 +1,12 @@
 -- name: step
-select d.queue_name, d.max_attempts, d.timeout, d.limit_name,
-    left(d.if_pattern::text, 2000) as if_pattern,
-    left(d.if_not_pattern::text, 2000) as if_not_pattern,
-    s.error, s.traceback, s.expires_at, s.cascades,
-    (select paused from pgflowq.queues where queue_name = d.queue_name) as is_paused,
-    exists (
-        select from pgflowq.serving_workers w
-        where d.step_id = any (w.step_ids) and d.queue_name = any (w.queues)
-            and case when %(pinned_commit)s::text is null
-                then not w.pinned_only else w.git_commit = %(pinned_commit)s
-            end
-    ) as has_worker,
-    (select sent_at from pgflowq.signals where run_id = %(run_id)s and step_id = d.step_id)
+select queue_name, max_attempts, timeout, limit_name, error, traceback, expires_at, cascades,
+    has_worker, left(if_pattern::text, 2000) as if_pattern,
+    left(if_not_pattern::text, 2000) as if_not_pattern,
+    (select paused from pgflowq.queues where queue_name = s.queue_name) as is_paused,
+    (select sent_at from pgflowq.signals where run_id = %(run_id)s and step_id = s.step_id)
         as signalled_at
-from pgflowq.steps d
-    left join pgflowq.step_states s on s.run_id = %(run_id)s and s.step_id = d.step_id
-where d.step_id = %(step_id)s;
+from run_steps s
+where step_id = %(step_id)s;
 
 -- name: task
 select t.task_index, t.status, t.attempts, t.lost_leases, t.message_id, t.child_run_id,
@@ -48,7 +39,7 @@ order by first;
 -- name: items
 select task_index, phase, left(error, 120) as error,
     case when pg_column_size(input) <= %(largest)s then left(input::text, 121) end as item,
-    coalesce(finished_at, now()) - started_at as elapsed
+    coalesce(finished_at, now()) - started_at as duration
 from (
     select * from pgflowq.step_tasks, lateral (
         select case when status = 'queued' and attempts > 0 then 'retrying' else status end

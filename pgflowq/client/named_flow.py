@@ -1,0 +1,63 @@
+"""Starts a flow that is given by name, with inputs that are given as JSON text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from pgflowq.client.client import Client
+from pgflowq.client.new_runs import NewRuns
+from pgflowq.client.starting import StartOptions, encoded_inputs, run_fields
+from pgflowq.client.versions import Version, current_version, version_in_environment
+from pgflowq.definitions.environments import with_overrides
+from pgflowq.definitions.selection import plain_selection, selected_steps
+from pgflowq.errors import PayloadError
+from pgflowq.payloads.encoding import JsonText, encode
+
+
+class NamedFlow:
+    """A flow as `pgflowq start` knows it: by name, and perhaps without its code.
+
+    An app that has flows starts its own version, and checks inputs against its annotations. One
+    with none starts the database's current version, as `pgflowq.start_flow` does.
+    """
+
+    def __init__(self, client: Client, name: str, options: StartOptions) -> None:
+        app = client.app
+        self._database = database = client.database
+        self._flow = app.flow_named(name) if app.flows else None
+        if self._flow:
+            version_id = client.version_of(self._flow)
+        else:
+            version_id = database.retry(lambda: current_version(database, name))
+        self._version_id, self.graph, self._overrides = version_in_environment(
+            database, version_id, app.environment
+        )
+        self.selection = plain_selection(options)
+        self._selected = selected_steps(self.graph, self.selection)
+        self._fields = run_fields(options) | {
+            "environment": app.environment,
+            "selected_steps": self._selected,
+        }
+
+    def check(self, input: JsonText) -> bytes:
+        """Return an input as it will be stored, or raise a PayloadError."""
+        limits = self._database.payload_limits
+        if self._flow:
+            return encoded_inputs(self._flow, [input], limits, self._selected, self._overrides)[0]
+        return with_overrides(encode(input, "input", limits), self._overrides)
+
+    def check_lines(self, lines: Iterable[tuple[int, JsonText]]) -> list[bytes]:
+        """Check the numbered lines of a file. An error says which line is wrong."""
+        inputs = []
+        for number, line in lines:
+            try:
+                inputs.append(self.check(line))
+            except PayloadError as error:
+                problem = str(error).removesuffix(".")
+                raise PayloadError(f"Line {number}: {problem}. Nothing was started.") from None
+        return inputs
+
+    def start(self, inputs: list[bytes], on_progress: Callable[[int], object] = int) -> list[str]:
+        """Start checked inputs in one transaction, and return their runs' ids."""
+        runs = NewRuns(self.graph["name"], inputs, self._fields)
+        return runs.start(self._database, Version(self._version_id), on_progress=on_progress)

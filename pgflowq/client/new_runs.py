@@ -1,0 +1,124 @@
+"""The one way in which runs are sent to the database, whoever starts them."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pydantic_core import to_json
+
+from pgflowq.client import tracing
+from pgflowq.client.versions import Version
+from pgflowq.db.database import Database, Rows, fetch_rows
+from pgflowq.db.transaction import CallerTransaction
+from pgflowq.errors import DefinitionError
+
+# This returns no row, and starts nothing, if the database no longer has the version.
+_START = """
+    select pgflowq.start_runs(
+        %s::jsonb, %s::jsonb || jsonb_build_object('version_id', version_id)
+    )::text
+    from pgflowq.flow_versions
+    where version_id = %s and registered_at = coalesce(%s, registered_at)
+"""
+# A statement's arrays stay within the server's default work_mem.
+_RUNS_PER_STATEMENT = 2000
+_BYTES_PER_STATEMENT = 4_000_000
+
+
+class VersionNotFound(DefinitionError):
+    """The transaction does not see the version that was to be started, so nothing was."""
+
+
+class NewRuns:
+    """Runs that are ready to start, all or none. Their ids are fixed, so a repeat is harmless.
+
+    `inputs` are JSON that has been checked, and `fields` are those of pgflowq.new_run that the runs
+    share. `name` is what traces and errors call the flow or workflow.
+    """
+
+    def __init__(self, name: str, inputs: list[bytes], fields: Mapping[str, Any]) -> None:
+        if len(inputs) > 1 and "idempotency_key" in fields:
+            raise DefinitionError("An idempotency key names one run. Start keyed runs one by one.")
+        if tracing.is_on():
+            fields = {**fields, "trace_context": tracing.start_carrier(name, len(inputs))}
+        self.ids = _new_run_ids(len(inputs))
+        self._name = name
+        self._fields = to_json(fields).decode()
+        self._batches = list(_batches(self.ids, inputs))
+
+    def start(
+        self,
+        database: Database,
+        version: Version,
+        caller: CallerTransaction | None = None,
+        on_progress: Callable[[int], object] = int,
+    ) -> list[str]:
+        """Start the runs in the caller's transaction, or else in our own, and return their ids.
+
+        If ours takes several statements, `on_progress` is told how many runs each has started.
+        """
+        calls = self._calls(version)
+        if caller:
+            return self._started([caller.fetch(database, _START, params) for params in calls])
+        if len(calls) == 1:
+            return self._started([database.fetch(_START, calls[0])])
+        return self._started(database.retry(lambda: self._send_all(database, calls, on_progress)))
+
+    async def astart(
+        self, database: Database, version: Version, caller: CallerTransaction
+    ) -> list[str]:
+        calls = self._calls(version)
+        return self._started([await caller.afetch(database, _START, params) for params in calls])
+
+    def _calls(self, version: Version) -> list[list[Any]]:
+        return [[runs, self._fields, *version] for runs, _ in self._batches]
+
+    def _send_all(
+        self, database: Database, calls: list[list[Any]], on_progress: Callable[[int], object]
+    ) -> list[Rows]:
+        results = []
+        with database.connection() as connection, connection.transaction():
+            # A repeat has the same ids, and would wait for a transaction that a proxy keeps open.
+            connection.execute("set local idle_in_transaction_session_timeout = '1min'")
+            for params, (_, count) in zip(calls, self._batches, strict=True):
+                results.append(fetch_rows(connection, _START, params))
+                on_progress(count)
+        return results
+
+    def _started(self, results: list[Rows]) -> list[str]:
+        if not all(results):
+            raise VersionNotFound(
+                f'This version of "{self._name}" is not visible to this transaction. It was '
+                "registered after the snapshot was taken. Run the transaction again."
+            )
+        # With an idempotency key, the database returns the run that has it, perhaps an earlier one.
+        keyed_run = results and results[0][0][0]
+        return [keyed_run] if keyed_run else self.ids
+
+
+def _new_run_ids(count: int) -> list[str]:
+    """Rising version 7 UUIDs. They are chosen here so that a repeated start is recognised."""
+    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    clock = f"{milliseconds:012x}"
+    random = int.from_bytes(os.urandom(8))
+    variant = 0x8000 | random >> 50
+    prefix = f"{clock[:8]}-{clock[8:]}-7{nanoseconds // 250:03x}-{variant:04x}-"
+    first = random % 2**47
+    return [f"{prefix}{number:012x}" for number in range(first, first + count)]
+
+
+def _batches(run_ids: list[str], inputs: list[bytes]) -> Iterator[tuple[str, int]]:
+    """A JSON array of runs for each statement, and its length."""
+    batch: list[str] = []
+    size = 0
+    for run_id, input in zip(run_ids, inputs, strict=True):
+        batch.append(f'{{"run_id":"{run_id}","input":{input.decode()}}}')
+        size += len(input)
+        if len(batch) == _RUNS_PER_STATEMENT or size > _BYTES_PER_STATEMENT:
+            yield f"[{','.join(batch)}]", len(batch)
+            batch, size = [], 0
+    if batch:
+        yield f"[{','.join(batch)}]", len(batch)

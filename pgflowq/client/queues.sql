@@ -1,2 +1,0 @@
--- name: create
-select count(pgflowq.ensure_queue(queue, 'flows')) from unnest(%s::text[]) queue;
