@@ -216,16 +216,16 @@ def test_what_is_no_interval(every):
 @pytest.mark.parametrize(
     ("cron", "every"), [("*/7 3,4 * * 1-5", None), ("0 0 1 * *", None), (None, 4321.5)]
 )
-def test_the_catch_up_slot_is_the_last_that_was_missed(cron, every):
+def test_the_catch_up_tick_is_the_last_that_was_missed(cron, every):
     recurrence = Recurrence(cron, "Europe/Paris", every, NOW)
-    slots = recurrence.between(NOW, NOW + 900 * DAY, most=120)
+    ticks = recurrence.between(NOW, NOW + 900 * DAY, most=120)
     chance = random.Random(27)
-    for slot, following in chance.sample(list(pairwise(slots)), 10):
-        for now in (slot, slot + (following - slot) * chance.random()):
-            assert recurrence.plan_firing(slots[0], now, "one") == (slot, following)
+    for tick, following in chance.sample(list(pairwise(ticks)), 10):
+        for now in (tick, tick + (following - tick) * chance.random()):
+            assert recurrence.plan_firing(ticks[0], now, "one") == (tick, following)
 
 
-def test_with_no_catch_up_a_slot_still_fires_if_it_is_only_a_little_late():
+def test_with_no_catch_up_a_tick_still_fires_if_it_is_only_a_little_late():
     hourly, following = Recurrence("0 * * * *", "UTC", None, NOW), NOW + timedelta(hours=1)
     assert hourly.plan_firing(NOW, NOW + timedelta(seconds=59), "none") == (NOW, following)
     assert hourly.plan_firing(NOW, NOW + timedelta(seconds=61), "none") == (None, following)

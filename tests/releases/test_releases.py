@@ -80,7 +80,7 @@ def serve(repository, start_worker):
 
 @pytest.mark.slow
 def test_a_pinned_workflow_keeps_its_behaviour_until_the_next_release(
-    repository, serve, app, database, rewind, cli, url, sql
+    client, repository, serve, app, database, rewind, cli, url, sql
 ):
     def run_now(name):
         return app.get_run(stored.run_now(database, name))
@@ -119,7 +119,7 @@ def test_a_pinned_workflow_keeps_its_behaviour_until_the_next_release(
 
     # An ordinary worker that runs the release's commit serves it too.
     assert repository.cut()["id"] == 2
-    stored.create(database, "first", "greet", {"release": 1})
+    stored.create(client, "first", "greet", {"release": 1})
     fired = fire()
     assert [run.get(timeout=60) for run in fired] == [{"say": "newest", "repeat": "newest"}] * 2
     by_id = run_now("first")

@@ -2,10 +2,20 @@ import json
 
 import pytest
 
+from pgflowq.client.client import Client
+from pgflowq.definitions.app import AppDefinition
 from tests.cli.conftest import cli  # noqa: F401
 from tests.schedules import sample_app
 
 SAMPLE = "tests.schedules.sample_app:app"
+
+
+@pytest.fixture
+def client(url):
+    """That of a command which is given a database and no app."""
+    client = Client(AppDefinition(None), url)
+    yield client
+    client.close()
 
 
 @pytest.fixture
@@ -44,7 +54,7 @@ def burst(serve):
 
 @pytest.fixture
 def rewind(sql):
-    """Moves the schedules into the past, as downtime would, and returns the first slot due."""
+    """Moves the schedules into the past, as downtime would, and returns the first tick due."""
 
     def by(interval):
         rows = sql(

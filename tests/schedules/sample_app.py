@@ -20,7 +20,7 @@ def make(workflows, environment=None, url=None):
 
     @app.task
     def stamp(ctx: Context):
-        return {"slot": ctx.scheduled_for, "environment": ctx.environment}
+        return {"tick": ctx.scheduled_for, "environment": ctx.environment}
 
     app.flow("gated").wait_for("gate")
 

@@ -52,10 +52,10 @@ def test_a_workflows_life(command, sql):
     assert "No serving worker fires it" in command("workflows show nightly").stdout
 
     assert len(command("workflows backfill nightly 2024-03-30 2024-03-31").stdout.split()) == 2
-    slots = (
+    ticks = (
         "select to_char(scheduled_for at time zone 'UTC', 'DD HH24') from pgflowq.runs order by 1"
     )
-    assert sql(slots) == [("30 02",), ("31 01",), (None,)]
+    assert sql(ticks) == [("30 02",), ("31 01",), (None,)]
     assert len(json.loads(command("runs --workflow nightly --json").stdout)) == 3
     assert "ISO 8601" in command("workflows backfill nightly 01/02/2024 now", exits=2).stderr
     assert 'Did you mean "nightly"' in command("workflows delete nighty", exits=2).stderr

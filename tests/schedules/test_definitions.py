@@ -101,7 +101,7 @@ def test_a_pause_outlasts_a_new_definition_and_is_not_caught_up(sample, rewind):
     assert app.list_workflows()[0].next_fire_at == due + 10 * HOUR
 
 
-def test_resuming_what_is_not_paused_loses_no_slot(sample, rewind):
+def test_resuming_what_is_not_paused_loses_no_tick(sample, rewind):
     app = sample(w={"every": "1h"})
     app.list_workflows()
     due = rewind("10 hours")["w"]
@@ -129,29 +129,29 @@ def test_run_now_and_backfill_roll_back_with_the_callers_transaction(sample, url
     assert app.list_runs() == []
 
 
-def test_backfill_runs_each_past_slot_once(sample, sql):
+def test_backfill_runs_each_past_tick_once(sample, sql):
     workflow = workflow_named(sample(w={"cron": "0 * * * *"}), "w")
     first = workflow.backfill(MARCH, MARCH + 2 * HOUR)
     second = workflow.backfill(MARCH + HOUR / 2, MARCH + 150 * HOUR)
     assert second[:2] == first[1:]
-    slots = dict(sql("select run_id::text, scheduled_for from pgflowq.runs"))
-    assert len(slots) == 151
-    assert [slots[run.id] for run in [first[0], *second]] == [MARCH + n * HOUR for n in range(151)]
+    ticks = dict(sql("select run_id::text, scheduled_for from pgflowq.runs"))
+    assert len(ticks) == 151
+    assert [ticks[run.id] for run in [first[0], *second]] == [MARCH + n * HOUR for n in range(151)]
 
 
 def test_backfill_of_an_interval_keeps_to_its_grid_and_stops_at_now(sample, sql):
     app = sample(w={"every": "1h"})
     upcoming = app.list_workflows()[0].next_fire_at
     workflow_named(app, "w").backfill(upcoming - 2.5 * HOUR, upcoming + 9 * HOUR)
-    slots = sql("select scheduled_for from pgflowq.runs order by 1")
-    assert slots == [(upcoming - 2 * HOUR,), (upcoming - HOUR,)]
+    ticks = sql("select scheduled_for from pgflowq.runs order by 1")
+    assert ticks == [(upcoming - 2 * HOUR,), (upcoming - HOUR,)]
 
 
 def test_a_wrong_backfill_starts_nothing(sample):
     app = sample(manual={}, often={"every": 1})
     for name, start, end, said in [
         ("manual", MARCH, MARCH, "has no schedule"),
-        ("often", MARCH, MARCH + 1000 * HOUR, "over 10,000 slots"),
+        ("often", MARCH, MARCH + 1000 * HOUR, "over 10,000 ticks"),
         ("often", MARCH + HOUR, MARCH, "before it starts"),
         ("often", datetime(2024, 3, 1), MARCH, "with a time zone"),
     ]:

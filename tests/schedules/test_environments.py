@@ -30,7 +30,7 @@ def test_an_environment_overrides_input_and_options(sample, burst, sql):
 
 
 @pytest.mark.slow
-def test_a_worker_keeps_to_its_environments_workflows(sample, burst, rewind, sql, database):
+def test_a_worker_keeps_to_its_environments_workflows(sample, burst, rewind, sql, database, client):
     workflows = {
         "anywhere": {"every": "1h"},
         "live": {"every": "1h", "environment": "production"},
@@ -39,7 +39,7 @@ def test_a_worker_keeps_to_its_environments_workflows(sample, burst, rewind, sql
     burst("--environment", "staging", "-Q", "staging_loads", **workflows)
     assert [each.name for each in stored.list_workflows(database)] == ["anywhere", "trial"]
     assert len(sample("production", **workflows).list_workflows()) == 3
-    stored.create(database, "live_too", "stamp", {"every": "1h", "environment": "production"})
+    stored.create(client, "live_too", "stamp", {"every": "1h", "environment": "production"})
 
     rewind("1 hour")
     burst("--environment", "staging", **workflows)

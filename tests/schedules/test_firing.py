@@ -16,9 +16,9 @@ HOUR = timedelta(hours=1)
 
 
 @pytest.fixture
-def slots(sql):
+def ticks(sql):
     query = "select scheduled_for from pgflowq.runs where workflow_name = %s order by 1"
-    return lambda name: [slot for (slot,) in sql(query, name)]
+    return lambda name: [tick for (tick,) in sql(query, name)]
 
 
 @pytest.fixture
@@ -26,10 +26,10 @@ def outcomes(database):
     return lambda name: [firing.outcome for firing in reversed(stored.firings(database, name))]
 
 
-def test_three_workers_fire_each_slot_once_though_one_is_killed_at_the_tick(serve, slots, sql, url):
+def test_three_workers_fire_each_tick_once_though_one_is_killed_at_the_tick(serve, slots, sql, url):
     tick = {"every": 0.2, "overlap": "allow", "catch_up": "all"}
     doomed = serve(tick=tick).ready()
-    eventually(lambda: slots("tick"))
+    eventually(lambda: ticks("tick"))
     with psycopg.connect(url) as holder:
         # The firing gets as far as its run, and stops short of advancing the schedule.
         holder.execute("lock table pgflowq.firings in share mode")
@@ -37,7 +37,7 @@ def test_three_workers_fire_each_slot_once_though_one_is_killed_at_the_tick(serv
         survivors = [serve(tick=tick), serve(tick=tick)]
         doomed.signal(signal.SIGKILL)
         doomed.wait()
-        before = len(slots("tick"))
+        before = len(ticks("tick"))
         sql(
             "select pg_terminate_backend(pid) from pg_stat_activity "
             "where datname = current_database() and wait_event = 'relation'"
@@ -45,14 +45,14 @@ def test_three_workers_fire_each_slot_once_though_one_is_killed_at_the_tick(serv
     for worker in survivors:
         worker.ready()
     caught_up = "select next_fire_at > now() from pgflowq.workflows"
-    eventually(lambda: len(slots("tick")) > before + 10 and sql(caught_up)[0][0])
-    assert {later - earlier for earlier, later in pairwise(slots("tick"))} == {
+    eventually(lambda: len(ticks("tick")) > before + 10 and sql(caught_up)[0][0])
+    assert {later - earlier for earlier, later in pairwise(ticks("tick"))} == {
         timedelta(seconds=0.2)
     }
     assert sql("select count(*) - count(distinct scheduled_for) from pgflowq.firings") == [(0,)]
 
 
-def test_catching_up_after_downtime(sample, burst, rewind, slots, outcomes, sql):
+def test_catching_up_after_downtime(sample, burst, rewind, ticks, outcomes, sql):
     workflows = {
         "one": {"every": "1h"},
         "none": {"every": "1h", "catch_up": "none"},
@@ -70,12 +70,12 @@ def test_catching_up_after_downtime(sample, burst, rewind, slots, outcomes, sql)
     sql("update pgflowq.workflows set next_fire_at = '2001-01-01Z' where cron is not null")
     burst(**workflows)
 
-    assert slots("one") == [due["one"] + 2 * HOUR] and outcomes("one") == ["missed", "started"]
-    assert slots("none") == [] and outcomes("none") == ["missed"]
-    assert slots("all") == [due["all"] + n * HOUR for n in range(3)]
-    assert slots("yearly") == [new_year.replace(year=new_year.year - 1)]
-    assert slots("stuck") == [due["stuck"]]
-    assert slots("paused") == slots("manual") == []
+    assert ticks("one") == [due["one"] + 2 * HOUR] and outcomes("one") == ["missed", "started"]
+    assert ticks("none") == [] and outcomes("none") == ["missed"]
+    assert ticks("all") == [due["all"] + n * HOUR for n in range(3)]
+    assert ticks("yearly") == [new_year.replace(year=new_year.year - 1)]
+    assert ticks("stuck") == [due["stuck"]]
+    assert ticks("paused") == ticks("manual") == []
     upcoming = {each.name: each.next_fire_at for each in app.list_workflows()}
     assert all(upcoming[name] == due[name] + 3 * HOUR for name in ("one", "none", "all"))
     assert upcoming["yearly"] == new_year
@@ -84,26 +84,26 @@ def test_catching_up_after_downtime(sample, burst, rewind, slots, outcomes, sql)
     turns = sql(f"{query} order by scheduled_for", "all")
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(turns))
     (run,) = app.list_runs(workflow="one")
-    assert run.get(timeout=0)["stamp"]["slot"] == f"{slots('one')[0].astimezone(UTC):%FT%T.%fZ}"
+    assert run.get(timeout=0)["stamp"]["tick"] == f"{ticks('one')[0].astimezone(UTC):%FT%T.%fZ}"
 
 
-def test_a_slot_is_skipped_while_the_previous_run_is_going(serve, app, database, outcomes, slots):
+def test_a_tick_is_skipped_while_the_previous_run_is_going(serve, app, database, outcomes, slots):
     serve(
         careful={"flow": "gated", "every": 0.1},
         eager={"flow": "gated", "every": 0.1, "overlap": "allow"},
     ).ready()
-    eventually(lambda: outcomes("careful").count("skipped") >= 2 and len(slots("eager")) >= 2)
+    eventually(lambda: outcomes("careful").count("skipped") >= 2 and len(ticks("eager")) >= 2)
     (run,) = app.list_runs(workflow="careful")
     skip = next(each for each in stored.firings(database, "careful") if each.outcome == "skipped")
     assert (skip.run_id, skip.reason) == (run.id, "the previous run was still going")
     assert "skipped" not in outcomes("eager")
     run.signal("gate")
-    eventually(lambda: len(slots("careful")) == 2)
+    eventually(lambda: len(ticks("careful")) == 2)
 
 
 @pytest.mark.slow
-def test_history_is_bounded_and_a_backfilled_slot_is_not_run_again(
-    sample, burst, rewind, slots, database
+def test_history_is_bounded_and_a_backfilled_tick_is_not_run_again(
+    sample, burst, rewind, ticks, database
 ):
     options = {"flow": "gated", "every": "1h", "overlap": "allow", "catch_up": "all"}
     app = sample(w=options)
@@ -111,30 +111,32 @@ def test_history_is_bounded_and_a_backfilled_slot_is_not_run_again(
     due = rewind("110 hours")["w"]
     workflow_named(app, "w").backfill(due, due + 4 * HOUR)
     burst(w=options)
-    assert slots("w") == [due + n * HOUR for n in range(110)]
-    assert [each.scheduled_for for each in stored.firings(database, "w")] == slots("w")[:9:-1]
+    assert ticks("w") == [due + n * HOUR for n in range(110)]
+    assert [each.scheduled_for for each in stored.firings(database, "w")] == ticks("w")[:9:-1]
 
 
 @pytest.mark.slow
-def test_a_workflow_that_cannot_start_holds_up_no_other(sample, burst, rewind, slots, sql):
+def test_a_workflow_that_cannot_start_holds_up_no_other(sample, burst, rewind, ticks, sql):
     workflows = {"broken": {"every": "1h"}, "sound": {"every": "2h"}}
     sample(**workflows).list_workflows()
     sql("alter table pgflowq.runs add check (workflow_name <> 'broken')")
     due = rewind("2 hours")
     assert "could not fire workflow broken" in burst(**workflows)
-    assert slots("sound") == [due["sound"]]
+    assert ticks("sound") == [due["sound"]]
     assert sql("select min(next_fire_at) from pgflowq.workflows") == [(due["broken"],)]
 
 
 @pytest.mark.slow
-def test_a_running_worker_follows_what_an_operator_does(serve, database, slots, outcomes, sql):
+def test_a_running_worker_follows_what_an_operator_does(
+    serve, client, database, ticks, outcomes, sql
+):
     serve(coded={"every": "1h"}).ready()
-    stored.create(database, "adhoc", "stamp", {"every": 0.1})
-    eventually(lambda: slots("adhoc"))
+    stored.create(client, "adhoc", "stamp", {"every": 0.1})
+    eventually(lambda: ticks("adhoc"))
     stored.pause(database, "adhoc")
     fired = outcomes("adhoc")
-    stored.create(database, "witness", "stamp", {"every": 0.1})
-    eventually(lambda: len(slots("witness")) >= 3)
+    stored.create(client, "control", "stamp", {"every": 0.1})
+    eventually(lambda: len(ticks("control")) >= 3)
     assert outcomes("adhoc") == fired
     stored.resume(database, "adhoc")
     eventually(lambda: outcomes("adhoc") != fired)
@@ -147,16 +149,16 @@ def test_a_running_worker_follows_what_an_operator_does(serve, database, slots, 
         'Its last firing was refused: flow "stamp" has no tag "gone"'
     )
     stored.delete(database, "adhoc")
-    assert [each.name for each in stored.list_workflows(database)] == ["coded", "witness"]
-    assert slots("adhoc")
+    assert [each.name for each in stored.list_workflows(database)] == ["coded", "control"]
+    assert ticks("adhoc")
     with pytest.raises(DefinitionError, match="would bring it back"):
         stored.delete(database, "coded")
     with pytest.raises(DefinitionError, match="defined in code"):
-        stored.create(database, "coded", "stamp", {}, replacing=True)
+        stored.create(client, "coded", "stamp", {}, replacing=True)
 
 
 @pytest.mark.slow
-def test_a_workflow_removed_from_the_code_stops_firing(sample, burst, app, rewind, slots, sql):
+def test_a_workflow_removed_from_the_code_stops_firing(sample, burst, app, rewind, ticks, sql):
     app.task(name="unrelated", every="1h")(lambda: None)
     app.list_workflows()
     old = sample(
@@ -171,20 +173,20 @@ def test_a_workflow_removed_from_the_code_stops_firing(sample, burst, app, rewin
     assert [each.name for each in old.list_workflows()] == ["elsewhere", "kept", "unrelated"]
 
     burst(removed={"every": "1h"})
-    assert slots("removed") == []
+    assert ticks("removed") == []
     assert stored.get_workflow(old._client.database, "removed").next_fire_at > due["removed"] + HOUR
 
 
 @pytest.mark.slow
-def test_old_and_new_code_side_by_side(serve, sample, database, slots, start_worker, tmp_path):
+def test_old_and_new_code_side_by_side(serve, sample, database, ticks, start_worker, tmp_path):
     def listed():
         return {each.name: each.recurrence for each in stored.list_workflows(database)}
 
     old = serve(changed={"every": "1h"}, removed={"every": 0.1}).ready()
     new = serve(changed={"every": "2h"}, added={"every": 0.1}).ready()
     sample(changed={"every": "3h"}).list_workflows()
-    fired = len(slots("removed"))
-    eventually(lambda: slots("added") and len(slots("removed")) > fired)
+    fired = len(ticks("removed"))
+    eventually(lambda: ticks("added") and len(ticks("removed")) > fired)
     assert listed() == {"added": "every 0.1s", "changed": "every 2h", "removed": "every 0.1s"}
     assert "workflow=added" not in old.log and "workflow=removed" not in new.log
 
