@@ -86,7 +86,8 @@ begin
     )
     returning queue, null, null, run.priority, message_id, 1, run_id, step_id, task_index, token,
         1, 0, null, run.input,
-        case when pg_column_size(result) <= small then jsonb_build_object(link.ended_name, result) end
+        case when pg_column_size(result) <= small then jsonb_build_object(link.ended_name, result) end,
+        null
     into claim;
     perform pg_notify('pgflowq_steps', '');
 
