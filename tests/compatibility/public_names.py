@@ -11,7 +11,9 @@ import pkgutil
 import re
 import sys
 import tomllib
+import typing
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import psycopg
@@ -63,6 +65,34 @@ def _describe(path, value):
     for name in _attributes(value):
         member = inspect.getattr_static(value, name, None)
         yield f"{path}.{name}", _parameters(member) if inspect.isfunction(member) else None
+        for result in _unexported_results(value, name, member):
+            # Of these, an attribute is public where the member's row in a table lists it.
+            rows = " ".join(re.findall(rf"(?m)^\| [^|]*\b{name}\b[^|]*\|(.*)", MANUAL))
+            for attribute in _attributes(result):
+                if f"`{attribute}`" in rows:
+                    yield f"{path}.{name} has {attribute}", None
+            if "__call__" in vars(result):
+                # A protocol's overloads have no function behind them, and are found by name.
+                call = SimpleNamespace(
+                    __module__=result.__module__, __qualname__=f"{result.__qualname__}.__call__"
+                )
+                yield f"{path}.{name} is called", _overloaded_keywords(call)
+
+
+def _unexported_results(cls, name, member):
+    """Our classes that a member gives and users do not import, such as a step's state."""
+    function = getattr(member, "fget", None) or getattr(member, "func", member)
+    if inspect.isfunction(function):
+        annotation, scope = function.__annotations__.get("return"), function.__globals__
+    else:
+        annotation, scope = inspect.get_annotations(cls).get(name), vars(inspect.getmodule(cls))
+    return [
+        scope[word]
+        for word in re.findall(r"\w+", str(annotation))
+        if inspect.isclass(scope.get(word))
+        and scope[word].__module__.startswith("pgflowq")
+        and word not in pgflowq.__all__
+    ]
 
 
 def _attributes(cls):
@@ -77,6 +107,11 @@ def _attributes(cls):
 
 def _parameters(function):
     """Each parameter's position, or None for a keyword, and whether it is required."""
+    overloaded = _overloaded_keywords(function) if inspect.isfunction(function) else {}
+    return overloaded | _own_parameters(function)
+
+
+def _own_parameters(function):
     found = {}
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -88,6 +123,15 @@ def _parameters(function):
             is_keyword = parameter.kind is parameter.KEYWORD_ONLY
             found[name] = (None if is_keyword else position, parameter.default is parameter.empty)
     return found
+
+
+def _overloaded_keywords(function):
+    return {
+        name: (None, False)
+        for overload in typing.get_overloads(function)
+        for name, (position, _) in _own_parameters(overload).items()
+        if position is None
+    }
 
 
 def _unpacked_keys(function, parameter):

@@ -8,7 +8,12 @@ pytestmark = pytest.mark.slow
 
 # One name of each kind, to show that the search for released names finds that kind.
 SAMPLES = {
-    "python": ["pgflowq.Run.get", "pgflowq.testing.run", "pgflowq.errors.PayloadError"],
+    "python": [
+        "pgflowq.App.task is called",
+        "pgflowq.Run.steps has output",
+        "pgflowq.errors.PayloadError",
+        "pgflowq.testing.run",
+    ],
     "commands": ["pgflowq worker --burst", "pgflowq queues set-aside"],
     "routes": ["POST /runs/{}/cancel"],
     "sql": ["function start_flow returns uuid", "column runs.run_id uuid"],
