@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 import ipaddress
 import secrets
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from itsdangerous import BadData, URLSafeSerializer
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -22,18 +24,25 @@ _SHORTEST_TOKEN = 16
 
 
 class Session(NamedTuple):
-    """One sign-in. Its id is no secret: a cookie also has the id's signature."""
+    """One sign-in. Its id is not a secret, because a cookie is accepted only with a signature."""
 
     id: str
     expires_at: int
 
 
 class Access:
+    """The rules of one dashboard. The arguments are those of `create_app`."""
+
     def __init__(
         self, token: str | None, allowed_hosts: Iterable[str], behind_login: bool, read_only: bool
     ) -> None:
         names = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts)
         self._token = None if token is None else token.strip().encode()
+        # Signed with the token, so that changing the token ends every session.
+        self._cookies = URLSafeSerializer(
+            self._token or b"", SESSION_COOKIE, signer_kwargs={"digest_method": hashlib.sha256}
+        )
+        self.has_token = token is not None
         self._hosts = {"localhost", *map(_host_name, names)}
         self._local_only = token is None and not behind_login
         self._ended_sessions: set[Session] = set()
@@ -53,37 +62,30 @@ class Access:
                 "Set one, or pass behind_login=True to create_app() if your site guards it."
             )
 
-    @property
-    def has_token(self) -> bool:
-        return self._token is not None
-
     def check_origin(self, request: Request) -> None:
         """Refuse a request from the wrong machine, under the wrong name or from another site."""
         host = _host_name(request.headers.get("host", ""))
-        # A stranger's page can have its own name resolve to us. It cannot do so with an address.
+        # This stops DNS rebinding, where another site makes its own name resolve to this server.
+        # An IP address cannot be rebound, so any is accepted.
         if not (host in self._hosts or _address(host)):
-            raise HTTPException(
-                400,
-                "The dashboard does not answer to this host name. "
-                "Name it with --allow-host, or in allowed_hosts.",
-            )
+            fix = "Name it with --allow-host, or in allowed_hosts."
+            raise HTTPException(400, f"The dashboard does not answer to this host name. {fix}")
         if self._local_only and not (request.client and is_loopback(request.client.host)):
             raise HTTPException(403, "Without a token, the dashboard serves only its own machine.")
         if request.method == "POST" and not (_is_same_site(request) or self._has_bearer(request)):
             raise HTTPException(403, "Actions are taken only from the dashboard's own pages.")
 
     def needs_session(self, request: Request) -> bool:
-        return self._token is not None and not self._has_bearer(request)
+        return self.has_token and not self._has_bearer(request)
 
     def session_of(self, request: Request) -> Session | None:
         """The session in the request's cookie, unless it is forged, expired or was ended here."""
-        cookie = request.cookies.get(SESSION_COOKIE, "")
-        session_id = cookie.rpartition(".")[0]
-        if not (self._token and hmac.compare_digest(cookie.encode(), self._signed(session_id))):
+        try:
+            session = Session(*self._cookies.loads(request.cookies.get(SESSION_COOKIE, "")))
+        except BadData:
             return None
-        session = Session(session_id, int(session_id.partition(".")[0]))
         is_over = session.expires_at <= time.time() or session in self._ended_sessions
-        return None if is_over else session
+        return session if self.has_token and not is_over else None
 
     def end_session(self, session: Session) -> None:
         """Refuse a session in this process from now on."""
@@ -93,14 +95,8 @@ class Access:
         return self._token is not None and hmac.compare_digest(given.strip().encode(), self._token)
 
     def new_session(self) -> str:
-        """A cookie's value. It does not reveal the token, and ends when the token changes."""
-        expires_at = int(time.time()) + SESSION_SECONDS
-        return self._signed(f"{expires_at}.{secrets.token_hex(16)}").decode()
-
-    def _signed(self, session_id: str) -> bytes:
-        assert self._token is not None
-        signature = hmac.digest(self._token, session_id.encode(), "sha256")
-        return f"{session_id}.{signature.hex()}".encode()
+        """Start a session, and return its cookie's value, which does not reveal the token."""
+        return self._cookies.dumps([secrets.token_hex(16), int(time.time()) + SESSION_SECONDS])
 
     def _has_bearer(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -22,7 +21,6 @@ from starlette.types import Scope
 from pgflowq import errors
 from pgflowq.api.app import App
 from pgflowq.api.internals import client_of
-from pgflowq.client.client import Client
 from pgflowq.dashboard.access import Access
 from pgflowq.dashboard.pages import (
     overview,
@@ -68,8 +66,9 @@ _ACTIONS: dict[str, Page] = {
     "/workflows/run": workflows.run_now,
     "/workflows/pause": workflows.pause,
     "/workflows/resume": workflows.resume,
+    "/sign-in": sessions.sign_in,
+    "/sign-out": sessions.sign_out,
 }
-_SESSION_ACTIONS: dict[str, Page] = {"/sign-in": sessions.sign_in, "/sign-out": sessions.sign_out}
 
 _HEADERS = {
     "content-security-policy": (
@@ -99,91 +98,112 @@ def create_app(
     behind_login: bool = False,
     read_only: bool = False,
 ) -> Starlette:
-    """The dashboard as an ASGI app, to serve or to mount under any path.
+    """Create the dashboard as an ASGI app, to serve by itself or to mount under any path.
 
-    It serves only its own machine unless it has a `token`, or `behind_login` says that your site
-    decides who gets in. It answers to addresses, `localhost` and the names in `allowed_hosts`.
+    It needs the `dashboard` extra. It connects at the first request, and never imports your flows.
+    By default it serves only clients on its own machine. To reach it from others, give it a
+    `token`, or put it behind your site's login and pass `behind_login=True`.
+
+    Args:
+        database_url: The database to show. The default is `PGFLOWQ_DATABASE_URL`, or else the
+            project's local cluster.
+        token: A secret of at least 16 characters. People sign in with it, which lasts for seven
+            days, and scripts send it as `Authorization: Bearer`. Changing it ends every session.
+        allowed_hosts: The host names to answer to, such as `"ops.example.com"`. `localhost` and IP
+            addresses are always accepted, and any other name gets status 400.
+        behind_login: Pass True if your site already decides who may reach the dashboard. It then
+            serves other machines without a token.
+        read_only: Hide and refuse every action, such as cancelling a run or pausing a queue.
+
+    Returns:
+        A Starlette app. It closes its connections when its lifespan ends.
+
+    Raises:
+        ConfigurationError: The token is too short, an allowed host is not a host name, or
+            `allowed_hosts` is given with neither `token` nor `behind_login`.
+
+    Example:
+        Mount it in a FastAPI or Starlette site:
+
+        ```python
+        import os
+
+        from fastapi import FastAPI
+
+        from pgflowq.dashboard import create_app
+
+        site = FastAPI()
+        token = os.environ["PGFLOWQ_DASHBOARD_TOKEN"]
+        site.mount("/jobs", create_app(token=token, allowed_hosts=["ops.example.com"]))
+        ```
     """
-    dashboard = _Dashboard(
-        client_of(App(database_url)), Access(token, allowed_hosts, behind_login, read_only)
-    )
-    posts = _ACTIONS | _SESSION_ACTIONS
-    return Starlette(
-        routes=[
-            *(dashboard.route(path, page, "GET") for path, page in _PAGES.items()),
-            *(dashboard.route(path, action, "POST") for path, action in posts.items()),
-            Mount("/static", _RevalidatedFiles(directory=Path(__file__).with_name("static"))),
-        ],
-        exception_handlers={
-            HTTPException: dashboard.explain,
-            errors.PgflowqError: dashboard.explain,
-            psycopg.errors.QueryCanceled: dashboard.explain,
-        },
-        lifespan=dashboard.lifespan,
-    )
+    client = client_of(App(database_url))
+    access = Access(token, allowed_hosts, behind_login, read_only)
 
-
-class _Dashboard:
-    def __init__(self, client: Client, access: Access) -> None:
-        self._client = client
-        self._access = access
-
-    def route(self, path: str, page: Page, method: str) -> Route:
+    def route(path: str, page: Page, method: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            ctx = RequestContext(request, self._client, self._access)
-            self._access.check_origin(request)
+            ctx = RequestContext(request, client, access)
+            access.check_origin(request)
             if method == "POST":
                 ctx.form = await _read_form(request)
-            is_open_to_all = method == "POST" and path in _SESSION_ACTIONS
-            serve = page if is_open_to_all else partial(self._serve, page)
-            response = await run_in_threadpool(serve, ctx)
-            response.headers.update(_HEADERS)
-            return response
+            return _with_headers(await run_in_threadpool(_serve, page, ctx))
 
         return Route(path, endpoint, methods=[method])
 
-    def _serve(self, page: Page, ctx: RequestContext) -> Response:
-        is_action = ctx.request.method == "POST"
-        if not sessions.is_signed_in(ctx):
-            return sessions.ask_for_token(ctx)
-        if is_action and self._access.read_only:
-            raise HTTPException(403, "This dashboard is read-only.")
-        ctx.check_database()
-        if is_action:
-            return page(ctx)
-        # A page, unlike an action, may be tried again on a fresh connection.
-        return ctx.database.retry(lambda: page(ctx), RETRY_SECONDS)
-
-    def explain(self, request: Request, error: Exception) -> Response:
-        cause = None
-        if isinstance(error, errors.DatabaseUnavailable):
-            status, message, cause = 503, "The database is unavailable.", str(error)
-        elif isinstance(error, HTTPException):
-            status, message = error.status_code, error.detail
-        elif isinstance(error, psycopg.errors.QueryCanceled):
-            status, message = 503, "The database took too long. Choose a shorter span of time."
-        else:
-            status, message = _STATUS_BY_ERROR.get(type(error), 503), str(error)
-        context = {
-            "title": HTTPStatus(status).phrase,
-            "message": message,
-            "cause": cause,
-            "awaits_database": cause is not None and request.method == "GET",
-        }
-        response = RequestContext(request, self._client, self._access).render(
-            "error.html", context, status
-        )
-        response.headers.update(_HEADERS)
-        return response
+    def show_error(request: Request, error: Exception) -> Response:
+        return _with_headers(_error_page(RequestContext(request, client, access), error))
 
     @asynccontextmanager
-    async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
         yield
-        self._client.close()
+        client.close()
+
+    routes = [
+        *(route(path, page, "GET") for path, page in _PAGES.items()),
+        *(route(path, action, "POST") for path, action in _ACTIONS.items()),
+        Mount("/static", _RevalidatedFiles(directory=Path(__file__).with_name("static"))),
+    ]
+    expected = (HTTPException, errors.PgflowqError, psycopg.errors.QueryCanceled)
+    handlers = dict.fromkeys(expected, show_error)
+    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+
+
+def _serve(page: Page, ctx: RequestContext) -> Response:
+    """Run a page or an action, if the request is allowed to."""
+    if page in (sessions.sign_in, sessions.sign_out):  # These are open to everyone.
+        return page(ctx)
+    if not sessions.is_signed_in(ctx):
+        return sessions.ask_for_token(ctx)
+    is_action = ctx.request.method == "POST"
+    if is_action and ctx.access.read_only:
+        raise HTTPException(403, "This dashboard is read-only.")
+    ctx.check_database()
+    # A page, unlike an action, may be tried again on a fresh connection.
+    return page(ctx) if is_action else ctx.database.retry(lambda: page(ctx), RETRY_SECONDS)
+
+
+def _error_page(ctx: RequestContext, error: Exception) -> Response:
+    cause = None
+    if isinstance(error, errors.DatabaseUnavailable):
+        status, message, cause = 503, "The database is unavailable.", str(error)
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, psycopg.errors.QueryCanceled):
+        status, message = 503, "The database took too long. Choose a shorter span of time."
+    else:
+        status, message = _STATUS_BY_ERROR.get(type(error), 503), str(error)
+    context = {"title": HTTPStatus(status).phrase, "message": message, "cause": cause}
+    awaits_database = cause is not None and ctx.request.method == "GET"
+    return ctx.render("error.html", {**context, "awaits_database": awaits_database}, status)
+
+
+def _with_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    return response
 
 
 class _RevalidatedFiles(StaticFiles):
-    """Left to guess, a browser would keep the scripts of the last version past an upgrade."""
+    """Files that a browser must revalidate, or it would keep old scripts after an upgrade."""
 
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)

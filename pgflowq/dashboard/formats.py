@@ -1,14 +1,11 @@
-"""Numbers, times and JSON as people read them. These are the templates' filters."""
+"""Numbers, times and JSON as people read them. Each function here is a filter in the templates."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from markupsafe import Markup, escape
-
-from pgflowq.operations.wording import counted
 
 _UNITS = [("d", 86400, "h", 3600), ("h", 3600, "min", 60), ("min", 60, "s", 1)]
 _JSON_TOKEN = re.compile(
@@ -49,13 +46,7 @@ def relative(moment: datetime) -> Markup:
 
 def field_time(moment: datetime | None) -> str:
     """The value of a `datetime-local` field."""
-    return (
-        moment.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="seconds") if moment else ""
-    )
-
-
-def shorten(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"
+    return moment.astimezone(UTC).isoformat()[:19] if moment else ""
 
 
 def with_code(text: str) -> Markup:
@@ -64,6 +55,7 @@ def with_code(text: str) -> Markup:
 
 
 def nonzero(row: object, fields: list[str]) -> list[str]:
+    """Those of a row's fields whose values are not zero."""
     return [field for field in fields if getattr(row, field)]
 
 
@@ -84,20 +76,3 @@ def highlighted(json: str) -> Markup:
             text = new_line + text if kind == "close" else text.rstrip() + new_line
         pieces.append(text)
     return Markup().join(pieces)
-
-
-FILTERS: dict[str, Callable[..., object]] = {
-    function.__name__: function
-    for function in (
-        number,
-        counted,
-        duration,
-        timestamp,
-        relative,
-        field_time,
-        shorten,
-        with_code,
-        nonzero,
-        highlighted,
-    )
-}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,17 +18,19 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from pgflowq.client.client import Client
 from pgflowq.dashboard import formats
 from pgflowq.dashboard.access import Access
-from pgflowq.db.database import Database
-from pgflowq.db.statements import statements
+from pgflowq.operations.wording import counted, shorten
 
 Fields = TypeVar("Fields", bound=BaseModel)
 Read = Callable[..., list[Any]]
 """Runs a statement with keyword parameters, and returns its rows as named tuples."""
 
-SQL = statements(__file__)
+# A page is never worth a long query on the database that does the work. Every page's statement has
+# an index, which must be used even when a burst of runs has left the statistics out of date.
+_BEGIN_SNAPSHOT = """set transaction isolation level repeatable read, read only;
+    set local statement_timeout = '15s'; set local enable_seqscan = off; set local jit = off"""
 
 RETRY_SECONDS = 0.5
-"""Long enough to replace a stale connection. A visitor is told of anything worse."""
+"""Long enough to replace a stale connection. A longer outage is reported to the user."""
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("pgflowq.dashboard"),
@@ -36,23 +39,23 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters.update(formats.FILTERS)
+_templates.filters.update(inspect.getmembers(formats, inspect.isfunction))
+_templates.filters.update(counted=counted, shorten=shorten)
 
 
 class RequestContext:
+    """What every page and action is given, as `ctx`."""
+
     def __init__(self, request: Request, client: Client, access: Access) -> None:
         self.request = request
         self.client = client
+        self.database = client.database
         self.access = access
         self.form: dict[str, str] = {}
 
-    @property
-    def database(self) -> Database:
-        return self.client.database
-
     def check_database(self) -> None:
-        """Raise DatabaseUnavailable now, where a page's own statements would wait an outage out."""
-        self.database.fetch(SQL["ping"], retry_seconds=RETRY_SECONDS)
+        """Raise DatabaseUnavailable at once. A page's own statements would retry for long."""
+        self.database.fetch("select 1", retry_seconds=RETRY_SECONDS)
 
     def fields(self, model: type[Fields]) -> Fields:
         """The request's path, query and form fields. An empty one counts as missing."""
@@ -70,7 +73,7 @@ class RequestContext:
         """Read the database as of one moment, so that the parts of a page agree."""
         with self.database.connection() as connection, connection.transaction():
             cursor = connection.cursor(row_factory=namedtuple_row)
-            cursor.execute(SQL["begin_snapshot"])
+            cursor.execute(_BEGIN_SNAPSHOT)
             yield lambda statement, **params: cursor.execute(statement, params).fetchall()
 
     def url(self, path: str, **query: object) -> str:
@@ -81,9 +84,7 @@ class RequestContext:
 
     def render(self, template: str, context: Mapping[str, Any], status: int = 200) -> Response:
         shared = {"url": self.url, "access": self.access, "query": self.request.query_params}
-        return HTMLResponse(
-            _templates.get_template(template).render(shared | dict(context)), status
-        )
+        return HTMLResponse(_templates.get_template(template).render(shared, **context), status)
 
     def redirect(self, path: str, **query: object) -> Response:
         return RedirectResponse(self.url(path, **query), 303)

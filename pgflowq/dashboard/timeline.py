@@ -12,7 +12,7 @@ class Timeline:
     start: datetime
     end: datetime
     pauses: Sequence[tuple[datetime, datetime]]
-    """From each stop to its retry. They take no room, or a day's pause would hide every step."""
+    """From each stop to its retry. They take no width, or a day's pause would hide every step."""
 
     @property
     def length(self) -> timedelta:

@@ -3,54 +3,58 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
+
+from watchfiles import Change, watch
 
 from pgflowq.local.processes import worker_process
 
-_POLL_SECONDS = 0.3
-# Bytecode passes for fresh after an edit that keeps the file's size and its second.
+# Bytecode looks up to date after an edit that keeps the file's size and its time to the second.
 _NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 
-def serve_with_reload(
-    root: Path, arguments: Sequence[str], tell: Callable[[str], None]
-) -> NoReturn:
-    """A worker that exits, as on a syntax error, is started again at the next change."""
+def serve_with_reload(root: Path, arguments: Sequence[str], say: Callable[[str], None]) -> None:
+    """Run a worker until interrupted, and replace it after each change to the code under `root`.
+
+    A worker that exits, as on a syntax error, is started again at the next change.
+    """
+    changes = changed_files(root)
+    next(changes)  # Start watching before the worker reads any file.
     while True:
-        before = _modification_times(root)
         with worker_process(arguments, _NO_BYTECODE) as worker:
-            was_running = True
-            while not (changed := before.items() ^ _modification_times(root).items()):
-                if was_running and worker.poll() is not None:
-                    was_running = False
-                    tell("The worker has exited. It starts again when a file changes.")
-                time.sleep(_POLL_SECONDS)
-            tell(f"{min(changed)[0].relative_to(root)} has changed. Restarting the worker.")
+            while not (changed := next(changes)):
+                if worker.returncode is None and worker.poll() is not None:
+                    say("The worker has exited. It starts again when a file changes.")
+            say(f"{min(changed).relative_to(root)} has changed. Restarting the worker.")
 
 
-def python_files(root: Path) -> list[Path]:
-    """Those under `root`, less hidden directories and installed packages."""
-    found: list[Path] = []
+def changed_files(root: Path) -> Iterator[set[Path]]:
+    """Yield the project's files that have changed since the last yield, or soon an empty set."""
+    # The default filter would ignore all of a project that lies under a directory such as `.venv`.
+    options: dict[str, Any] = {"watch_filter": None, "ignore_permission_denied": True}
+    for events in watch(root, debounce=300, rust_timeout=300, yield_on_timeout=True, **options):
+        paths = {Path(path) for _, path in events}
+        # A directory that arrives whole has no events for its files.
+        paths.update(*(python_files(Path(p)) for change, p in events if change == Change.added))
+        yield {
+            path
+            for path in paths
+            if (path.suffix == ".py" or path == root / "pyproject.toml")
+            and not any(_is_ignored(p) for p in (path, *path.parents) if root in p.parents)
+        }
+
+
+def python_files(root: Path) -> Iterator[Path]:
+    """The Python files under `root`, without hidden ones and installed packages."""
     for directory, subdirectories, files in os.walk(root):
-        is_environment = "pyvenv.cfg" in files or "conda-meta" in subdirectories
-        subdirectories[:] = [
-            name
-            for name in subdirectories
-            if not (is_environment and directory != str(root))
-            and not name.startswith(".")
-            and name not in ("__pycache__", "node_modules", "site-packages")
-        ]
-        found += (Path(directory, f) for f in files if f.endswith(".py") and f[0] != ".")
-    return found
+        subdirectories[:] = [d for d in subdirectories if not _is_ignored(Path(directory, d))]
+        yield from (Path(directory, f) for f in files if f.endswith(".py") and f[0] != ".")
 
 
-def _modification_times(root: Path) -> dict[Path, int]:
-    times = {}
-    for path in [root / "pyproject.toml", *python_files(root)]:
-        with suppress(OSError):
-            times[path] = path.stat().st_mtime_ns
-    return times
+def _is_ignored(path: Path) -> bool:
+    if path.name.startswith(".") or path.name in ("__pycache__", "node_modules", "site-packages"):
+        return True
+    # Unlike `Path.exists`, this does not raise for a directory that we may not read.
+    return any(os.access(path / marker, os.F_OK) for marker in ("pyvenv.cfg", "conda-meta"))

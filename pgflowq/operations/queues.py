@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from pgflowq.broker.queues import QueueKind, ensure_queue
 from pgflowq.db.database import Database
-from pgflowq.errors import QueueError, choices
+from pgflowq.errors import QueueError
+from pgflowq.suggestions import choices
 
 # It stores Celery's remote control, events and replies, none of which is an operator's work.
 _TRANSIENT_STORE = "pgflowq.transient"

@@ -15,7 +15,8 @@ from psycopg import sql
 
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
-from pgflowq.errors import ConfigurationError, choices
+from pgflowq.errors import ConfigurationError
+from pgflowq.suggestions import choices
 
 SQL = statements(__file__)
 

@@ -4,12 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import psycopg
 import pytest
 
 from pgflowq.db.cluster import project_cluster
-from pgflowq.local.reloading import python_files
+from pgflowq.local.reloading import changed_files, python_files
 from tests.support.waiting import eventually
 
 JOBS = """
@@ -75,6 +76,23 @@ def test_installed_and_hidden_files_are_not_watched(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert sorted(python_files(tmp_path)) == [tmp_path / "a.py", tmp_path / "pkg/b.py"]
+
+
+def test_only_changes_to_the_projects_own_code_are_noticed(tmp_path):
+    root, arriving = tmp_path / ".venv" / "project", tmp_path / "pkg"
+    for directory in (root / "env", root / ".git", arriving):
+        directory.mkdir(parents=True)
+    for path in (root / "env/pyvenv.cfg", root / "gone.py", arriving / "b.py"):
+        path.touch()
+    with closing(changed_files(root)) as changes:
+        seen = next(changes)
+        for name in ("env/d.py", ".git/c.py", ".#a.py", "notes.txt", "a.py", "pyproject.toml"):
+            (root / name).touch()
+        (root / "gone.py").unlink()
+        arriving.rename(root / "pkg")
+        expected = {root / name for name in ("a.py", "pyproject.toml", "gone.py", "pkg/b.py")}
+        eventually(lambda: seen.update(next(changes)) or expected <= seen)
+    assert seen == expected
 
 
 def test_the_demo_counts_real_files_and_shows_what_it_promises(url, sql, tmp_path):

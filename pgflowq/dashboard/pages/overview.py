@@ -13,7 +13,7 @@ from pgflowq.dashboard.pages import queues
 from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.dashboard.run_ids import first_id_at
 from pgflowq.db.statements import statements
-from pgflowq.schedules import saved
+from pgflowq.schedules import stored
 
 SQL = statements(__file__)
 
@@ -52,18 +52,13 @@ def show(ctx: RequestContext) -> Response:
             "failures": read(SQL["latest_failures"], since=bounds[0]),
             "oldest": read(SQL["oldest_unfinished"]),
         }
-    context["workflows"] = saved.list_workflows(ctx.database)
+    context["workflows"] = stored.list_workflows(ctx.database)
     return ctx.render("overview.html", context | _charts(buckets) | queues.queue_context(ctx))
 
 
 def _charts(buckets: list[Any]) -> dict[str, charts.Chart]:
-    runs = [
-        {
-            status: getattr(each, status)
-            for status in ("completed", "cancelled", "started", "failed")
-        }
-        for each in buckets
-    ]
+    statuses = ("completed", "cancelled", "started", "failed")
+    runs = [{status: getattr(each, status) for status in statuses} for each in buckets]
     failures = [{"retrying": each.failed_attempts} for each in buckets]
     waits = [{"median": each.median, "tail": each.tail - each.median} for each in buckets]
     return {

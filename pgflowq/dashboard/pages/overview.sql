@@ -17,7 +17,7 @@ from unnest(%(lows)s::uuid[], %(highs)s::uuid[]) with ordinality as bucket (low,
                 where status = 'failed' and run_id >= low and run_id < high) as failed,
             (select count(*) from pgflowq.runs
                 where status = 'cancelled' and run_id >= low and run_id < high) as cancelled
-        offset 0
+        offset 0 -- Without it the planner would repeat each count wherever it is used.
     ) other,
     lateral (
         select count(*) as failed_attempts from pgflowq.failed_attempts

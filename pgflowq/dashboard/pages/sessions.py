@@ -6,10 +6,7 @@ from starlette.responses import RedirectResponse, Response
 
 from pgflowq.dashboard.access import SESSION_COOKIE, SESSION_SECONDS
 from pgflowq.dashboard.request_context import RETRY_SECONDS, RequestContext
-from pgflowq.db.statements import statements
 from pgflowq.errors import PgflowqError
-
-SQL = statements(__file__)
 
 _NOT_RECORDED = (
     "You are signed out, but the database did not record it. A copy of your cookie would still "
@@ -20,11 +17,10 @@ _NOT_RECORDED = (
 def is_signed_in(ctx: RequestContext) -> bool:
     if not ctx.access.needs_session(ctx.request):
         return True
-    session = ctx.access.session_of(ctx.request)
-    if session is None:
+    if not (session := ctx.access.session_of(ctx.request)):
         return False
-    ((has_ended,),) = ctx.database.fetch(SQL["has_ended"], [session.id], RETRY_SECONDS)
-    return not has_ended
+    statement = "select 1 from pgflowq.ended_dashboard_sessions where session_id = %s"
+    return not ctx.database.fetch(statement, [session.id], RETRY_SECONDS)
 
 
 def go_home(ctx: RequestContext) -> Response:
@@ -32,12 +28,11 @@ def go_home(ctx: RequestContext) -> Response:
 
 
 def ask_for_token(ctx: RequestContext, problem: str | None = None) -> Response:
-    """The form is shown at the address that was asked for, and leads back to it if it is a page."""
+    """Show the sign-in form at the requested address. Signing in then leads back to that page."""
     address = ctx.request.url
     asked_for = f"{address.path}?{address.query}".rstrip("?")
     destination = ctx.form.get("next", "") if ctx.request.method == "POST" else asked_for
-    context = {"problem": problem, "next": destination}
-    response = ctx.render("sign_in.html", context, 401)
+    response = ctx.render("sign_in.html", {"problem": problem, "next": destination}, 401)
     response.headers["www-authenticate"] = "Bearer"
     return response
 
@@ -63,8 +58,9 @@ def sign_in(ctx: RequestContext) -> Response:
 def sign_out(ctx: RequestContext) -> Response:
     response = go_home(ctx)
     if session := ctx.access.session_of(ctx.request):
+        statement = "select pgflowq.end_dashboard_session(%s, to_timestamp(%s))"
         try:
-            ctx.database.fetch(SQL["end"], session, RETRY_SECONDS)
+            ctx.database.fetch(statement, session, RETRY_SECONDS)
         except PgflowqError as error:
             ctx.access.end_session(session)
             response = ask_for_token(ctx, f"{_NOT_RECORDED} The cause: {error}")

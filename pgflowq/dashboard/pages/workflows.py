@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.releases.releases import list_releases
-from pgflowq.schedules import saved
+from pgflowq.schedules import stored
 
 
 class _Workflow(BaseModel):
@@ -15,16 +15,13 @@ class _Workflow(BaseModel):
 
 
 def show(ctx: RequestContext) -> Response:
-    return ctx.render("workflows.html", {"workflows": saved.list_workflows(ctx.database)})
+    return ctx.render("workflows.html", {"workflows": stored.list_workflows(ctx.database)})
 
 
 def show_one(ctx: RequestContext) -> Response:
     name = ctx.fields(_Workflow).workflow
-    context = {
-        "workflow": saved.get_workflow(ctx.database, name),
-        "firings": saved.firings(ctx.database, name),
-    }
-    return ctx.render("workflow.html", context)
+    workflow, firings = stored.get_workflow(ctx.database, name), stored.firings(ctx.database, name)
+    return ctx.render("workflow.html", {"workflow": workflow, "firings": firings})
 
 
 def show_releases(ctx: RequestContext) -> Response:
@@ -32,17 +29,17 @@ def show_releases(ctx: RequestContext) -> Response:
 
 
 def run_now(ctx: RequestContext) -> Response:
-    run_id = saved.run_now(ctx.database, ctx.fields(_Workflow).workflow)
+    run_id = stored.run_now(ctx.database, ctx.fields(_Workflow).workflow)
     return ctx.redirect(f"/runs/{run_id}", done="run-now")
 
 
 def pause(ctx: RequestContext) -> Response:
     name = ctx.fields(_Workflow).workflow
-    saved.pause(ctx.database, name)
+    stored.pause(ctx.database, name)
     return ctx.redirect("/workflows", done="pause-workflow", target=name)
 
 
 def resume(ctx: RequestContext) -> Response:
     name = ctx.fields(_Workflow).workflow
-    saved.resume(ctx.database, name)
+    stored.resume(ctx.database, name)
     return ctx.redirect("/workflows", done="resume-workflow", target=name)

@@ -1,16 +1,16 @@
 // Says on the page when it is out of date, and why.
 //
 // A page may refresh seldom or never, so a ping that costs next to nothing watches for an outage.
-// Its interval and patience add up to less than five seconds.
+// Its interval and timeout add up to less than five seconds.
 import { load } from "./requests.js";
 
 const PING_INTERVAL_MS = 1500;
-const PING_PATIENCE_SECONDS = 3;
+const PING_TIMEOUT_SECONDS = 3;
 
 const banner = document.getElementById("stale");
 let updatedAt = new Date();
 let outage = null;
-let refreshTrouble = null;
+let refreshError = null;
 
 export function isInOutage() {
   return outage !== null;
@@ -18,11 +18,11 @@ export function isInOutage() {
 
 export function noteRefreshed() {
   updatedAt = new Date();
-  noteRefreshTrouble(null);
+  noteRefreshError(null);
 }
 
-export function noteRefreshTrouble(message) {
-  refreshTrouble = message;
+export function noteRefreshError(message) {
+  refreshError = message;
   showBanner();
 }
 
@@ -32,7 +32,7 @@ export async function watchForOutages(url, onRecovery, startsInOutage) {
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, PING_INTERVAL_MS));
     if (document.hidden) continue;
-    outage = await load(url, { patience: PING_PATIENCE_SECONDS }).then(
+    outage = await load(url, { timeout: PING_TIMEOUT_SECONDS }).then(
       () => null,
       (error) => error.message,
     );
@@ -44,9 +44,9 @@ export async function watchForOutages(url, onRecovery, startsInOutage) {
 
 function showBanner() {
   if (!banner) return;
-  const trouble = outage ?? refreshTrouble;
+  const problem = outage ?? refreshError;
   const time = updatedAt.toISOString().slice(11, 19);
-  const text = trouble ? `${trouble} This page shows how things stood at ${time} UTC.` : "";
+  const text = problem ? `${problem} This page shows how things stood at ${time} UTC.` : "";
   // A screen reader would read the same words out again.
   if (banner.textContent !== text) banner.textContent = text;
 }

@@ -1,7 +1,7 @@
 // Keeps a page fresh, and follows its links and buttons without losing the reader's place.
 // The server draws everything, and every page works without this.
 import { fitGraph, showSelectedStep } from "./graph.js";
-import { isInOutage, noteRefreshed, noteRefreshTrouble, watchForOutages } from "./health.js";
+import { isInOutage, noteRefreshed, noteRefreshError, watchForOutages } from "./health.js";
 import { morph } from "./morph.js";
 import { load } from "./requests.js";
 
@@ -10,7 +10,7 @@ const LATE_AFTER_MS = 3000;
 const main = document.querySelector("main");
 const notice = document.getElementById("notice");
 let latestRequest = 0;
-let lastTwoTook = [0, 0];
+let lastTwoLoadTimes = [0, 0];
 let refreshTimer;
 let noticeTimer;
 
@@ -21,7 +21,7 @@ async function update() {
   const began = performance.now();
   clearTimeout(refreshTimer);
   const lateTimer = setTimeout(
-    () => isLatest() && noteRefreshTrouble("The update of this page is taking long."),
+    () => isLatest() && noteRefreshError("The update of this page is taking long."),
     LATE_AFTER_MS + usualLoadTime(),
   );
   try {
@@ -32,11 +32,11 @@ async function update() {
     noteRefreshed();
     includePreviews();
   } catch (error) {
-    if (isLatest()) noteRefreshTrouble(error.message);
+    if (isLatest()) noteRefreshError(error.message);
   } finally {
     clearTimeout(lateTimer);
     if (isLatest()) {
-      lastTwoTook = [lastTwoTook[1], performance.now() - began];
+      lastTwoLoadTimes = [lastTwoLoadTimes[1], performance.now() - began];
       scheduleRefresh();
     }
   }
@@ -44,7 +44,7 @@ async function update() {
 
 // One slow answer may be an accident, and must not hold the page up for long.
 function usualLoadTime() {
-  return Math.min(...lastTwoTook);
+  return Math.min(...lastTwoLoadTimes);
 }
 
 // A slow page is asked for less often, so an open tab never takes much of the database's time.
@@ -59,7 +59,7 @@ function refresh() {
 }
 
 function recover() {
-  lastTwoTook = [0, 0];
+  lastTwoLoadTimes = [0, 0];
   update();
 }
 
@@ -68,7 +68,7 @@ function includePreviews() {
     holder.dataset.included = "";
     load(holder.dataset.include).then(
       ({ page }) => holder.replaceChildren(...page.getElementById("included").childNodes),
-      complain,
+      showError,
     );
   }
 }
@@ -80,7 +80,7 @@ function say(message, isProblem = false) {
   noticeTimer = setTimeout(() => notice.replaceChildren(), isProblem ? 15000 : 5000);
 }
 
-function complain(error) {
+function showError(error) {
   say(error.message, true);
 }
 

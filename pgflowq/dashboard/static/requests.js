@@ -1,7 +1,7 @@
 // Asks the dashboard for a page, and puts whatever goes wrong into words for the reader.
 
 // The server gives a query 15 seconds.
-const USUAL_PATIENCE_SECONDS = 20;
+const DEFAULT_TIMEOUT_SECONDS = 20;
 
 export class RequestError extends Error {
   // `status` is undefined if no answer came.
@@ -11,10 +11,10 @@ export class RequestError extends Error {
   }
 }
 
-export async function load(url, { patience = USUAL_PATIENCE_SECONDS, ...options } = {}) {
+export async function load(url, { timeout = DEFAULT_TIMEOUT_SECONDS, ...options } = {}) {
   let response, text;
   try {
-    response = await fetch(url, { ...options, signal: AbortSignal.timeout(patience * 1000) });
+    response = await fetch(url, { ...options, signal: AbortSignal.timeout(timeout * 1000) });
     text = await response.text();
   } catch (error) {
     throw new RequestError(
