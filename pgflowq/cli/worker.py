@@ -34,19 +34,28 @@ _COUNT = click.IntRange(min=1)
 @click.command(context_settings={"show_default": True})
 @app_option
 @database_url_option
-@click.option("-Q", "--queues", multiple=True, metavar="A,B", help="Serve only these queues.")
-@click.option("-c", "--concurrency", type=_COUNT, default=os.cpu_count() or 1, help="Children.")
+@click.option(
+    "-Q", "--queues", multiple=True, metavar="A,B", help="The queues to serve. By default, all."
+)
+@click.option(
+    "-c",
+    "--concurrency",
+    type=_COUNT,
+    default=os.cpu_count() or 1,
+    show_default="one for each core",
+    help="The number of child processes.",
+)
 @click.option(
     "--async-concurrency",
     type=_COUNT,
     default=_DEFAULTS.async_concurrency,
-    help="Async handlers that overlap in each child.",
+    help="How many async handlers may run at once in each child.",
 )
 @click.option(
     "--lease",
     type=click.FloatRange(min=0.5, max=86400),
     default=_DEFAULTS.lease,
-    help="Seconds after which a lost worker's tasks go to another.",
+    help="Seconds after which a lost worker's tasks go to another. A task may run for longer.",
 )
 @click.option(
     "--grace",
@@ -54,19 +63,20 @@ _COUNT = click.IntRange(min=1)
     default=_DEFAULTS.grace,
     help="Seconds that running tasks get to finish at shutdown.",
 )
-@click.option("--burst", is_flag=True, help="Exit once nothing is due or running.")
+@click.option("--burst", is_flag=True, help="Exit once nothing that it can run is due or running.")
 @click.option(
     "--start-method",
     type=click.Choice(["fork", "spawn"]),
     default="spawn" if sys.platform == "darwin" else "fork",
+    show_default="fork, or spawn on macOS",
     help="With spawn, each child imports the app afresh.",
 )
-@click.option("--max-tasks-per-child", type=_COUNT, help="Replace a child after so many tasks.")
+@click.option("--max-tasks-per-child", type=_COUNT, help="Replace a child after this many tasks.")
 @click.option(
     "--max-memory-per-child",
     type=_COUNT,
     metavar="MB",
-    help="Replace a child once it has used so much.",
+    help="Replace a child once it has used this much memory.",
 )
 @environment_option
 @click.option(
@@ -77,13 +87,21 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics on this port."
 )
-@click.option("--metrics-host", default=_DEFAULTS.metrics_host, help="The metrics' address.")
+@click.option(
+    "--metrics-host", default=_DEFAULTS.metrics_host, help="The address to serve them on."
+)
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
+    help="The lowest level to log.",
 )
-@click.option("--log-format", type=click.Choice(logs.FORMATS), default="auto")
+@click.option(
+    "--log-format",
+    type=click.Choice(logs.FORMATS),
+    default="auto",
+    help="auto is pretty on a terminal, where NO_COLOR turns colours off, and logfmt elsewhere.",
+)
 def worker(
     reference: str | None,
     database_url: str | None,
@@ -94,7 +112,12 @@ def worker(
     log_format: str,
     **settings: Any,
 ) -> None:
-    """Run steps and tasks in prefork children."""
+    """Run steps and tasks in prefork children.
+
+    SIGTERM, SIGINT or SIGQUIT makes the worker finish its running tasks and exit. A second signal
+    gives them back to their queues at once. A worker that is still starting has no tasks, so a
+    signal simply ends it.
+    """
     _die_on_shutdown_signals()
     if os.getpid() == 1:
         fork_below_init()
@@ -125,7 +148,7 @@ def _die_on_shutdown_signals() -> None:
 
 
 def _enter_release(client: Client, which: str, environment: str | None) -> str | None:
-    """Returns the release's environment, once this process runs the release's code."""
+    """Restart in the release's worktree unless this is it, and return the environment to use."""
     database = client.database
     flow = next(iter(client.app.flows), None) if which == "latest" else None
     release = releases.find_release(database, which, flow, environment or client.app.environment)

@@ -103,7 +103,7 @@ def run(flow: Any, input: Any = None, *, mocks: Mapping[Any, Any] = {}, **option
             raise DefinitionError("This run has been started, so it takes nothing but mocks=.")
         return _Driver(*_parts_of_run(flow), mocks).finish(flow)
     client, definition = parts_of(flow)
-    driver = _Driver(client, definition, mocks)
+    driver = _Driver(client, definition, mocks)  # First, so that bad mocks start no run.
     input = {} if input is None and isinstance(flow, Task) else input
     run_ids = starting.start(client, definition, [input], options)  # type: ignore[arg-type]
     return driver.finish(handles_on(flow, run_ids)[0])

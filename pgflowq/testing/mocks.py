@@ -10,7 +10,8 @@ from pgflowq.api.task import Task
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.handler import Handler
 from pgflowq.definitions.step import Step
-from pgflowq.errors import DefinitionError, choices
+from pgflowq.errors import DefinitionError
+from pgflowq.suggestions import choices
 
 
 def mocks_by_step(flow: FlowDefinition, mocks: Mapping[Any, Any]) -> dict[Step, Any]:
@@ -28,9 +29,7 @@ def mocks_by_step(flow: FlowDefinition, mocks: Mapping[Any, Any]) -> dict[Step, 
 
 def mock_handler(mock: Any, step: Step) -> Handler:
     """A handler that raises an exception, calls a function, or returns anything else."""
-    is_error = isinstance(mock, BaseException) or (
-        isinstance(mock, type) and issubclass(mock, BaseException)
-    )
+    is_error = issubclass(mock if isinstance(mock, type) else type(mock), BaseException)
 
     def constant(*args: Any, **kwargs: Any) -> Any:
         if is_error:

@@ -49,17 +49,17 @@ class Backlog:
     @property
     def is_full(self) -> bool:
         """Whether claiming more would only pile up results."""
-        return len(self._sizes) > min(
-            len(self._held_back) + _TASKS_PER_BATCH, _MOST_TASKS
-        ) or self._bytes > min(self._held_back_bytes + 8 * _BYTES_PER_BATCH, _MOST_BYTES)
+        most_tasks = min(len(self._held_back) + _TASKS_PER_BATCH, _MOST_TASKS)
+        most_bytes = min(self._held_back_bytes + 8 * _BYTES_PER_BATCH, _MOST_BYTES)
+        return len(self._sizes) > most_tasks or self._bytes > most_bytes
 
     @property
     def has_batch(self) -> bool:
         return bool(self._new or self._retries)
 
     @property
-    def locked_runs(self) -> list[str]:
-        return list(self._behind_locks)
+    def locked_runs(self) -> set[str]:
+        return set(self._behind_locks)
 
     @property
     def stuck(self) -> Stuck | None:

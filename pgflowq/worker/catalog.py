@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -13,11 +12,13 @@ from pgflowq.client.client import Client
 from pgflowq.client.versions import Version
 from pgflowq.definitions import environments
 from pgflowq.definitions.graph import Graph, StepSpec
+from pgflowq.definitions.step import Step
 from pgflowq.definitions.workflow import WorkflowDefinition
-from pgflowq.errors import ConfigurationError, choices
+from pgflowq.errors import ConfigurationError
 from pgflowq.schedules.declaring import own_definitions
+from pgflowq.suggestions import choices
 from pgflowq.worker.execution.records import StepFacts
-from pgflowq.worker.prefetch import Stopwatch
+from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier, Stopwatch
 
 T = TypeVar("T")
 
@@ -33,24 +34,21 @@ _Versions = dict[Version, tuple[Graph, dict[str, int]]]
 """Each version's graph, and its steps' ids by name."""
 
 
-@dataclass(eq=False)
 class ServedStep:
-    """A step of one version, with the handler that this worker has for it."""
+    """A step as one version of its flow specifies it, and `own`, the step of this worker's code."""
 
-    flow_name: str
-    spec: StepSpec
-    is_async: bool
-    next_queues: list[str]
-    """The queues of its dependents."""
-    may_decline: bool
-    """Whether this version of a task allows calls that the worker's function cannot take."""
-    stopwatch: Stopwatch = field(default_factory=Stopwatch)
-
-    def __post_init__(self) -> None:
-        spec = self.spec
-        self.label = f"{self.flow_name}.{spec['name']}"
+    def __init__(self, flow_name: str, spec: StepSpec, own: Step, next_queues: set[str]) -> None:
+        self.flow_name = flow_name
+        self.spec = spec
+        self.label = f"{flow_name}.{spec['name']}"
+        self.next_queues = next_queues
+        """The queues of its dependents."""
+        self.may_decline = own.binding.may_decline(spec)
+        """Whether this version of a task allows calls that the worker's function cannot take."""
+        self.stopwatch = Stopwatch()
+        self._is_async = own.handler and own.handler.is_async
         facts = StepFacts(
-            flow_name=self.flow_name,
+            flow_name=flow_name,
             step_name=spec["name"],
             max_attempts=spec["max_attempts"],
             has_timeout=spec["timeout"] is not None,
@@ -58,8 +56,14 @@ class ServedStep:
             may_decline=self.may_decline,
         )
         self.facts = tuple(facts)  # marshal takes only plain tuples.
-        # The claim itself takes a limit's permit, or makes a task impossible to cancel.
-        self.may_prefetch = spec["limit"] is None and spec["interruptible"]
+
+    @property
+    def tier(self) -> PrefetchTier:
+        if self._is_async:
+            return OVERLAPPING
+        # A claim takes a limit's permit, or makes a task impossible to cancel, so it must wait.
+        may_prefetch = self.spec["limit"] is None and self.spec["interruptible"]
+        return self.stopwatch.tier if may_prefetch else ALONE
 
 
 class Catalog:
@@ -139,33 +143,18 @@ class Catalog:
         rows = self._database.fetch_once(_NEW_VERSIONS, params)
         return {Version(*row[:2]): row[2:] for row in rows}
 
-    def _steps_of(self, versions: _Versions) -> list[tuple[int, ServedStep]]:
-        return [
-            (step_ids[step.spec["name"]], step)
-            for graph, step_ids in versions.values()
-            for step in self._runnable_steps(graph)
-        ]
-
-    def _runnable_steps(self, graph: Graph) -> list[ServedStep]:
-        """The steps of a version for which this worker has a handler whose parameters fit."""
-        own_steps = {step.name: step for step in self._client.app.flows[graph["name"]].all_steps()}
-        specs = {spec["name"]: spec for spec in graph["steps"]}
-        next_queues: dict[str, set[str]] = {name: set() for name in specs}
-        for spec in graph["steps"]:
-            if spec["queue"] and spec["kind"] != "failure":
-                for dependency in spec["depends_on"]:
-                    next_queues[dependency].add(spec["queue"])
-        return [
-            ServedStep(
-                graph["name"],
-                spec,
-                own.handler.is_async,
-                list(next_queues[name]),
-                own.binding.may_decline(spec),
-            )
-            for name, spec in specs.items()
-            if (own := own_steps.get(name))
-            and own.handler
-            and spec["queue"]
-            and own.binding.fits(spec, specs)
-        ]
+    def _steps_of(self, versions: _Versions) -> Iterator[tuple[int, ServedStep]]:
+        """The steps, with their ids, for which this worker has a handler whose parameters fit."""
+        for graph, step_ids in versions.values():
+            flow = self._client.app.flows[graph["name"]]
+            own_steps = {step.name: step for step in flow.all_steps()}
+            specs = {spec["name"]: spec for spec in graph["steps"]}
+            next_queues: dict[str, set[str]] = {name: set() for name in specs}
+            for spec in graph["steps"]:
+                if spec["queue"] and spec["kind"] != "failure":
+                    for dependency in spec["depends_on"]:
+                        next_queues[dependency].add(spec["queue"])
+            for name, spec in specs.items():
+                own = own_steps.get(name)
+                if own and own.handler and spec["queue"] and own.binding.fits(spec, specs):
+                    yield step_ids[name], ServedStep(flow.name, spec, own, next_queues[name])

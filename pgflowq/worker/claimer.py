@@ -12,10 +12,10 @@ from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import WorkerState
 
-# Without that version, the step ids may have come to mean other steps. The statement then does
-# nothing and returns no row.
+# If the database has lost the catalog's newest version, as after a restore, the step ids may have
+# come to mean other steps. A claim then does nothing and returns no row.
 _IF_VERSION_EXISTS = """
     where exists (select from pgflowq.flow_versions where version_id = %s and registered_at = %s)
 """
@@ -165,6 +165,7 @@ class Claimer:
         return list(itertools.islice(worthwhile, _QUEUES_PER_CLAIM))
 
     def _plan_next_look(self, row: ClaimedTask) -> None:
+        """Act on the row in which a claim says when a queue is worth visiting again."""
         queue = row.queue_name
         if timer := self._timers.pop(queue, None):
             timer.cancel()
@@ -187,7 +188,7 @@ class Claimer:
         moved = {
             step_id: tier
             for step_id in changed
-            if (tier := _tier_of(self._steps[step_id])) is not self._tiers.get(step_id)
+            if (tier := self._steps[step_id].tier) is not self._tiers.get(step_id)
         }
         if moved:
             self._tiers = self._tiers | moved
@@ -195,12 +196,6 @@ class Claimer:
             self._budget_of_step = json.dumps(self._catalog.with_decline_markers(budgets))
             self._budgets_in_use = {tier.budget for tier in (ALONE, *self._tiers.values())}
             self._due = {queue: [] for queue in self._due}
-
-
-def _tier_of(step: ServedStep) -> PrefetchTier:
-    if step.is_async:
-        return OVERLAPPING
-    return step.stopwatch.tier if step.may_prefetch else ALONE
 
 
 def _array(values: list[str] | list[int]) -> str:

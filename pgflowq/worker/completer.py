@@ -18,8 +18,7 @@ from pgflowq.worker.claimer import Claimer
 from pgflowq.worker.execution.records import Result
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.logs import logger
-from pgflowq.worker.service import DedicatedConnection
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import DedicatedConnection, WorkerState
 
 _LARGEST_BATCH_WITH_CLAIM = 2
 _WORTHWHILE_BATCH = 100
@@ -86,13 +85,12 @@ class Completer:
         """Take up the results of runs that are no longer locked."""
         await asyncio.sleep(_POLL_SECONDS)
         if run_ids := self.backlog.locked_runs:
-            still_locked = await _locked_runs(self.connection, run_ids)
-            for run_id in set(run_ids) - still_locked:
+            for run_id in run_ids - await _locked_runs(self.connection, list(run_ids)):
                 self.backlog.unlock(run_id)
 
     async def _settle_with_claim(self, batch: Batch) -> bool:
         """Try to record and claim in one transaction. After an error, `_settle` tries again."""
-        if all(self._may_settle_with_claim(task) for task in batch):
+        if all(map(self._may_settle_with_claim, batch)):
             with suppress(PgflowqError):
                 if await self._claimer.settle_and_claim(batch, encode_reports(batch)):
                     self._forget(batch)
@@ -225,8 +223,7 @@ def _encode_report(task: InFlightTask) -> bytes:
 
 def _log(batch: Batch, statuses: dict[int, tuple[str, float]]) -> None:
     """`statuses` has, by token, the new status and retry delay of tasks that did not complete."""
-    is_brief = len(batch) > _LOGGED_ONE_BY_ONE and not logger.isEnabledFor(logging.DEBUG)
-    if is_brief:
+    if len(batch) > _LOGGED_ONE_BY_ONE and not logger.isEnabledFor(logging.DEBUG):
         if completed := sum(task.result.output is not None for task in batch):
             logger.info("%d tasks completed", completed)
         batch = [task for task in batch if task.result.output is None]

@@ -19,13 +19,14 @@ from pgflowq.worker.prefetch import ALONE, OVERLAPPING, SLOW_SECONDS, TIERS
 from pgflowq.worker.process.child_handle import ChildProcess
 from pgflowq.worker.process.fork_server import ForkServer
 from pgflowq.worker.process.pool import ProcessPool
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import WorkerState
 
 KILL_AFTER_SECONDS = 2.0
 """How long a handler has to stop before its child is killed."""
 
-_TICK_SECONDS = 0.025
+_POLL_SECONDS = 0.025
 _LONGEST_WAIT_SECONDS = 0.5
+"""A task that has not started this long after its claim is given back, for another worker."""
 
 
 class Dispatcher:
@@ -51,13 +52,11 @@ class Dispatcher:
         self._available: set[ChildProcess] = set()
         """The children that are ready and not retiring, whether idle or busy."""
         self._held_in_tier = dict.fromkeys([*TIERS, OVERLAPPING], 0)
-        self._tick: asyncio.TimerHandle | None = None
+        self._poll: asyncio.TimerHandle | None = None
         setup = tuple(worker.database.payload_limits), list(worker.catalog.channels)
-        new_child = partial(
-            ChildProcess, fork_server, setup, self._on_messages, self._fetch_payloads
-        )
+        new_child = partial(ChildProcess, fork_server, setup, self._on_messages, self._on_requests)
         size = worker.settings.concurrency
-        self._pool = ProcessPool(fork_server, size, new_child, self._on_child_died, on_failure)
+        self.pool = ProcessPool(fork_server, size, new_child, self._on_child_died, on_failure)
 
     def budgets(self, with_async: bool) -> list[int]:
         """How many more tasks of each tier to claim.
@@ -85,21 +84,20 @@ class Dispatcher:
             self._spread(overlapping)
         # Within a claim the quick go first, or a backlog of slow ones would starve them.
         sequential.sort(key=lambda task: -task.tier.budget)
-        self._waiting = deque(
-            sorted([*self._waiting, *sequential], key=lambda a: -a.claimed.priority)
-        )
+        waiting = sorted([*self._waiting, *sequential], key=lambda task: -task.claimed.priority)
+        self._waiting = deque(waiting)
         self._dispatch()
-        if self._tick is None:
-            self._tick = self._loop.call_later(_TICK_SECONDS, self._check_running_tasks)
+        if self._poll is None:
+            self._poll = self._loop.call_later(_POLL_SECONDS, self._check_tasks)
 
-    def stop(self, leases: Iterable[Lease], reason: StopReason) -> None:
+    def stop(self, reason: StopReason, leases: Iterable[Lease]) -> None:
         """Give back those of the tasks that have not started, and interrupt the others."""
-        targets = {a for lease in leases if (a := self.held.get(lease)) and not a.stop_reason}
+        targets = {task for task in map(self.held.get, leases) if task and not task.stop_reason}
         if not targets:
             return
         for task in targets:
             task.stop_reason = reason
-        for child in self._pool.children:
+        for child in self.pool.children:
             if not targets.isdisjoint(child.queued):
                 self._take_back(child)
             for task in targets.intersection(child.tasks):
@@ -109,12 +107,9 @@ class Dispatcher:
         self._dispatch()
 
     def give_back_unstarted(self) -> None:
-        for child in self._pool.children:
+        for child in self.pool.children:
             self._take_back(child)
         self._give_back(lambda task: True)
-
-    async def close(self) -> None:
-        await self._pool.close()
 
     def _dispatch(self) -> None:
         """Hand waiting tasks to idle children, in batches of one tier and of a fair size."""
@@ -141,9 +136,8 @@ class Dispatcher:
         self._finish((task, task.released()) for task in tasks)
 
     def _overlap_room(self, child: ChildProcess) -> int:
-        return min(
-            self._settings.async_concurrency - len(child.overlapping), self._tasks_left(child)
-        )
+        room = self._settings.async_concurrency - len(child.overlapping)
+        return min(room, self._tasks_left(child))
 
     def _tasks_left(self, child: ChildProcess) -> int:
         most = self._settings.max_tasks_per_child
@@ -202,18 +196,16 @@ class Dispatcher:
 
     def _give_back(self, is_unwanted: Callable[[InFlightTask], bool]) -> None:
         if unwanted := [task for task in self._waiting if is_unwanted(task)]:
-            self._waiting = deque(a for a in self._waiting if not is_unwanted(a))
+            self._waiting = deque(task for task in self._waiting if not is_unwanted(task))
             self._finish((task, task.released()) for task in unwanted)
 
-    def _check_running_tasks(self) -> None:
+    def _check_tasks(self) -> None:
         """Enforce timeouts, and free what waits behind a slow task."""
-        self._tick = (
-            self._loop.call_later(_TICK_SECONDS, self._check_running_tasks) if self.held else None
-        )
+        self._poll = self._loop.call_later(_POLL_SECONDS, self._check_tasks) if self.held else None
         now = time.monotonic()
         stale = now - _LONGEST_WAIT_SECONDS
         overdue = []
-        for child in self._pool.children:
+        for child in self.pool.children:
             for task in child.running:
                 timeout, began_at = task.step.spec["timeout"], task.began_at
                 if now > task.kill_at and not child.was_killed:
@@ -226,7 +218,7 @@ class Dispatcher:
                 self._demote_if_slow(child, now)
             if len(child.queued) > 1 and child.queued[-1].claimed_at < stale:
                 self._take_back(child)
-        self.stop(overdue, "timeout")
+        self.stop("timeout", overdue)
         self._dispatch()
         self._give_back(lambda task: task.claimed_at < stale)
 
@@ -256,7 +248,9 @@ class Dispatcher:
         self._finish(results)
         self._dispatch()
 
-    def _fetch_payloads(self, child: ChildProcess, requests: list[Any]) -> None:
+    def _on_requests(self, child: ChildProcess, requests: list[Any]) -> None:
+        """Fetch the payloads that a child asks for, since it has no connection of its own."""
+
         def reply(fetching: asyncio.Future[str | None]) -> None:
             if fetching.cancelled():
                 return

@@ -19,85 +19,68 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _BARE = re.compile(r"[\w./:@,+*%-]+", re.ASCII)
 _COLOURS = {"DEBUG": "2", "INFO": "32", "WARNING": "33", "ERROR": "31", "CRITICAL": "1;31"}
 
-_options: tuple[str, str] | None = None
+configured_with: tuple[str, str] | None = None
+"""The arguments of `configure`, for a spawned child to repeat."""
 
 
 def configure(level: str = "info", format: str = "auto") -> None:
     """Send every logger's records to standard error, unless the app has set up logging itself."""
-    global _options
-    _options = level, format
+    global configured_with
+    configured_with = level, format
     on_terminal = sys.stderr.isatty()
-    formatter: logging.Formatter
-    if format == "json":
-        formatter = _Json()
-    elif format == "pretty" or (format == "auto" and on_terminal):
-        formatter = _Pretty(coloured=on_terminal and not os.environ.get("NO_COLOR"))
-    else:
-        formatter = _Logfmt()
     handler = logging.StreamHandler()
-    handler.setFormatter(formatter)
+    if format == "pretty" or (format == "auto" and on_terminal):
+        handler.setFormatter(_Pretty(coloured=on_terminal and not os.environ.get("NO_COLOR")))
+    else:
+        handler.setFormatter(_Structured(as_json=format == "json"))
     logging.basicConfig(level=level.upper(), handlers=[handler], force=format != "auto")
     logging.getLogger("pgflowq").setLevel(level.upper())
     # It warns of every connection that an outage ends, which the worker reports once.
     logging.getLogger("psycopg").setLevel(logging.ERROR)
 
 
-def options() -> tuple[str, str] | None:
-    """The arguments of `configure`, for a spawned child to repeat."""
-    return _options
-
-
 class _Structured(logging.Formatter):
-    def extras(self, record: logging.LogRecord) -> dict[str, Any]:
-        fields = {
-            key: value
-            for key, value in vars(record).items()
-            if key not in _STANDARD_FIELDS and value is not None
-        }
-        if record.exc_info:
-            fields["traceback"] = self.formatException(record.exc_info)
-        return fields
+    """Writes all of a record's fields on one line, as JSON or as logfmt."""
 
-    def fields(self, record: logging.LogRecord) -> dict[str, Any]:
-        return {
+    def __init__(self, as_json: bool = False) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
-            **self.extras(record),
+            **_extras(record, self),
         }
+        return json.dumps(fields, default=str) if self._as_json else _logfmt(fields)
 
 
-class _Json(_Structured):
-    def format(self, record: logging.LogRecord) -> str:
-        return json.dumps(self.fields(record), default=str)
-
-
-class _Logfmt(_Structured):
-    def format(self, record: logging.LogRecord) -> str:
-        return _logfmt(self.fields(record))
-
-
-class _Pretty(_Structured):
+class _Pretty(logging.Formatter):
     def __init__(self, coloured: bool) -> None:
         super().__init__()
         self._coloured = coloured
 
     def format(self, record: logging.LogRecord) -> str:
-        extras = self.extras(record)
+        extras = _extras(record, self)
         trace = extras.pop("traceback", "")
-        line = " ".join(
-            [
-                self._paint(self.formatTime(record, "%H:%M:%S"), "2"),
-                self._paint(f"{record.levelname.lower():7}", _COLOURS.get(record.levelname, "0")),
-                _escape_controls(record.getMessage()),
-                self._paint(_logfmt(extras), "2"),
-            ]
-        ).rstrip()
+        time = self._paint(self.formatTime(record, "%H:%M:%S"), "2")
+        level = self._paint(f"{record.levelname.lower():7}", _COLOURS.get(record.levelname, "0"))
+        message = _escape_controls(record.getMessage())
+        line = f"{time} {level} {message} {self._paint(_logfmt(extras), '2')}".rstrip()
         return line + _escape_controls(f"\n{trace}".rstrip())
 
     def _paint(self, text: str, code: str) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if self._coloured and text else text
+
+
+def _extras(record: logging.LogRecord, formatter: logging.Formatter) -> dict[str, Any]:
+    """The fields that were logged with `extra=`, and the traceback if there is one."""
+    extras = {k: v for k, v in vars(record).items() if k not in _STANDARD_FIELDS and v is not None}
+    if record.exc_info:
+        extras["traceback"] = formatter.formatException(record.exc_info)
+    return extras
 
 
 def _logfmt(fields: dict[str, Any]) -> str:

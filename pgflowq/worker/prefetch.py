@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -39,14 +40,12 @@ SLOW_SECONDS = 0.15
 _REMEMBERED_TASKS = 64
 
 
+@dataclass(slots=True)
 class Stopwatch:
     """The moving mean of a step's running times."""
 
-    __slots__ = ("_count", "_mean")
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._mean = 0.0
+    _count: int = 0
+    _mean: float = 0.0
 
     def record(self, seconds: float) -> None:
         if self._count < _REMEMBERED_TASKS:

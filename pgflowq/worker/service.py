@@ -1,16 +1,20 @@
-"""What the supervisor's services share: a connection each, and retries during an outage."""
+"""What the supervisor's services share: the worker's state, connections and retries."""
 
 from __future__ import annotations
 
 import asyncio
+import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
+from pgflowq.client.client import Client
 from pgflowq.db.connection import reconnect_delays
 from pgflowq.db.database import Database, Params, Rows, Session
+from pgflowq.definitions.context import WorkerSettings
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
+from pgflowq.worker.catalog import Catalog
 from pgflowq.worker.logs import logger
 
 Round = Callable[[], Awaitable[None]]
@@ -22,6 +26,25 @@ class Stuck(NamedTuple):
 
     since: float
     unable_to: str
+
+
+class WorkerState:
+    """What each part of a worker is given. A worker that starts over gets a new one, and id."""
+
+    def __init__(self, client: Client, settings: WorkerSettings) -> None:
+        self.id = str(uuid.uuid4())
+        self.client = client
+        self.database = client.database
+        self.settings = settings
+        self.catalog = Catalog(client, settings.queues)
+        self.draining = asyncio.Event()
+        """Set once the worker takes no more tasks."""
+        self.connections: list[DedicatedConnection] = []
+
+    def new_connection(self, name: str) -> DedicatedConnection:
+        """A connection for one service, which the supervisor closes when the worker stops."""
+        self.connections.append(DedicatedConnection(self.database, name))
+        return self.connections[-1]
 
 
 class DedicatedConnection:
@@ -60,8 +83,11 @@ class DedicatedConnection:
         return rows
 
 
-async def repeat_forever(what: str, run_round: Round) -> NoReturn:
-    """Repeat a round, backing off while it fails. `what` completes "could not ..." in the log."""
+async def repeat(what: str, run_round: Round, on_failure: Callable[[Exception], None]) -> None:
+    """Repeat a round until it is cancelled, backing off while it raises a `PgflowqError`.
+
+    `what` completes "could not ..." in the log. Any other error ends it, and goes to `on_failure`.
+    """
     delays = None
     while True:
         try:
@@ -71,6 +97,8 @@ async def repeat_forever(what: str, run_round: Round) -> NoReturn:
             delay = next(delays)
             logger.warning("could not %s, trying again in %.1f s: %s", what, delay, error)
             await asyncio.sleep(delay)
+        except Exception as error:
+            return on_failure(error)
         else:
             if delays:
                 logger.info("able to %s again", what)

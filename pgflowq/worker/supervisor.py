@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from pgflowq.broker.leases import Lease, LeaseKeeper
+from pgflowq.broker.leases import LeaseKeeper
 from pgflowq.client.client import Client
 from pgflowq.db.loops import on_loop
 from pgflowq.db.url import describe_url
@@ -23,8 +23,7 @@ from pgflowq.worker.logs import logger
 from pgflowq.worker.maintenance.jobs import Maintenance
 from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
 from pgflowq.worker.process.fork_server import ForkServer
-from pgflowq.worker.service import Round, Stuck, repeat_forever, wait_for
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import Round, Stuck, WorkerState, repeat, wait_for
 
 _LAST_WRITE_SECONDS = 5.0
 _DESCRIPTORS_PER_CHILD = 8
@@ -51,7 +50,7 @@ async def _supervise(worker: WorkerState, fork_server: ForkServer) -> bool:
         if worker.settings.metrics_port is not None:
             from pgflowq.worker.metrics import serve_metrics
 
-            supervisor.count = stack.enter_context(serve_metrics(worker, supervisor.held_tasks))
+            supervisor.count = stack.enter_context(serve_metrics(worker, supervisor.held))
         await supervisor.run()
     return supervisor.starts_over
 
@@ -69,14 +68,16 @@ class _Supervisor:
         self._progress = asyncio.Event()
         self._failure: BaseException | None = None
         self._lack_of_connections: Stuck | None = None
-        self._services: list[asyncio.Task[None]] = []
+        self._running: list[asyncio.Task[None]] = []
 
-        self._leases = LeaseKeeper(worker.database, worker.settings.lease, on_loop(self._on_lost))
         self._claimer = Claimer(worker, self._budgets, self._on_claimed)
         self._completer = Completer(worker, self._claimer, self._on_recorded)
         self._dispatcher = Dispatcher(
             worker, fork_server, self._on_finished, self._claimer.notice_room, self._fail
         )
+        self.held = self._dispatcher.held
+        on_lost = on_loop(self._dispatcher.stop, "lease")
+        self._leases = LeaseKeeper(worker.database, worker.settings.lease, on_lost)
         self._maintenance = Maintenance(
             worker, self._leases, self._claimer, self._dispatcher, self._stuck, self._begin_draining
         )
@@ -93,15 +94,8 @@ class _Supervisor:
             loop.add_signal_handler(number, self._on_signal)
         try:
             await self._maintenance.register_worker()
-            self._start("open the connections for taking work", self._connect)
-            self._start("claim tasks", self._claimer.claim)
-            self._start("record results", self._completer.record)
-            self._start("record results meanwhile", self._completer.record_past_slow_write)
-            self._start("watch locked runs", self._completer.watch_locks)
-            for what, run_round in self._maintenance.periodic_jobs().items():
-                self._start(what, run_round)
-            if self._worker.settings.burst:
-                self._start("check for work", self._end_burst)
+            for what, run_round in self._services().items():
+                self._running.append(asyncio.create_task(repeat(what, run_round, self._fail)))
             self._announce()
             await self._draining.wait()
             await self._drain()
@@ -110,17 +104,17 @@ class _Supervisor:
         if self._failure:
             raise self._failure
 
-    def held_tasks(self) -> int:
-        return len(self._dispatcher.held)
-
-    def _start(self, what: str, run_round: Round) -> None:
-        async def serve() -> None:
-            try:
-                await repeat_forever(what, run_round)
-            except Exception as error:
-                self._fail(error)
-
-        self._services.append(asyncio.create_task(serve()))
+    def _services(self) -> dict[str, Round]:
+        """The loops that move tasks along, and the periodic jobs of `maintenance.jobs`."""
+        return {
+            "open the connections for taking work": self._connect,
+            "claim tasks": self._claimer.claim,
+            "record results": self._completer.record,
+            "record results meanwhile": self._completer.record_past_slow_write,
+            "watch locked runs": self._completer.watch_locks,
+            **self._maintenance.periodic_jobs(),
+            **({"check for work": self._end_burst} if self._worker.settings.burst else {}),
+        }
 
     def _announce(self) -> None:
         url = self._worker.database.url
@@ -139,6 +133,7 @@ class _Supervisor:
         return all(each.is_connected for each in needed)
 
     async def _connect(self) -> None:
+        """Keep open the connections without which no task is claimed."""
         if not self._is_connected:
             try:
                 await asyncio.to_thread(self._leases.connect)
@@ -168,7 +163,7 @@ class _Supervisor:
             self._dispatcher.add(tasks)
 
     def _on_finished(self, tasks: list[InFlightTask]) -> None:
-        self._completer.add(tasks, len(self._dispatcher.held))
+        self._completer.add(tasks, len(self.held))
         self._claimer.notice_results(tasks)
 
     def _on_recorded(self, tasks: list[InFlightTask]) -> None:
@@ -178,13 +173,11 @@ class _Supervisor:
         if self.count:
             self.count(tasks)
 
-    def _on_lost(self, leases: list[Lease]) -> None:
-        self._dispatcher.stop(leases, "lease")
-
     def _stuck(self) -> Stuck | None:
         return self._lack_of_connections or self._completer.backlog.stuck
 
     async def _end_burst(self) -> None:
+        """Stop a `--burst` worker once nothing that it can run is due or running."""
         await wait_for(self._progress, 0.1)
         if self._is_idle() and not await self._claimer.has_work():
             if self._draining.is_set() or await self._maintenance.catch_up():
@@ -193,7 +186,7 @@ class _Supervisor:
                 self._begin_draining("nothing is left to do")
 
     def _is_idle(self) -> bool:
-        return not (self._dispatcher.held or self._completer.backlog or self._claimer.is_claiming)
+        return not (self.held or self._completer.backlog or self._claimer.is_claiming)
 
     def _on_signal(self) -> None:
         if self._draining.is_set() and not self.starts_over:
@@ -221,7 +214,7 @@ class _Supervisor:
         """Let running handlers finish within the grace period, then give back what is left."""
         self._dispatcher.give_back_unstarted()
         await self._wait_until_idle(self._worker.settings.grace, lambda: self._skips_grace)
-        self._dispatcher.stop(list(self._dispatcher.held), "shutdown")
+        self._dispatcher.stop("shutdown", list(self.held))
         await self._wait_until_idle(KILL_AFTER_SECONDS + _LAST_WRITE_SECONDS, lambda: False)
         if left := len(self._completer.backlog):
             logger.warning("%d results were not recorded, and their tasks will run again", left)
@@ -232,9 +225,9 @@ class _Supervisor:
             await wait_for(self._progress, 0.05)
 
     async def _close(self) -> None:
-        for service in self._services:
+        for service in self._running:
             service.cancel()
-        await self._dispatcher.close()
+        await self._dispatcher.pool.close()
         with suppress(PgflowqError, TimeoutError):
             await asyncio.wait_for(self._maintenance.unregister_worker(), _LAST_WRITE_SECONDS)
         self._leases.close()
@@ -246,6 +239,5 @@ class _Supervisor:
 def _allow_descriptors(wanted: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
-        )
+        soft = wanted if hard < 0 else min(wanted, hard)  # A negative limit is no limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -1,8 +1,9 @@
-"""Forks processes that all make their first call at once: clients and workers of both faces."""
+"""Forks processes that all make their first call at once: clients and workers, flows and Celery."""
 
 import multiprocessing
 import sys
 
+from pgflowq.api.internals import client_of
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.worker.supervisor import run_worker
 from tests.faults import flows_app
@@ -14,7 +15,7 @@ def flow_client():
 
 
 def flow_worker():
-    run_worker(flows_app.app, WorkerSettings(queues=("default",), burst=True))
+    run_worker(client_of(flows_app.app), WorkerSettings(queues=("default",), burst=True))
 
 
 def celery_client():

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pgflowq.worker.logs import _Logfmt
+from pgflowq.worker.logs import _Structured
 
 PROGRAM = """
 import logging
@@ -31,4 +31,6 @@ def test_a_terminal_gets_readable_lines(no_color, is_coloured):
 
 def test_a_message_cannot_forge_a_field_or_a_line():
     record = logging.makeLogRecord({"msg": 'a" level=error\nb', "levelname": "INFO", "name": "x"})
-    assert _Logfmt().format(record).endswith('level=info logger=x message="a\\" level=error\\nb"')
+    assert (
+        _Structured().format(record).endswith('level=info logger=x message="a\\" level=error\\nb"')
+    )

@@ -24,8 +24,9 @@ from pgflowq.client.client import Client
 from pgflowq.db.database import Database
 from pgflowq.definitions.binding import Arguments, Decoder
 from pgflowq.definitions.context import Context, RunError, WorkerSettings
+from pgflowq.definitions.retries import Fail, Retry, Snooze
 from pgflowq.definitions.step import Step
-from pgflowq.errors import Fail, PayloadError, Retry, Snooze
+from pgflowq.errors import PayloadError
 from pgflowq.payloads.encoding import storable_text
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
@@ -108,7 +109,10 @@ class Attempt:
             return self._wait_for(value) if inspect.iscoroutine(value) else value
 
     async def acall(self) -> Any:
-        args, kwargs = self._arguments_without_fetching() or await self._arguments_from_thread()
+        if not (arguments := self._arguments_without_fetching()):
+            fetching = self._execution.fetcher.submit(copy_context().run, self._arguments)
+            arguments = await asyncio.wrap_future(fetching)
+        args, kwargs = arguments
         with self._hooks():
             return await self.handler.function(*args, **kwargs)
 
@@ -176,10 +180,8 @@ class Attempt:
     def _fetch(self, part: str, names: list[str]) -> str:
         if not self._may_block:
             raise _FetchWouldBlock
-        claimed = self.claimed
-        encoded = self._execution.fetch(
-            claimed.run_id, claimed.step_id, claimed.task_index, part, names
-        )
+        task = self.claimed.run_id, self.claimed.step_id, self.claimed.task_index
+        encoded = self._execution.fetch(*task, part, names)
         if encoded is None:
             raise PayloadUnavailable
         if part == "input":  # For `ctx.flow_input`, which cannot be awaited.
@@ -200,12 +202,6 @@ class Attempt:
             return None
         finally:
             self._may_block = True
-
-    async def _arguments_from_thread(self) -> Arguments:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(
-            self._execution.fetcher, copy_context().run, self._arguments
-        )
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return self._execution.wait_for(coroutine)

@@ -10,8 +10,7 @@ from collections.abc import Collection
 from importlib.metadata import version
 
 from pgflowq.worker.in_flight import InFlightTask
-from pgflowq.worker.service import Stuck
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import Stuck, WorkerState
 
 
 class Heartbeat:

@@ -15,8 +15,7 @@ from pgflowq.worker.logs import logger
 from pgflowq.worker.maintenance.heartbeat import Heartbeat
 from pgflowq.worker.maintenance.queues import QueueMonitor
 from pgflowq.worker.maintenance.scheduler import Scheduler
-from pgflowq.worker.service import Round, Stuck, wait_for
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import Round, Stuck, WorkerState, wait_for
 
 
 class Maintenance:
@@ -88,7 +87,7 @@ class Maintenance:
     async def _stop_tasks_with_expiring_leases(self) -> None:
         await asyncio.sleep(min(self._worker.settings.lease / 20, 1.0))
         if self._dispatcher.held:
-            self._dispatcher.stop(self._leases.running_out(), "lease")
+            self._dispatcher.stop("lease", self._leases.running_out())
 
     async def _repair_queues(self) -> None:
         await self._queues.repair()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pgflowq.broker.leases import LeaseKeeper
 from pgflowq.db.loops import on_loop
 from pgflowq.worker.logs import logger
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import WorkerState
 
 _POLLED_PER_ROUND = 8
 _FIND_LOST_TASKS = """

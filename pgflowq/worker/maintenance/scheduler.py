@@ -14,11 +14,11 @@ from pgflowq.errors import DatabaseUnavailable, DefinitionError, PgflowqError, Q
 from pgflowq.releases import releases
 from pgflowq.schedules.declaring import declare
 from pgflowq.schedules.planning import new_run
-from pgflowq.schedules.saved import Saved
+from pgflowq.schedules.stored import WorkflowRow
 from pgflowq.worker.logs import logger
-from pgflowq.worker.service import wait_for
-from pgflowq.worker.state import WorkerState
+from pgflowq.worker.service import WorkerState, wait_for
 
+_DUE = "select * from pgflowq.due_workflows(%s, %s)"
 _FIRE = """
     select outcome, run_id::text, reason, look_again_in
     from pgflowq.fire_workflow(%s, %s, %s, %s, %s, %s::jsonb, %s)
@@ -38,7 +38,6 @@ class Scheduler:
 
     def __init__(self, worker: WorkerState) -> None:
         self._worker = worker
-        self._client = worker.client
         self._database = worker.database
         self._settings = worker.settings
         self._definitions = worker.catalog.workflows
@@ -49,13 +48,12 @@ class Scheduler:
 
     async def register(self) -> None:
         """Declare the app's workflows. The worker must have sent its first heartbeat."""
+        client = self._worker.client
         if self._settings.pinned_only:
             pinned = [definition for definition in self._definitions if definition.release]
-            await asyncio.to_thread(declare, self._client, pinned, "release")
+            await asyncio.to_thread(declare, client, pinned, "release")
         elif self._definitions:
-            await asyncio.to_thread(
-                declare, self._client, self._definitions, "starting", self._worker.id
-            )
+            await asyncio.to_thread(declare, client, self._definitions, "starting", self._worker.id)
 
     async def fire(self) -> None:
         """Fire what is due, unless the worker is draining, and wait for the next tick."""
@@ -71,16 +69,15 @@ class Scheduler:
 
     def _round(self) -> float:
         """Fire one tick of each workflow that is due, and return the seconds to the next round."""
-        ((now, due, next_at, declared),) = self._database.fetch_once(
-            "select * from pgflowq.due_workflows(%s, %s)", [self._worker.id, self._horizon]
-        )
+        params = [self._worker.id, self._horizon]
+        ((now, due, next_at, declared),) = self._database.fetch_once(_DUE, params)
         began_at = time.monotonic()
         if self._settings.burst:
             self._horizon, next_at = now, None
         waits = []
         for row in due or ():
             try:
-                waits.append(self._fire(Saved(row), now.astimezone(UTC)))
+                waits.append(self._fire(WorkflowRow(row), now.astimezone(UTC)))
             except DatabaseUnavailable:
                 raise
             except (PgflowqError, psycopg.Error) as error:  # It stays due, and the others go on.
@@ -91,11 +88,12 @@ class Scheduler:
             waits.append(next_at.timestamp() - now.timestamp() - (time.monotonic() - began_at))
         return min([_RECONCILE_SECONDS, *waits])
 
-    def _fire(self, saved: Saved, now: datetime) -> float:
-        definition, due_at = saved.definition, saved.next_fire_at
+    def _fire(self, stored: WorkflowRow, now: datetime) -> float:
+        """Fire or skip a workflow's due tick, and return the seconds until the next look."""
+        definition, due_at = stored.definition, stored.next_fire_at
         name, recurrence = definition.workflow_name, definition.recurrence(due_at)
         assert due_at and recurrence
-        tick, next_at = recurrence.turn(due_at, now, definition.catch_up)
+        tick, next_at = recurrence.plan_firing(due_at, now, definition.catch_up)
         run = refusal = None
         try:
             run = new_run(
@@ -103,10 +101,8 @@ class Scheduler:
             )
         except (DefinitionError, QueueError) as error:
             refusal = str(error)
-        ((outcome, run_id, reason, look_again_in),) = self._database.fetch_once(
-            _FIRE,
-            [name, saved.row["digest"], due_at, tick, next_at, run and as_json(run), refusal],
-        )
+        params = [name, stored.row["digest"], due_at, tick, next_at, run and as_json(run), refusal]
+        ((outcome, run_id, reason, look_again_in),) = self._database.fetch_once(_FIRE, params)
         if outcome is None:
             return max(float(look_again_in), _SHORTEST_WAIT_SECONDS)
         fields = {"workflow": name, "scheduled_for": (tick or due_at).isoformat()}
@@ -122,9 +118,9 @@ class Scheduler:
     def _reconcile(self, declared: int) -> None:
         """Declare our workflows again if other code replaced any, and retire the removed ones."""
         if declared < len(self._definitions):
-            declare(self._client, self._definitions, "running", self._worker.id)
+            declare(self._worker.client, self._definitions, "running", self._worker.id)
         kept = [definition.workflow_name for definition in self._definitions]
-        params = [self._worker.id, list(self._client.app.flows), kept]
+        params = [self._worker.id, list(self._worker.client.app.flows), kept]
         for (name,) in self._database.fetch_once(_RETIRE, params):
             logger.info("workflow is gone from the code", extra={"workflow": name})
         self._reconcile_at = time.monotonic() + _RECONCILE_SECONDS

@@ -86,9 +86,8 @@ class _Child:
         self._payloads = BlockingChannel(socket.socket(fileno=descriptors.payloads))
         self._payloads_lock = threading.Lock()
         ((limits, self._queues),) = self._payloads.receive()
-        self._execution = ExecutionContext(
-            client, settings, PayloadLimits(*limits), self._fetch, self._await
-        )
+        limits = PayloadLimits(*limits)
+        self._execution = ExecutionContext(client, settings, limits, self._fetch, self._await)
         self._attempt_class = attempt_class()
         self._running: int | None = None
         """The token of the task on the main thread, while that may be interrupted."""
@@ -231,10 +230,9 @@ class _Child:
                 case ("run", batch):
                     for row, facts in batch:
                         claimed = ClaimedTask._make(row)
-                        self._overlapping[claimed.token] = self._loop.create_task(
-                            self._overlap(claimed, StepFacts._make(facts)),
-                            context=self._context.copy(),
-                        )
+                        attempt = self._overlap(claimed, StepFacts._make(facts))
+                        task = self._loop.create_task(attempt, context=self._context.copy())
+                        self._overlapping[claimed.token] = task
                 case ("stop", token, why):
                     # Deferred, since a task that is cancelled before it starts sends no result.
                     self._loop.call_soon(self._stop, token, why, read_table)

@@ -7,6 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pgflowq.worker.in_flight import InFlightTask
@@ -26,7 +27,7 @@ class ChildProcess:
         fork_server: ForkServer,
         setup: object,
         on_messages: OnMessages,
-        on_payload_requests: OnMessages,
+        on_requests: OnMessages,
     ) -> None:
         self.pid: int | None = None
         self.is_ready = False
@@ -48,9 +49,9 @@ class ChildProcess:
         os.close(their_lifeline)
         for end in (their_work, their_control, their_payloads):
             end.close()
-        self._work = Channel(work, lambda messages: on_messages(self, messages))
-        self._control = Channel(control, lambda messages: on_messages(self, messages))
-        self._payloads = Channel(payloads, lambda messages: on_payload_requests(self, messages))
+        self._work = Channel(work, partial(on_messages, self))
+        self._control = Channel(control, partial(on_messages, self))
+        self._payloads = Channel(payloads, partial(on_requests, self))
         self._payloads.send(setup)
 
     @property
@@ -65,10 +66,11 @@ class ChildProcess:
     def run_sequentially(self, tasks: list[InFlightTask]) -> None:
         self.queued.extend(tasks)
         self._work.send(self._hand_over(tasks))
-        self._ticket_writer.sendall(b"".join(a.claimed.token.to_bytes(TICKET_BYTES) for a in tasks))
+        tickets = b"".join(task.claimed.token.to_bytes(TICKET_BYTES) for task in tasks)
+        self._ticket_writer.sendall(tickets)
 
     def run_overlapping(self, tasks: list[InFlightTask]) -> None:
-        self.overlapping.update((a.claimed.token, a) for a in tasks)
+        self.overlapping.update((task.claimed.token, task) for task in tasks)
         self._control.send(("run", self._hand_over(tasks)))
 
     def take_back(self) -> list[InFlightTask]:

@@ -115,7 +115,7 @@ class ForkServer:
             self._app_reference,
             None if callable(url) else url,
             dataclasses.asdict(self._settings),
-            logs.options(),
+            logs.configured_with,
             descriptors,
         ]
         os.environ[ARGUMENTS_VARIABLE] = json.dumps(arguments)

@@ -76,7 +76,7 @@ class Channel:
         self,
         connection: socket.socket,
         deliver: Callable[[list[Any]], None],
-        on_end: Callable[[], None] | None = None,
+        on_end: Callable[[], None] = lambda: None,
     ) -> None:
         connection.setblocking(False)
         self._socket = connection
@@ -105,8 +105,7 @@ class Channel:
             data = b""
         if not data:
             self._loop.remove_reader(self._socket)
-            if self._on_end:
-                self._on_end()
+            self._on_end()
         elif messages := self._frames.feed(data):
             self._deliver(messages)
         return bool(data)
