@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pgflowq.db.url import parse_url
-from pgflowq.errors import ConfigurationError, choices
+from pgflowq.errors import ConfigurationError
+from pgflowq.suggestions import choices
 
 # Redis's names are RabbitMQ's with "ssl_" in front.
 _LIBPQ_NAMES = {
