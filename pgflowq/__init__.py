@@ -7,19 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 import pgflowq.broker.registration  # noqa: F401  (kombu alone would not load it in time.)
-from pgflowq.definitions.retries import Fail, Retry, Snooze
 from pgflowq.errors import (
     ConfigurationError,
     DatabaseUnavailable,
     DefinitionError,
+    Fail,
     PayloadError,
     PgflowqError,
     QueueError,
+    Retry,
     RunCancelled,
     RunFailed,
     RunNotFound,
     RunStateError,
     SchemaError,
+    Snooze,
     TransactionError,
     WaitTimeout,
 )

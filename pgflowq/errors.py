@@ -1,7 +1,6 @@
-"""Every exception that pgflowq raises."""
+"""Every exception that pgflowq raises, and those that a handler raises to control its retries."""
 
-from importlib import import_module
-from typing import Any
+from datetime import UTC, datetime, timedelta
 
 from pgflowq.suggestions import choices as choices
 
@@ -79,8 +78,81 @@ class WaitTimeout(PgflowqError, TimeoutError):
     """The run did not end within the wait's timeout, and goes on. Also a `TimeoutError`."""
 
 
-def __getattr__(name: str) -> Any:
-    """Keep the released imports of these three names from this module working."""
-    if name in ("Fail", "Retry", "Snooze"):
-        return getattr(import_module("pgflowq"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+class Retry(Exception):
+    """Raise this in a handler to spend an attempt and try again.
+
+    Args:
+        after: A wait that replaces the backoff: seconds, a timedelta, or a datetime with a time
+            zone. A negative wait, or a time that has passed, means now.
+
+    Example:
+        ```python
+        if response.status_code == 503:
+            raise Retry(after=30)
+        ```
+    """
+
+    def __init__(self, after: float | timedelta | datetime | None = None) -> None:
+        super().__init__(after)
+        self.after = None if after is None else seconds_to_wait(after, "Retry(after=)")
+
+    def __str__(self) -> str:
+        return "the handler asked for another attempt"
+
+
+class Snooze(Exception):
+    """Raise this in a handler to run it again later, without spending an attempt.
+
+    Args:
+        seconds: The wait: seconds, a timedelta, or a datetime with a time zone. A negative wait, or
+            a time that has passed, means now.
+
+    Example:
+        ```python
+        if not export.is_ready():
+            raise Snooze(60)
+        ```
+    """
+
+    def __init__(self, seconds: float | timedelta | datetime) -> None:
+        super().__init__(seconds)
+        self.seconds = seconds_to_wait(seconds, "Snooze()")
+
+
+class Fail(Exception):
+    """Raise this in a handler to fail its task at once, however many attempts are left.
+
+    Example:
+        ```python
+        raise Fail("the card was declined")
+        ```
+    """
+
+
+# Retry and Snooze check their waits, and the check raises DefinitionError. So it lives here, since
+# any other module would make an import circle with this one.
+_LONGEST_DURATION = timedelta(days=36_500).total_seconds()
+
+
+def seconds(duration: float | timedelta, what: str) -> float:
+    """Return a duration as seconds, or refuse it as the option `what`."""
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not 0 <= value <= _LONGEST_DURATION:
+        raise DefinitionError(
+            f"{what} takes seconds or a timedelta, from zero to a hundred years, not {duration!r}."
+        )
+    return float(value)
+
+
+def seconds_to_wait(wait: float | timedelta | datetime, what: str) -> float:
+    """Like `seconds`, for a wait that a program may compute: one that is already over is zero."""
+    if isinstance(wait, datetime):
+        if wait.utcoffset() is None:
+            raise DefinitionError(
+                f"{what} takes a datetime only with a time zone, not {wait!r}. "
+                "Make it from datetime.now(UTC), or call its astimezone()."
+            )
+        wait = wait - datetime.now(UTC)
+    value = wait.total_seconds() if isinstance(wait, timedelta) else wait
+    return 0.0 if isinstance(value, int | float) and value < 0 else seconds(wait, what)

@@ -13,10 +13,9 @@ from pgflowq.client import starting
 from pgflowq.client.run import Run
 from pgflowq.client.starting import StartOptions
 from pgflowq.definitions.binding import TaskBinding
-from pgflowq.definitions.durations import seconds_to_wait
 from pgflowq.definitions.options import Duration
 from pgflowq.definitions.step import Step
-from pgflowq.errors import DefinitionError, PayloadError, RunNotFound
+from pgflowq.errors import DefinitionError, PayloadError, RunNotFound, seconds_to_wait
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,6 +47,7 @@ class Task(Generic[P, R, F]):
     else:
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            """Call the function here and now, with no worker."""
             return self._function(*args, **kwargs)
 
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:

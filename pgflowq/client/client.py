@@ -71,7 +71,7 @@ class Client:
 
         It is remembered, so the statement that uses it must check that the database still has it.
         """
-        environment = self.app.environment if self.app.environments else None
+        environment = self.app.environment if self.app.declared_environments else None
         key = (flow, environment, self.app.revision)
         if not (known := self._known.get(key)):
             known = self.database.retry(lambda: self._look_up(flow, environment))
@@ -127,9 +127,8 @@ class Client:
         version_id = self.version_of(flow)
         overrides: dict[str, Any] = {}
         if environment:
-            version_id, _, overrides = version_in_environment(
-                self.database, version_id, environment
-            )
+            derived = version_in_environment(self.database, version_id, environment)
+            version_id, overrides = derived.version_id, derived.input_overrides
         rows = self.database.fetch_once(
             "select registered_at from pgflowq.flow_versions "
             "where version_id = %s and flow_name = %s",

@@ -15,10 +15,9 @@ from pgflowq.client.states import Event, Progress, RunStatus, StepState, TaskSta
 from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import RETRY_SECONDS, Rows, retry_seconds_for_wait
 from pgflowq.db.loops import on_loop
-from pgflowq.definitions.durations import seconds
 from pgflowq.definitions.options import Duration
 from pgflowq.definitions.step import name_of
-from pgflowq.errors import RunCancelled, RunFailed, WaitTimeout
+from pgflowq.errors import RunCancelled, RunFailed, WaitTimeout, seconds
 from pgflowq.payloads.encoding import encode
 
 _STATUS = "select status from pgflowq.runs where run_id = %s"
@@ -147,9 +146,7 @@ class Run(Generic[R]):
                 print(event.type, event.step)
             ```
         """
-        if not follow:
-            return iter(self._events(after)[1])
-        return self._follow(after)
+        return self._follow(after) if follow else iter(self._events(after)[1])
 
     async def aevents(self, after: int | None = None, follow: bool = False) -> AsyncIterator[Event]:
         """Read the run's events with `async for`, without blocking the event loop.

@@ -11,13 +11,12 @@ from pydantic_core import from_json
 from pgflowq.client.client import Client
 from pgflowq.client.new_runs import NewRuns, VersionNotFound
 from pgflowq.db.transaction import caller_transaction
-from pgflowq.definitions.durations import seconds_to_wait
 from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
 from pgflowq.definitions.options import Duration, refuse_unknown
 from pgflowq.definitions.selection import Selection, plain_selection, selected_steps
-from pgflowq.errors import DefinitionError, PayloadError
+from pgflowq.errors import DefinitionError, PayloadError, seconds_to_wait
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 
@@ -114,7 +113,7 @@ def _new_runs(
     shared = run_fields(options) if options else {}
     if selection := options and plain_selection(flow.with_step_names(options)):
         shared["selected_steps"] = selected_steps(app.graph_of(flow), selection)
-    has_overrides = app.environment and app.environments
+    has_overrides = app.environment and app.declared_environments
     overrides = client.version_to_start(flow).input_overrides if has_overrides else {}
     encoded = encoded_inputs(
         flow, inputs, client.database.payload_limits, shared.get("selected_steps"), overrides

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pgflowq.definitions.context import Context
-from pgflowq.definitions.retries import Snooze
+from pgflowq.definitions.context import Context, trace_context_of
+from pgflowq.errors import Snooze
 
 _OPT_OUT_VARIABLE = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 _FLUSH_MILLISECONDS = 2000
@@ -62,7 +62,7 @@ def attempt_span(task: Context) -> Iterator[None]:
         "messaging.destination.name": task.queue_name,
         "messaging.message.id": str(task.message_id),
     }
-    restore = context.attach(propagate.extract(task._trace_context or {}))
+    restore = context.attach(propagate.extract(trace_context_of(task)))
     try:
         with trace.get_tracer("pgflowq").start_as_current_span(
             f"{task.flow}.{task.step}",

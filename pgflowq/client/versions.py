@@ -54,9 +54,7 @@ def version_in_environment(
     database: Database, version_id: int, environment: str | None
 ) -> EnvironmentVersion:
     """A version under an environment's overrides, registered if need be."""
-    family: list[Graph] = [
-        graph for (graph,) in database.fetch_once(_GRAPH_WITH_SUBFLOWS, [version_id])
-    ]
+    family = [graph for (graph,) in database.fetch_once(_GRAPH_WITH_SUBFLOWS, [version_id])]
     graph = family[-1]
     if environment is None or "environments" not in graph:
         return EnvironmentVersion(version_id, graph, {})

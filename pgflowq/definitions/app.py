@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from pgflowq.definitions import environments
 from pgflowq.definitions.binding import TaskBinding
 from pgflowq.definitions.context import Context
-from pgflowq.definitions.environments import EnvironmentDeclaration
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph
 from pgflowq.definitions.limits import Limit
@@ -33,10 +32,12 @@ class WorkflowDraft(NamedTuple):
 
 
 class AppDefinition:
+    """What an `App` has been told. It needs no database."""
+
     def __init__(self, environment: str | None) -> None:
         self.environment = environment
         """The environment that this process runs in."""
-        self.environments: list[EnvironmentDeclaration] = []
+        self.declared_environments: list[environments.Declaration] = []
         self.flows: dict[str, FlowDefinition] = {}
         self.workflows: dict[str, WorkflowDraft] = {}
         self.limits: dict[str, Limit] = {}
@@ -65,8 +66,8 @@ class AppDefinition:
             raise DefinitionError(f'The app already has a workflow "{name}". Rename one of them.')
         self.workflows[name] = WorkflowDraft(definition, options.get("input"))
 
-    def add_environment(self, declaration: EnvironmentDeclaration) -> None:
-        self.environments.append(declaration)
+    def add_environment(self, declaration: environments.Declaration) -> None:
+        self.declared_environments.append(declaration)
         self._revise()
 
     def flow_named(self, name: str) -> FlowDefinition:
@@ -98,8 +99,8 @@ class AppDefinition:
             elif step.spec["kind"] == "wait" and (schemas := payload_schemas(flow, step)):
                 step.spec["payload_schemas"] = schemas
         graph: Graph = {"name": flow.name, "steps": [step.spec for step in flow.all_steps()]}
-        if self.environments:
-            graph["environments"] = environments.overrides_of(flow, self.environments)
+        if self.declared_environments:
+            graph["environments"] = environments.overrides_of(flow, self.declared_environments)
         return graph
 
     def check_is_complete(self) -> None:
@@ -110,7 +111,7 @@ class AppDefinition:
             self.environment,
             *(each.definition.environment for each in self.workflows.values()),
         ]
-        environments.check_names(self.environments, self.flows, used)
+        environments.check_names(self.declared_environments, self.flows, used)
 
     def _revise(self) -> None:
         self.revision += 1

@@ -26,7 +26,7 @@ Check = Callable[[object, bytes], None]
 """Takes a value and its JSON, and raises PayloadError unless a handler would get that value."""
 
 
-class Payloads(Protocol):
+class TaskPayloads(Protocol):
     """One task's data. Each method passes its JSON through a decoder."""
 
     @property
@@ -37,36 +37,41 @@ class Payloads(Protocol):
 
 
 class StepBinding:
-    """Binds a step's handler: its context, the run's input, its item and its dependencies."""
+    """Decides what each parameter of a step's handler gets, and builds a task's arguments.
+
+    `item` gets a map's item, each of `dependencies` the output of the step that it is named after,
+    and `rest`, which is `**kwargs`, the other outputs.
+    """
 
     def __init__(self, handler: Handler, step: StepSpec, steps: Mapping[str, StepSpec]) -> None:
         self._handler = handler
         self._step = step
         self._contexts: list[str] = []
         self._inputs: dict[str, Decoder] = {}
+        self.required_inputs: list[Parameter] = []
         self._input_checks: list[Check] = []
-        self._item: Parameter | None = None
-        self._dependencies: list[Parameter] = []
-        self._rest: Parameter | None = None
+        self.item: Parameter | None = None
+        self.dependencies: list[Parameter] = []
+        self.rest: Parameter | None = None
         self._assign(steps)
-        self._by_name = _Fields(handler, self._dependencies, self._rest, "dependencies")
+        self._by_name = _Fields(handler, self.dependencies, self.rest, "dependencies")
         self._positional = [p for p in handler.parameters if p.kind is p.POSITIONAL_ONLY]
-        self._needs_none = [p.name for p in self._dependencies if p.default is p.empty]
-        self._wanted = None if self._rest else [p.name for p in self._dependencies]
-        if self._item:
-            self._decode_item: Decoder = handler.reader(self._item.annotation, "item")
+        self._needs_none = [p.name for p in self.dependencies if p.default is p.empty]
+        self._wanted = None if self.rest else [p.name for p in self.dependencies]
+        if self.item:
+            self._decode_item: Decoder = handler.reader(self.item.annotation, "item")
 
     @property
     def needed_outputs(self) -> list[str]:
         """The dependencies whose outputs the handler does not say that it can do without."""
-        return [p.name for p in self._dependencies if not is_optional(p)]
+        return [p.name for p in self.dependencies if not is_optional(p)]
 
     @cached_property
     def input_checks(self) -> list[Check]:
         """What the run's input must pass for this step to accept it."""
         checks = list(self._input_checks)
-        if self._item and self._step["source"] is None:
-            items = GenericAlias(list, (self._item.annotation,))
+        if self.item and self._step["source"] is None:
+            items = GenericAlias(list, (self.item.annotation,))
             checks.append(self._handler.reader(items, "input").check)
         return checks
 
@@ -77,7 +82,7 @@ class StepBinding:
             and set(self.needed_outputs) <= set(step["depends_on"])
             and all(
                 _accepts_none(p) or not plain_skip_option(steps[p.name])
-                for p in self._dependencies
+                for p in self.dependencies
                 if p.name in step["depends_on"]
             )
         )
@@ -85,12 +90,12 @@ class StepBinding:
     def may_decline(self, step: StepSpec) -> bool:
         return False
 
-    def arguments(self, payloads: Payloads) -> Arguments:
+    def arguments(self, payloads: TaskPayloads) -> Arguments:
         values: dict[str, Any] = {}
-        if self._dependencies or self._rest:
+        if self.dependencies or self.rest:
             values = dict.fromkeys(self._needs_none) | payloads.outputs(self._by_name, self._wanted)
-        if self._item:
-            values[self._item.name] = payloads.item(self._decode_item)
+        if self.item:
+            values[self.item.name] = payloads.item(self._decode_item)
         for name, decoder in self._inputs.items():
             values[name] = payloads.run_input(decoder)
         for name in self._contexts:
@@ -102,21 +107,21 @@ class StepBinding:
         remaining = []
         for parameter in self._handler.parameters:
             if parameter.kind is parameter.VAR_KEYWORD:
-                self._rest = parameter
+                self.rest = parameter
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 continue
             elif is_context(parameter):
                 self._contexts.append(parameter.name)
             elif is_run_input(parameter):
                 self._give_input(parameter)
-            elif step["kind"] == "map" and self._item is None:
-                self._item = parameter
+            elif step["kind"] == "map" and self.item is None:
+                self.item = parameter
             elif parameter.name in step["depends_on"]:
                 self._check_can_be_absent(parameter, steps[parameter.name])
-                self._dependencies.append(parameter)
+                self.dependencies.append(parameter)
             else:
                 remaining.append(parameter)
-        if step["kind"] == "map" and self._item is None:
+        if step["kind"] == "map" and self.item is None:
             raise DefinitionError(f"{owner} is a map, so it needs a parameter for the item.")
 
         remaining.sort(key=lambda parameter: parameter.default is not parameter.empty)
@@ -145,6 +150,8 @@ class StepBinding:
                 return parameter.default
 
         has_default = parameter.default is not parameter.empty
+        if not has_default:
+            self.required_inputs.append(parameter)
         decoder = self._inputs[parameter.name] = or_default if has_default else reader
         self._input_checks.append(lambda sent, text: reader.refuse_changes(sent, decoder(text)))
 
@@ -218,7 +225,7 @@ class TaskBinding:
             arguments.update(arguments.pop(self._rest.name, {}))
         return arguments
 
-    def arguments(self, payloads: Payloads) -> Arguments:
+    def arguments(self, payloads: TaskPayloads) -> Arguments:
         values: dict[str, Any] = dict(payloads.run_input(self._decode))
         for name in self._contexts:
             values[name] = payloads.context

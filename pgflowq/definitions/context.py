@@ -150,6 +150,11 @@ class Context:
         return _TaskLogger(logging.getLogger("pgflowq.task"), fields)
 
 
+def trace_context_of(context: Context) -> Mapping[str, str]:
+    """The headers that link a task to the trace of its run's start. They are not for handlers."""
+    return context._trace_context or {}
+
+
 class _TaskLogger(logging.LoggerAdapter[logging.Logger]):
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
         """Keep the caller's own `extra`, which the base class drops."""

@@ -14,6 +14,7 @@ from pydantic_core import from_json, to_json
 
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph, Overrides, StepSpec
+from pgflowq.definitions.limits import check_is_declared
 from pgflowq.definitions.options import Duration, check_label, checked_options, listed
 from pgflowq.errors import DefinitionError
 from pgflowq.payloads.encoding import encode
@@ -38,7 +39,7 @@ class StepOverrides(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class EnvironmentDeclaration:
+class Declaration:
     """One call of `app.environment`. With no `flows`, it is for all of the app's."""
 
     environment: str
@@ -64,7 +65,7 @@ def make_declaration(
     input: Mapping[str, Any],
     steps: Mapping[str, StepOverrides],
     options: StepOverrides,
-) -> EnvironmentDeclaration:
+) -> Declaration:
     owner = f'environment "{check_label(name, "an environment")}"'
     if not isinstance(input, Mapping):
         raise DefinitionError(f"{owner}: input= takes a dict of values, not {input!r}.")
@@ -72,7 +73,7 @@ def make_declaration(
         raise DefinitionError(
             f'{owner}: steps= takes options by step: {{"load": {{"timeout": 5}}}}'
         )
-    return EnvironmentDeclaration(
+    return Declaration(
         name,
         [str(getattr(flow, "name", flow)) for flow in listed(flows)],
         from_json(encode(dict(input), f"{owner}: input", _INPUT_LIMITS)),
@@ -85,47 +86,43 @@ def make_declaration(
 
 
 def check_names(
-    declarations: list[EnvironmentDeclaration],
+    declarations: list[Declaration],
     all_flows: Mapping[str, FlowDefinition],
     used: list[str | None],
 ) -> None:
     """Refuse what names no flow, step or environment. `used` are the environments in use."""
-    for declaration in declarations:
-        owner = f'environment "{declaration.environment}"'
-        for name in declaration.flows:
+    for declared in declarations:
+        owner = f'environment "{declared.environment}"'
+        for name in declared.flows:
             if name not in all_flows:
                 raise DefinitionError(
                     f'{owner} names no flow: "{name}". {choices(name, all_flows)}'
                 )
-        flows = [all_flows[name] for name in declaration.flows or all_flows]
+        flows = [all_flows[name] for name in declared.flows or all_flows]
         known = {step.name for flow in flows for step in flow.all_steps() if step.handler}
-        for name in declaration.steps.keys() - known:
+        for name in declared.steps.keys() - known:
             raise DefinitionError(
                 f'{owner} overrides "{name}", which is no step with a handler. '
                 + choices(str(name), known)
             )
-    declared = {declaration.environment for declaration in declarations}
+    names = {declared.environment for declared in declarations}
     for environment in used:
-        if declared and environment is not None and environment not in declared:
-            raise undeclared_environment(environment, sorted(declared))
+        if names and environment is not None and environment not in names:
+            raise undeclared_environment(environment, sorted(names))
 
 
-def overrides_of(
-    flow: FlowDefinition, declarations: list[EnvironmentDeclaration]
-) -> dict[str, Overrides]:
+def overrides_of(flow: FlowDefinition, declarations: list[Declaration]) -> dict[str, Overrides]:
     """What each of the app's environments changes in a flow. A later declaration wins."""
     environments: dict[str, Overrides] = {}
-    for declaration in declarations:
-        overrides = environments.setdefault(declaration.environment, {"input": {}, "steps": {}})
-        if declaration.flows and flow.name not in declaration.flows:
+    for declared in declarations:
+        overrides = environments.setdefault(declared.environment, {"input": {}, "steps": {}})
+        if declared.flows and flow.name not in declared.flows:
             continue
         overrides["input"] |= {
-            key: value for key, value in declaration.input.items() if _takes(flow, key)
+            key: value for key, value in declared.input.items() if _takes(flow, key)
         }
         for step in flow.all_steps():
-            if step.handler and (
-                options := declaration.options | declaration.steps.get(step.name, {})
-            ):
+            if step.handler and (options := declared.options | declared.steps.get(step.name, {})):
                 overrides["steps"].setdefault(step.name, {}).update(options)
     return environments
 
@@ -165,11 +162,7 @@ def _checked(limit_names: Collection[str], options: StepOverrides, owner: str) -
     for option in ("queue", "max_delay"):
         if option in checked and checked[option] is None:
             del checked[option]
-    if (limit := checked.get("limit")) is not None and limit not in limit_names:
-        raise DefinitionError(
-            f'{owner} names the limit "{limit}". Declare it first with app.limit(). '
-            + choices(str(limit), limit_names)
-        )
+    check_is_declared(checked.get("limit"), limit_names, owner)
     return checked
 
 

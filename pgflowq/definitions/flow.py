@@ -11,6 +11,7 @@ from pydantic_core import to_json
 
 from pgflowq.definitions.graph import Kind, StepSpec, has_condition
 from pgflowq.definitions.handler import Handler, UnresolvedAnnotation, may_be_array
+from pgflowq.definitions.limits import check_is_declared
 from pgflowq.definitions.options import (
     DEFAULTS,
     Dependency,
@@ -212,11 +213,7 @@ class FlowDefinition:
         }
         if kind != "map" and spec["when_item_exhausted"] != "fail":
             raise DefinitionError(f"{owner} has no items, so when_item_exhausted= means nothing.")
-        if spec["limit"] is not None and spec["limit"] not in self._limit_names:
-            raise DefinitionError(
-                f'{owner} names the limit "{spec["limit"]}". Declare it first with app.limit(). '
-                + choices(str(spec["limit"]), self._limit_names)
-            )
+        check_is_declared(spec["limit"], self._limit_names, owner)
         _check_condition_keys(cast(StepSpec, spec), owner)
         return cast(StepSpec, spec)
 

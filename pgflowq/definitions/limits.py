@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import TypedDict
 
 from pgflowq.definitions.options import check_label, positive_integer
 from pgflowq.errors import DefinitionError
+from pgflowq.suggestions import choices
 
 _RATE = re.compile(r"\s*(\d+)\s*/\s*(\d*)\s*([a-z]+?)s?\s*", re.IGNORECASE)
 _UNIT_SECONDS = {
@@ -34,6 +36,15 @@ def make_limit(name: str, concurrency: int | None, rate: str | None) -> Limit:
         positive_integer(concurrency, f"{owner}: concurrency=")
     count, period = (None, None) if rate is None else _parse_rate(rate, f"{owner}: rate=")
     return Limit(limit_name=name, concurrency=concurrency, rate_count=count, rate_seconds=period)
+
+
+def check_is_declared(limit: str | None, declared: Collection[str], owner: str) -> None:
+    """Refuse a `limit=` option that names no declared limit."""
+    if limit is not None and limit not in declared:
+        raise DefinitionError(
+            f'{owner} names the limit "{limit}". Declare it first with app.limit(). '
+            + choices(str(limit), declared)
+        )
 
 
 def _parse_rate(rate: str, what: str) -> tuple[int, int]:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, TypeVar
 
-from pgflowq.definitions.durations import seconds
-from pgflowq.errors import DefinitionError, PayloadError
+from pgflowq.errors import DefinitionError, PayloadError, seconds
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.queue_names import is_queue_name

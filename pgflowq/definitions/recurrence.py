@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from pgflowq.cron import next_occurrence
-from pgflowq.definitions.durations import seconds
 from pgflowq.definitions.options import Duration
-from pgflowq.errors import DefinitionError
+from pgflowq.errors import DefinitionError, seconds
 
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = re.compile(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from inspect import Parameter
 from typing import Any
 
+from pgflowq.definitions.binding import StepBinding
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
-from pgflowq.definitions.handler import is_context, is_run_input
 from pgflowq.definitions.step import Step
 from pgflowq.payloads.portable_schemas import ANY, Schema, schema_of
 
@@ -38,9 +38,11 @@ def payload_schemas(flow: FlowDefinition, wait: Step) -> dict[str, list[Schema]]
 
 def _output_schemas(flow: FlowDefinition, step: Step, dependency: str) -> list[Schema]:
     """What the output of a dependency must fit for the step to accept it."""
-    item, others = _parameters(step)
-    named = [p for p in others if p.name == dependency]
-    schemas = [_schema(step, p) for p in named or [p for p in others if p.kind is p.VAR_KEYWORD]]
+    item, schemas = None, []
+    if step.handler and isinstance(binding := step.binding, StepBinding):
+        item = binding.item
+        if taker := next((p for p in binding.dependencies if p.name == dependency), binding.rest):
+            schemas.append(_schema(step, taker))
     if step.spec["source"] != dependency:
         return schemas
     sources = _input_schemas(flow.subflows[child]) if (child := step.spec["subflow"]) else []
@@ -56,27 +58,10 @@ def _input_schemas(flow: FlowDefinition) -> list[Schema]:
     schemas: list[Schema] = []
     for step in flow.steps.values():
         is_first = not step.spec["depends_on"] and not has_condition(step.spec)
-        if is_first and step.handler and not step.takes_arguments:
-            item, others = _parameters(step)
-            inputs = [*filter(is_run_input, step.handler.parameters), *others]
-            schemas += [_list_of(_schema(step, item))] if item else []
-            schemas += [_schema(step, p) for p in inputs if p.default is p.empty and _is_named(p)]
+        if is_first and step.handler and isinstance(binding := step.binding, StepBinding):
+            schemas += [_list_of(_schema(step, binding.item))] if binding.item else []
+            schemas += [_schema(step, parameter) for parameter in binding.required_inputs]
     return schemas
-
-
-def _parameters(step: Step) -> tuple[Parameter | None, list[Parameter]]:
-    """A handler's parameter for a map's item, and those that no annotation gives a meaning."""
-    plain = [
-        p
-        for p in (step.handler.parameters if step.handler else ())
-        if not is_context(p) and not is_run_input(p)
-    ]
-    item = next(filter(_is_named, plain), None) if step.spec["kind"] == "map" else None
-    return item, [p for p in plain if p is not item]
-
-
-def _is_named(parameter: Parameter) -> bool:
-    return parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
 
 
 def _schema(step: Step, parameter: Parameter) -> Schema:

@@ -103,9 +103,9 @@ class WorkflowDefinition:
         owner = f'workflow "{check_label(name, "a workflow")}"'
         refuse_unknown(options, SCHEDULE_OPTIONS | RunOptions.__annotations__.keys(), owner)
         given = {option: value for option, value in options.items() if value is not None}
-        cron, timezone = given.get("cron"), given.get("timezone", "UTC")
+        cron, every, timezone = given.get("cron"), given.get("every"), given.get("timezone", "UTC")
         try:
-            if cron is not None and "every" in given:
+            if cron is not None and every is not None:
                 raise DefinitionError("Give cron= or every=, not both.")
             if cron is not None:
                 next_occurrence(cron, datetime.now(UTC), timezone)
@@ -123,9 +123,7 @@ class WorkflowDefinition:
                 release=release_reference(given["release"]) if "release" in given else None,
                 cron=cron and " ".join(cron.lower().split()),
                 timezone=timezone,
-                every_seconds=interval_seconds(given["every"], "every=")
-                if "every" in given
-                else None,
+                every_seconds=None if every is None else interval_seconds(every, "every="),
                 overlap=one_of("skip", "allow")(given.get("overlap", "skip"), "overlap="),
                 catch_up=one_of("one", "none", "all")(given.get("catch_up", "one"), "catch_up="),
             )

@@ -12,6 +12,7 @@ from pgflowq.schedules import stored
 from pgflowq.schedules.planning import checked_against_code
 
 Declarer = Literal["starting", "running", "client", "release"]
+"""Who declares a workflow, which decides what it may replace. See pgflowq.declare_workflows."""
 
 
 def own_definitions(client: Client) -> list[WorkflowDefinition]:
@@ -39,7 +40,7 @@ def declare(
     declarer: Declarer,
     worker_id: str | None = None,
 ) -> None:
-    """Register definitions, all or none. pgflowq.declare_workflows explains the declarers."""
+    """Register definitions, all or none."""
     now = stored.database_time(client.database)
     rows = f"[{','.join(definition.as_row(now) for definition in definitions)}]"
     client.database.fetch(
