@@ -24,9 +24,8 @@ from pgflowq.client.client import Client
 from pgflowq.db.database import Database
 from pgflowq.definitions.binding import Arguments, Decoder
 from pgflowq.definitions.context import Context, RunError, WorkerSettings
-from pgflowq.definitions.retries import Fail, Retry, Snooze
 from pgflowq.definitions.step import Step
-from pgflowq.errors import PayloadError
+from pgflowq.errors import Fail, PayloadError, Retry, Snooze
 from pgflowq.payloads.encoding import storable_text
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
