@@ -17,7 +17,9 @@ _RECENT_RUNS = 30
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands, flow names and run ids in a shell.
+    """Print the script that sets up completion in a shell.
+
+    It completes commands, flow names and run ids.
 
     \b
     In ~/.bashrc:                    eval "$(pgflowq completion bash)"

@@ -59,13 +59,16 @@ def app_reference(given: str | None) -> str:
     )
 
 
-def open_app(reference: str | None, database_url: str | None) -> Client:
-    """The named or configured app, or else one with no flows. It closes with the command."""
+def open_app(reference: str | None, database_url: str | None, *, load: bool = True) -> Client:
+    """Open the named or configured app, until the command ends.
+
+    If there is none, or `load` is false, it is an app with no flows.
+    """
     from pgflowq.api.app import App
     from pgflowq.api.internals import client_of
     from pgflowq.api.loading import configured_app, load_app
 
-    reference = reference or configured_app()
+    reference = (reference or configured_app()) if load else None
     client = client_of(load_app(reference) if reference else App())
     if database_url:
         client.configure(database_url)
@@ -78,18 +81,13 @@ def open_database_app(reference: str | None, database_url: str | None) -> Client
 
     Given a URL it imports no user code, so that a broken deploy does not lock its operator out.
     """
-    from pgflowq.api.app import App
-    from pgflowq.api.internals import client_of
-
-    if not database_url:
-        try:
-            return open_app(reference, None)
-        except ConfigurationError as error:
-            hint = "With --database-url, this command needs no app."
-            raise ConfigurationError(f"{error}\n{hint}") from None
-    client = client_of(App(database_url))
-    click.get_current_context().call_on_close(client.close)
-    return client
+    if database_url:
+        return open_app(None, database_url, load=False)
+    try:
+        return open_app(reference, None)
+    except ConfigurationError as error:
+        hint = "With --database-url, this command needs no app."
+        raise ConfigurationError(f"{error}\n{hint}") from None
 
 
 def _passing(open: Callable[[str | None, str | None], Client | Database]) -> Callable[..., Command]:

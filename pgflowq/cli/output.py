@@ -14,7 +14,7 @@ from datetime import datetime, timedelta
 
 import click
 from pydantic_core import to_jsonable_python
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
@@ -108,12 +108,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], empty:
         is_numeric = any(type(value) in (int, float, timedelta) for value in column)
         # Ids and names are for copying, so only prose gives way to a narrow terminal.
         is_prose = any(isinstance(value, str) and " " in value for value in column)
-        table.add_column(
-            text(header),
-            justify="right" if is_numeric else "left",
-            no_wrap=not is_prose,
-            overflow="fold",
-        )
+        justify: JustifyMethod = "right" if is_numeric else "left"
+        table.add_column(text(header), justify=justify, no_wrap=not is_prose, overflow="fold")
     for row in listed:
         table.add_row(*map(text, row))
     _print_whole(table)

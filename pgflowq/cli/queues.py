@@ -145,9 +145,10 @@ queues.add_command(_former_command, "set-aside")
 @_ids_argument
 @with_database
 def replay(database: Database, queue: str, ids: tuple[int, ...]) -> None:
-    """Send a Celery queue's dead letters again: those with the given ids, or all.
+    """Send a Celery queue's dead letters again.
 
-    Each goes behind the waiting messages of its priority. A flow queue's cannot be replayed.
+    Give their ids, or none for all. Each goes behind the waiting messages of its priority.
+    A flow queue's cannot be replayed.
     """
     count = dead_letters.replay_dead_letters(database, queue, ids or None)
     say(f"Replayed {counted(count, 'message')}.")
@@ -159,9 +160,9 @@ def replay(database: Database, queue: str, ids: tuple[int, ...]) -> None:
 @_yes_option
 @with_database
 def discard(database: Database, queue: str, ids: tuple[int, ...], yes: bool) -> None:
-    """Delete a queue's dead letters: those with the given ids, or all.
+    """Delete a queue's dead letters.
 
-    Deleting all of them asks first, unless given --yes.
+    Give their ids, or none for all. Deleting all of them asks first, unless given --yes.
     """
     queue_kind(database, queue)  # Refuse an unknown queue before asking.
     _confirm(yes or bool(ids), f"Delete every dead letter of {queue!r}?")

@@ -18,7 +18,7 @@ from pgflowq.operations.wording import counted
 @json_option
 @with_database
 def prune(database: Database, written: str, dry_run: bool, as_json: bool) -> None:
-    """Delete the finished runs and the dead letters that are older than AGE.
+    """Delete finished runs and dead letters older than AGE.
 
     Unfinished work is never touched. It goes in small batches, and can be interrupted.
     Workers do the same by themselves, by the `retention` setting.

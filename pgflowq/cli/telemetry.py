@@ -15,7 +15,7 @@ from pgflowq.operations import telemetry as reporting
 
 @click.group(cls=ListingGroup)
 def telemetry() -> None:
-    """Send a coarse daily report of use to an address of your choice.
+    """Send a coarse daily report of use to your own address.
 
     It is off until you enable it. The report holds versions and rounded counts, and no name, id or
     payload.

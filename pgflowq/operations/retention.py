@@ -28,7 +28,7 @@ def prune(
     """Delete what ended over `older_than` ago. `on_progress` is given the count of runs so far."""
     cutoff = _cutoff(database, older_than)
     runs = _prune_runs(database, cutoff, on_progress, dry_run=False)
-    leftovers = [0, 0, 0]
+    leftovers = [0, 0, 0]  # Dead letters, workers and permits.
     while any(batch := database.fetch("select * from pgflowq.prune_leftovers(%s)", [cutoff])[0]):
         leftovers = [total + count for total, count in zip(leftovers, batch, strict=True)]
     return Pruned(runs, *leftovers)

@@ -67,7 +67,7 @@ def dead_letter(url):
 
         def send(*args, **kwargs):
             sent = producer.send_task("shop.send", args, kwargs, queue="mail")
-            mail.get(timeout=30).set_aside("No worker knows the task.")
+            mail.get(timeout=30).dead_letter("No worker knows the task.")
             return sent.id
 
         yield send

@@ -52,7 +52,7 @@ def test_a_celery_queue_is_paused_resumed_and_replayed(client, database, sql):
         ODD_QUEUE,
     )
 
-    def figures():
+    def stats():
         return next(queue for queue in list_queues(database) if queue.name == ODD_QUEUE)
 
     paused = client.post("/queues/pause", data={"queue": ODD_QUEUE})
@@ -61,7 +61,7 @@ def test_a_celery_queue_is_paused_resumed_and_replayed(client, database, sql):
     for path in ("/queues/dead-letters", "/queues/set-aside"):  # The second is its former address.
         assert "Message 3" in words(client.get(path, params={"queue": ODD_QUEUE}))
     client.post("/queues/resume", data={"queue": ODD_QUEUE})
-    assert not figures().paused
+    assert not stats().paused
 
     left = words(client.post("/queues/replay", data={"queue": ODD_QUEUE, "id": 2}))
     assert re.findall(r"Message (\d+)", left) == ["3", "1"]
@@ -69,7 +69,7 @@ def test_a_celery_queue_is_paused_resumed_and_replayed(client, database, sql):
     assert "There are no dead letters" in words(
         client.post("/queues/replay", data={"queue": ODD_QUEUE})
     )
-    assert (figures().depth, figures().dead_letters) == (3, 0)
+    assert (stats().depth, stats().dead_letters) == (3, 0)
 
 
 def test_a_workflow_is_shown_paused_resumed_and_run(client, sql):
@@ -89,8 +89,8 @@ def test_a_workflow_is_shown_paused_resumed_and_run(client, sql):
         values ('new_year', '2020-01-01Z', 'skipped', %s, 'a run was going')""",
         run.id,
     )
-    slots = words(client.get("/workflows/firings", params=fields))
-    assert f"2020-01-01 00:00:00 UTC skipped …{run.id[-8:]} started a run was going" in slots
+    ticks = words(client.get("/workflows/firings", params=fields))
+    assert f"2020-01-01 00:00:00 UTC skipped …{run.id[-8:]} started a run was going" in ticks
 
 
 def test_releases_are_listed(client):

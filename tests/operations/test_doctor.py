@@ -74,7 +74,7 @@ def test_a_queue_with_no_worker_or_paused_or_behind(database, sql, ping, puppet,
 def test_a_celery_queue_that_nobody_reads(url, sql, complaints):
     with kombu.Connection(pgflowq_url(url)) as connection, connection.SimpleQueue("mail") as mail:
         mail.put(1)
-        mail.get(timeout=30).set_aside("bad")
+        mail.get(timeout=30).dead_letter("bad")
     sql("select pgmq.send('mail', '{}'::jsonb, now() - interval '1 minute')")
     found = complaints()["queues"]
     assert "celery worker -Q mail" in found

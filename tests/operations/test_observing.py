@@ -1,4 +1,4 @@
-"""Metrics, traces and upkeep, on real workers."""
+"""Metrics, traces and maintenance, on real workers."""
 
 import json
 import re

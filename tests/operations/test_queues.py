@@ -13,7 +13,7 @@ from tests.support.celery_site import CelerySite, pgflowq_url
 from tests.support.waiting import eventually
 
 
-def figures(database, name):
+def stats(database, name):
     return next(queue for queue in list_queues(database) if queue.name == name)
 
 
@@ -32,7 +32,7 @@ def mail(url):
 def put_aside(mail, *bodies):
     for body in bodies:
         mail.put(body)
-        mail.get(timeout=30).set_aside(f"cannot read {body}")
+        mail.get(timeout=30).dead_letter(f"cannot read {body}")
 
 
 def test_figures_tell_waiting_from_delayed_and_running(database, sql, ping, puppet):
@@ -42,7 +42,7 @@ def test_figures_tell_waiting_from_delayed_and_running(database, sql, ping, pupp
     ((table,),) = sql("select pgflowq.queue_table('Pings')")
     sql(f"update {table} set vt = vt - interval '10 minutes' where msg_id = 5")
 
-    found = figures(database, "Pings")
+    found = stats(database, "Pings")
 
     assert found[:6] == ("Pings", "flows", False, 3, 1, 2)
     assert 600 <= found.oldest_age < 900
@@ -51,13 +51,13 @@ def test_figures_tell_waiting_from_delayed_and_running(database, sql, ping, pupp
 def test_a_dropped_queue_is_listed_as_empty(database, sql, ping):
     ping.delay()
     sql("select pgmq.drop_queue(pgflowq.pgmq_name('Pings'))")
-    assert figures(database, "Pings")[3:] == (0, 0, 0, None, 0)
+    assert stats(database, "Pings")[3:] == (0, 0, 0, None, 0)
 
 
 def test_a_paused_queue_gives_nothing_until_it_is_resumed(database, ping, puppet):
     ping.delay()
     assert [pause_queue(database, "Pings") for _ in range(2)] == [True, False]
-    assert figures(database, "Pings").paused
+    assert stats(database, "Pings").paused
     assert puppet.claim("Pings") == []
     assert [resume_queue(database, "Pings") for _ in range(2)] == [True, False]
     assert len(puppet.claim("Pings")) == 1
@@ -81,7 +81,7 @@ def test_purging_cancels_waiting_runs_for_good(database, sql, ping, puppet, monk
     assert {run.status() for run in waiting} == {"cancelled"}
     assert running.status() == "started"
     assert sql("select pgflowq.resend_missing_messages()") == [(0,)]
-    assert figures(database, "Pings")[3:6] == (0, 0, 1)
+    assert stats(database, "Pings")[3:6] == (0, 0, 1)
 
 
 def test_purging_cancels_a_subflows_root_and_leaves_its_failure_handler(app, database):
@@ -97,7 +97,7 @@ def test_purging_cancels_a_subflows_root_and_leaves_its_failure_handler(app, dat
 
     assert run.status() == "cancelled"
     assert run.steps()["undo"].status == "started"
-    assert figures(database, "shared").depth == 1
+    assert stats(database, "shared").depth == 1
 
 
 def test_celery_queues_are_counted_and_purged(database, mail):
@@ -113,7 +113,7 @@ def test_dead_letters_are_listed_and_replayed_in_order(database, mail, monkeypat
     monkeypatch.setattr(dead_letters, "_BATCH", 1)
     put_aside(mail, "a", "b", "c", "d")
     d, c = list_dead_letters(database, "mail", limit=2)
-    assert (d.reason, figures(database, "mail").dead_letters) == ("cannot read d", 4)
+    assert (d.reason, stats(database, "mail").dead_letters) == ("cannot read d", 4)
     assert len(list_dead_letters(database, before=c.dead_letter_id)) == 2
 
     assert discard_dead_letters(database, "mail", [d.dead_letter_id]) == 1
@@ -152,7 +152,7 @@ def test_a_real_celery_worker_runs_a_replayed_task_once_resumed(url, database, s
 
         pause_queue(database, "celery")
         assert replay_dead_letters(database, "celery") == 1
-        assert figures(database, "celery")[2:6] == (True, 1, 0, 0)
+        assert stats(database, "celery")[2:6] == (True, 1, 0, 0)
         resume_queue(database, "celery")
 
         eventually(lambda: site.app.backend.get_task_meta(task_id)["result"] == "again")

@@ -41,21 +41,20 @@ def findings_by_queue(database: Database, stats: list[QueueStats]) -> list[Queue
 
 def queues(database: Database) -> Iterator[Finding]:
     stats = list_queues(database)
-    found = list(_queues(database, stats))
+    found = _queues(database, stats)
     summary = f"{counted(len(stats), 'queue')}, and none is held up."
     if idle := [each.queue for each in found if each.finding.level == "ok"]:
         summary += f" Empty, with no worker: {', '.join(idle)}."
     yield from [each.finding for each in found if each.finding.level != "ok"] or [ok(summary)]
 
 
-def _queues(database: Database, stats: list[QueueStats]) -> Iterator[QueueFinding]:
+def _queues(database: Database, stats: list[QueueStats]) -> list[QueueFinding]:
     served = served_queues(database)
-    for queue in stats:
-        for state, finding in _queue(queue, queue.name in served):
-            yield QueueFinding(queue.name, state, finding)
+    return [QueueFinding(q.name, *found) for q in stats for found in _queue(q, q.name in served)]
 
 
 def _queue(queue: QueueStats, has_worker: bool) -> Iterator[tuple[str | None, Finding]]:
+    """What is wrong with one queue, each with the state that the dashboard shows for it."""
     name, argument = f'Queue "{queue.name}"', quote(queue.name)
     held = queue.depth + queue.delayed
     wait = timedelta(seconds=int(queue.oldest_age or 0))
@@ -119,9 +118,8 @@ def _stalled_tasks(database: Database) -> Iterator[QueueFinding]:
                 f"{start}: it makes the table again, and resends the tasks of unfinished runs.",
             )
         elif kind == "expired":
-            finding = problem(
-                f"A lost worker still holds {tasks}.", f"{start}: it takes over expired leases."
-            )
+            fix = f"{start}: it takes over expired leases."
+            finding = problem(f"A lost worker still holds {tasks}.", fix)
         elif kind == "unsent":
             finding = problem(
                 f"The message is missing for {tasks}, as in run {run_id}.",
