@@ -12,7 +12,7 @@ FAILED = 'pgflowq_attempts_total{flow="f",step="s",outcome="failed",instance="a"
 RETRIED = FAILED.replace("failed", "retried")
 STEP = {"flow": "f", "step": "s"}
 QUEUE = {"queue": "q"}
-AGE, PAUSED, SET_ASIDE = (
+AGE, PAUSED, DEAD = (
     f'pgflowq_queue_{name}{{queue="q"}}' for name in ("oldest_age_seconds", "paused", "set_aside")
 )
 
@@ -33,7 +33,7 @@ CASES = {
         {AGE: "0+60x20", PAUSED: "0x10 1x10"},
         {5: None, 6: QUEUE, 15: None},
     ),
-    "set aside": ("MessagesSetAside", {SET_ASIDE: "0 0 1"}, {1: None, 2: QUEUE}),
+    "dead letter": ("DeadLetters", {DEAD: "0 0 1"}, {1: None, 2: QUEUE}),
     "outage": ("DatabaseUnreadable", {"pgflowq_up": "1 1 0"}, {1: None, 2: {}}),
 }
 
@@ -41,7 +41,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_an_alert_fires_when_it_should(case, tmp_path):
     alert, series, expected = CASES[case]
-    (rules,) = (code for code in blocks(ROOT / "docs/operations.md", "yaml") if "alert:" in code)
+    (rules,) = blocks(ROOT / "docs/how-to/monitor.md", "yaml")
     (tmp_path / "rules.yml").write_text(rules)
     test = {
         "interval": "1m",
