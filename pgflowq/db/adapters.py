@@ -36,9 +36,9 @@ class ConnectionAdapter(ABC):
     def commits_at_once(self) -> bool:
         """Whether the connection is in autocommit mode and has no open transaction."""
 
-    @abstractmethod
     def destination(self) -> Hashable:
         """A key that connections share only if they lead to one database. It takes no query."""
+        return _address(self.connection)
 
     @abstractmethod
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows: ...
@@ -60,9 +60,6 @@ class _Psycopg(ConnectionAdapter):
     def commits_at_once(self) -> bool:
         is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
         return bool(is_idle and self.connection.autocommit)
-
-    def destination(self) -> Hashable:
-        return _address(self.connection)
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
         cursor = psycopg.Cursor(self.connection, row_factory=tuple_row)

@@ -148,7 +148,7 @@ class Connection(psycopg.Connection[TupleRow]):
                     quiet_since = time.monotonic()
                 elif time.monotonic() - quiet_since > SILENCE_SECONDS:
                     quiet_since, answered = None, answered or threading.Event()
-                    threading.Thread(target=self._check, args=[answered], daemon=True).start()
+                    threading.Thread(target=self._probe, args=[answered], daemon=True).start()
                 awaited = exchange.send(ready)
         except StopIteration as end:
             result: T = end.value
@@ -157,27 +157,27 @@ class Connection(psycopg.Connection[TupleRow]):
             if answered:
                 answered.set()
 
-    def _check(self, answered: threading.Event) -> None:
+    def _probe(self, answered: threading.Event) -> None:
         """Ask on a second connection whether our statement is running. If not, end this one."""
         with ExitStack() as stack:
-            checker = None
+            second = None
             with suppress(psycopg.Error, errors.PgflowqError):
                 # The login that opened this connection may have expired since.
                 options = _connection_options(self._url)
-                checker = stack.enter_context(psycopg.connect(**options, autocommit=True))
-                cutoff = threading.Timer(SILENCE_SECONDS, sever, [checker])
+                second = stack.enter_context(psycopg.connect(**options, autocommit=True))
+                cutoff = threading.Timer(SILENCE_SECONDS, sever, [second])
                 cutoff.start()
                 stack.callback(cutoff.cancel)
-                if checker.execute(SQL["is_running"], [self._name]).fetchone() == (True,):
+                if second.execute(SQL["is_running"], [self._name]).fetchone() == (True,):
                     return
             # The answer may have left the server just before the check.
             if answered.wait(0.5):
                 return
             self._timed_out = True
             sever(self)
-            if checker:
+            if second:
                 with suppress(psycopg.Error):
-                    checker.execute(SQL["end_transaction"], [self._name])
+                    second.execute(SQL["end_transaction"], [self._name])
 
 
 def _connection_options(url: DatabaseUrl) -> dict[str, Any]:

@@ -72,6 +72,7 @@ class Database:
             return database
 
     def release(self) -> None:
+        """Undo one `acquire`. The last user's release closes the connections."""
         with _registry_lock:
             self._users -= 1
             if self._users:
@@ -94,6 +95,7 @@ class Database:
 
     @property
     def payload_limits(self) -> PayloadLimits:
+        """The database's limits on payloads, as they were when this process first connected."""
         if self._payload_limits is None:
             self.retry(self._open_pool)
         assert self._payload_limits is not None
@@ -206,6 +208,7 @@ class Database:
             return self._pool
 
     def _discard(self, pool: _Pool) -> None:
+        """Close a pool whose connections are probably dead. The next use opens another."""
         with self._lock:
             if self._pool is not pool:
                 return
@@ -215,7 +218,7 @@ class Database:
 
 
 class Session:
-    """One connection for one job, opened again on the first use after it is lost."""
+    """A connection outside the pool, for one thread's use. It is opened again after it is lost."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

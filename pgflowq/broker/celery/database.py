@@ -66,6 +66,11 @@ class CeleryDatabase(Database):
         fetch = partial(self._fetch_restoring_tables, statement, params)
         return self.retry(fetch) if self._must_wait() else fetch()
 
+    def call(self, function: str, *arguments: object) -> Any:
+        """Call one of pgflowq's database functions that returns a single value."""
+        placeholders = ", ".join(["%s"] * len(arguments))
+        return self.fetch_once(f"select pgflowq.{function}({placeholders})", arguments)[0][0]
+
     def retry(self, action: Callable[[], T], retry_seconds: float = RETRY_SECONDS) -> T:
         """Inside a task, go on until the database is back.
 
@@ -119,7 +124,7 @@ class CeleryDatabase(Database):
             return
         self.sweep_at = time.monotonic() + SWEEP_SECONDS
         try:
-            if self.fetch_once("select pgflowq.celery_sweep(%s)", [_SWEEP_BATCH]) == [(True,)]:
+            if self.call("celery_sweep", _SWEEP_BATCH):
                 self.sweep_at = time.monotonic() + 0.05
         except PgflowqError as error:
             logger.debug("could not sweep: %s", error)

@@ -83,15 +83,20 @@ class Connection:
                 self._consumer_thread = ConsumerThread(self._database, self.topology, self.options)
             return self._consumer_thread
 
+    @property
+    def _failure(self) -> Exception | None:
+        """Why the consumer thread's last round trip failed, if it did."""
+        return self._consumer_thread.failure if self._consumer_thread else None
+
     def flush(self) -> None:
         """Send every ack and requeue that is waiting."""
         if self._consumer_thread:
             self._consumer_thread.flush()
 
     def flush_if_reachable(self) -> None:
-        if self._consumer_thread and not self._consumer_thread.failure:
+        if not self._failure:
             with suppress(DatabaseUnavailable):
-                self._consumer_thread.flush()
+                self.flush()
 
     def drain_events(self, timeout: float | None = None) -> None:
         """Deliver one message, or raise `TimeoutError`."""
@@ -133,7 +138,7 @@ class Connection:
                 channel.close()
             if self._consumer_thread:
                 self._consumer_thread.close()
-            if not (self._consumer_thread and self._consumer_thread.failure):
+            if not self._failure:
                 with suppress(DatabaseUnavailable), self.options.timeouts.applied():
                     self.topology.release_holds()  # Failing that, the holds will run out.
         finally:
@@ -142,8 +147,8 @@ class Connection:
 
     def _fail_over_if_down(self) -> None:
         """The consumer thread waits out an outage, unless kombu has another URL to try."""
-        if self._consumer_thread and self._consumer_thread.failure and len(self.client.alt) > 1:
-            raise DatabaseUnavailable(str(self._consumer_thread.failure))
+        if self._failure and len(self.client.alt) > 1:
+            raise DatabaseUnavailable(str(self._failure))
 
     def _leave_event_loop(self) -> None:
         if self._loop:

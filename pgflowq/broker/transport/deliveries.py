@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.leases import Lease, LeaseKeeper
 from pgflowq.broker.transport.envelope import Envelope, unpack
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.topology import Queue
-from pgflowq.db.database import Database, Rows
+from pgflowq.db.database import Rows
 from pgflowq.errors import DatabaseUnavailable, PayloadError
 
 logger = logging.getLogger("pgflowq.broker")
@@ -25,8 +26,6 @@ Outcome = Literal["done", "released", "set_aside", "lost"]
 """How a delivery ends, as celery_settle spells it. "set_aside" makes it a dead letter."""
 
 _TAKE = "select * from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s)"
-_RECOVER = "select pgflowq.celery_recover(%s, %s)"
-_ADOPT = "select pgflowq.celery_adopt(%s, %s, %s)"
 
 _SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
 _ADOPTION_BATCH = 500
@@ -62,7 +61,7 @@ class Taken(NamedTuple):
 class DeliveryTracker:
     """Keeps each lease alive from when it is taken until the database has its outcome."""
 
-    def __init__(self, database: Database, options: Options) -> None:
+    def __init__(self, database: CeleryDatabase, options: Options) -> None:
         self._database = database
         self._options = options
         self._keeper = LeaseKeeper(database, options.lease_seconds, self._report_gone)
@@ -125,8 +124,7 @@ class DeliveryTracker:
             return 1.0
         if self._options.key_prefix and not queue.transient and self._adopt(queue):
             return 0.0
-        params = [queue.name, self._options.max_lost_leases]
-        ((seconds,),) = self._database.fetch_once(_RECOVER, params)
+        seconds = self._database.call("celery_recover", queue.name, self._options.max_lost_leases)
         return math.inf if seconds is None else float(seconds)
 
     def close(self) -> None:
@@ -153,8 +151,8 @@ class DeliveryTracker:
         if started_at < self._adopt_at.get(queue.name, 0.0):
             return False
         prefix = self._options.key_prefix
-        params = [prefix, queue.name.removeprefix(prefix), _ADOPTION_BATCH]
-        if self._database.fetch_once(_ADOPT, params) == [(True,)]:
+        plain_name = queue.name.removeprefix(prefix)
+        if self._database.call("celery_adopt", prefix, plain_name, _ADOPTION_BATCH):
             return True
         # The search reads the whole of the plain queue, which may be another app's long backlog.
         self._adopt_at[queue.name] = started_at + (time.monotonic() - started_at) / _ADOPTION_SHARE

@@ -15,6 +15,8 @@ _QUEUE_ORDERS = ("round_robin", "priority", "sorted")
 
 
 class Options(NamedTuple):
+    """The transport options, checked and with their defaults."""
+
     lease_seconds: float
     polling_interval: float
     max_lost_leases: int
@@ -55,17 +57,13 @@ def _positive(given: Mapping[str, Any], name: str) -> float | None:
     """The number that is given under `name`, if any."""
     value = given.get(name)
     if value is not None and not (isinstance(value, int | float) and 0 < value < 2**31):
-        raise ConfigurationError(
-            f"The transport option {name} takes a number above zero, not {value!r}."
-        )
+        raise _wrong_value(name, "a number above zero", value)
     return value
 
 
 def _priority_steps(steps: object) -> tuple[int, ...]:
     if not isinstance(steps, list | tuple | range) or not all(isinstance(s, int) for s in steps):
-        raise ConfigurationError(
-            f"The transport option priority_steps takes a list of whole numbers, not {steps!r}."
-        )
+        raise _wrong_value("priority_steps", "a list of whole numbers", steps)
     return tuple(sorted(steps))
 
 
@@ -81,7 +79,9 @@ def _queue_order(strategy: object) -> str:
 
 def _key_prefix(prefix: object) -> str:
     if not isinstance(prefix, str) or not prefix.isprintable():
-        raise ConfigurationError(
-            f"The transport option global_keyprefix takes printable text, not {prefix!r}."
-        )
+        raise _wrong_value("global_keyprefix", "printable text", prefix)
     return prefix
+
+
+def _wrong_value(name: str, expected: str, value: object) -> ConfigurationError:
+    return ConfigurationError(f"The transport option {name} takes {expected}, not {value!r}.")

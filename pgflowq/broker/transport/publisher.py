@@ -136,7 +136,7 @@ class Publisher:
         if revoked := _revoked_stamps(command):
             stamps = [stamp for stamp, _ in revoked]
             values = [self._options.key_prefix + value for _, value in revoked]
-            self._database.fetch_once(SQL["revoke"], [stamps, values])
+            self._database.call("celery_revoke", stamps, values)
 
 
 def _revoked_stamps(command: object) -> list[tuple[str, str]]:

@@ -13,6 +13,3 @@ from pgflowq.celery_routes(%(exchange)s, %(key)s);
 
 -- name: routes
 select * from pgflowq.celery_routes(%s, %s);
-
--- name: revoke
-select pgflowq.celery_revoke(%s, %s);

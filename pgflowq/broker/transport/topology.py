@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.queues import ensure_queue
-from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.errors import QueueError
 from pgflowq.queue_names import is_queue_name
@@ -59,7 +59,7 @@ class Queue:
 class Topology:
     """Makes one connection's declarations, and keeps the transient queues that it uses alive."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: CeleryDatabase) -> None:
         self._database = database
         self._holder = secrets.token_hex(8)
         self._queues: dict[str, Queue] = {}
@@ -78,7 +78,7 @@ class Topology:
             queue.message_ttl = _milliseconds(arguments.get("x-message-ttl"))
             if not (exclusive or auto_delete or queue.expires):
                 queue.channel = ensure_queue(self._database, name, "celery")
-                self._database.fetch_once(SQL["declare_queue"], [name, queue.message_ttl])
+                self._database.call("celery_declare_queue", name, queue.message_ttl)
             elif not is_queue_name(name):
                 raise QueueError(f"{name!r} is no queue name: it is too long or not printable.")
             # `rpc://` declares its queue again for every task.
@@ -102,40 +102,40 @@ class Topology:
         )
 
     def queue_length(self, name: str) -> int:
-        return int(self._database.fetch_once(SQL["queue_length"], [name])[0][0])
+        return int(self._database.call("celery_queue_length", name))
 
     def purge_queue(self, name: str) -> int:
-        return int(self._database.fetch_once(SQL["purge_queue"], [name, False])[0][0])
+        return int(self._database.call("celery_purge_queue", name, False))
 
     def delete_queue(self, name: str) -> int:
         with self._lock:
             self._queues.pop(name, None)
-            return int(self._database.fetch_once(SQL["purge_queue"], [name, True])[0][0])
+            return int(self._database.call("celery_purge_queue", name, True))
 
     def declare_exchange(self, name: str, kind: str, auto_delete: bool) -> None:
         if kind not in EXCHANGE_KINDS:
             raise QueueError(f'Exchange "{name}" has type "{kind}". Use direct, topic or fanout.')
         if auto_delete or self._exchanges.get(name) != (kind, auto_delete):
-            self._database.fetch_once(SQL["declare_exchange"], [name, kind, auto_delete])
+            self._database.call("celery_declare_exchange", name, kind, auto_delete)
             self._exchanges[name] = (kind, auto_delete)
 
     def has_exchange(self, name: str) -> bool:
-        return self._database.fetch_once(SQL["exchange_kind"], [name]) != [(None,)]
+        return self._database.call("celery_exchange_kind", name) is not None
 
     def delete_exchange(self, name: str) -> None:
         self._exchanges.pop(name, None)
-        self._database.fetch_once(SQL["delete_exchange"], [name])
+        self._database.call("celery_delete_exchange", name)
 
     def bind(self, name: str, exchange: str, key: str) -> None:
         with self._lock:
             self.require_queue(name).bindings.add((exchange, key))
-            self._database.fetch_once(SQL["bind"], [name, exchange, key, topic_pattern(key)])
+            self._database.call("celery_bind", name, exchange, key, topic_pattern(key))
 
     def unbind(self, name: str, exchange: str, key: str) -> None:
         with self._lock:
             if queue := self._queues.get(name):
                 queue.bindings.discard((exchange, key))
-            self._database.fetch_once(SQL["bind"], [name, exchange, key, None])
+            self._database.call("celery_bind", name, exchange, key, None)
 
     def renew_holds(self) -> float:
         """Keep the transient queues in use alive. Returns when to do so next."""
@@ -159,15 +159,14 @@ class Topology:
 
     def _hold(self, queue: Queue, lifetime: timedelta) -> None:
         """Keep a transient queue for `lifetime` from now, creating it if it does not exist."""
-        params = {"queue": queue.name, "holder": self._holder, "lifetime": lifetime}
-        ((queue.transient, created, queue.channel),) = self._database.fetch_once(
-            SQL["hold_queue"], params | {"ttl": queue.message_ttl}
-        )
+        params = [queue.name, queue.name, self._holder, lifetime, queue.message_ttl]
+        (row,) = self._database.fetch_once(SQL["hold_queue"], params)
+        queue.transient, created, queue.channel = row
         # It expires during a long outage or pause, and its bindings go with it.
         for exchange, key in list(queue.bindings) if created else []:
             if exchange in self._exchanges:
                 self.declare_exchange(exchange, *self._exchanges[exchange])
-            self._database.fetch_once(SQL["bind"], [queue.name, exchange, key, topic_pattern(key)])
+            self._database.call("celery_bind", queue.name, exchange, key, topic_pattern(key))
         queue.held_at = time.monotonic()
 
 
