@@ -50,6 +50,7 @@ class CallerTransaction:
             return adapter.fetch(statement, params)
 
     async def afetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
+        """The same as `fetch`, without blocking the event loop."""
         async with self._lock:
             with _caller_errors():
                 adapter = _require_open(await self._source.aresolve())

@@ -177,6 +177,9 @@ def test_a_cold_shutdown_gives_everything_back_at_once(new_site, sql):
     site.note.delay("prefetched")
     worker = site.start_worker()
     site.wait_for_starts("running")
+    # Celery cancels only the tasks that its main process knows to have started.
+    inspect = site.app.control.inspect([worker.name], timeout=30, limit=1)
+    eventually(lambda: (inspect.active() or {}).get(worker.name))
     worker.popen.send_signal(signal.SIGQUIT)
     worker.popen.wait(60)
     assert sql("select headers from pgmq.q_celery") == [({"lane": ""},)] * 2

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from pgflowq.broker.celery.settings import TRANSPORT_OPTIONS, warn_once
 from pgflowq.broker.celery.timeouts import Timeouts
 from pgflowq.broker.leases import DEFAULT_LEASE_SECONDS
-from pgflowq.errors import ConfigurationError, choices
+from pgflowq.errors import ConfigurationError
+from pgflowq.suggestions import choices
 
 _HIGHEST_FIRST = {"highest_first": True, "lowest_first": False}
 _QUEUE_ORDERS = ("round_robin", "priority", "sorted")

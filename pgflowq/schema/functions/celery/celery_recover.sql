@@ -23,7 +23,7 @@ begin
             group by 1
         loop
             if batch.is_exhausted then
-                perform pgflowq.set_messages_aside(store, batch.ids, batch.tokens, batch.reasons);
+                perform pgflowq.move_to_dead_letters(store, batch.ids, batch.tokens, batch.reasons);
             else
                 perform pgflowq.release_messages(store, batch.ids, batch.tokens, null, batch.lanes);
             end if;

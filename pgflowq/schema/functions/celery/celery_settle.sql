@@ -19,7 +19,7 @@ begin
             when 'released' then
                 perform pgflowq.release_messages(batch.store, batch.ids, batch.tokens, null, null);
             when 'set_aside' then
-                perform pgflowq.set_messages_aside(
+                perform pgflowq.move_to_dead_letters(
                     batch.store, batch.ids, batch.tokens, batch.reasons
                 );
             when 'lost' then

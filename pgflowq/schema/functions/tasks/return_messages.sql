@@ -23,7 +23,7 @@ begin
                 queue, batch.message_ids, batch.lease_tokens, null, batch.lanes
             );
         else
-            perform pgflowq.set_messages_aside(
+            perform pgflowq.move_to_dead_letters(
                 queue, batch.message_ids, batch.lease_tokens, batch.reasons
             );
         end if;

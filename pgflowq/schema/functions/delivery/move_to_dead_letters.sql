@@ -1,5 +1,5 @@
 -- Moves leased messages out of their queue, each with the reason why.
-create or replace function pgflowq.set_messages_aside(
+create or replace function pgflowq.move_to_dead_letters(
     queue text, message_ids bigint[], lease_tokens integer[], reasons text[]
 )
 returns void
