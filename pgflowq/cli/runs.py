@@ -19,7 +19,6 @@ from pgflowq.cli.output import (
     print_json,
     print_table,
     say,
-    shortened,
     status,
 )
 from pgflowq.client import read_model
@@ -27,6 +26,7 @@ from pgflowq.client.client import Client
 from pgflowq.client.run import Run
 from pgflowq.client.states import RunStatus
 from pgflowq.db.database import Database
+from pgflowq.operations.wording import shorten
 from pgflowq.payloads.encoding import JsonText
 from pgflowq.payloads.files import read_document
 from pgflowq.releases import releases
@@ -120,8 +120,8 @@ def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
             "Parent": details.parent_run_id,
             "Priority": details.priority or None,
             "Key": details.idempotency_key,
-            "Input": details.input and shortened(details.input.text, _PREVIEW),
-            "Output": details.output and shortened(details.output.text, _PREVIEW),
+            "Input": details.input and shorten(details.input.text, _PREVIEW),
+            "Output": details.output and shorten(details.output.text, _PREVIEW),
         }
     )
     say()

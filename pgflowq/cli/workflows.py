@@ -17,7 +17,6 @@ from pgflowq.cli.output import (
     print_table,
     remark,
     say,
-    shortened,
     status,
     text,
 )
@@ -28,6 +27,7 @@ from pgflowq.client.versions import version_in_environment
 from pgflowq.cron import next_occurrence
 from pgflowq.db.database import Database
 from pgflowq.errors import DefinitionError
+from pgflowq.operations.wording import shorten
 from pgflowq.releases import releases
 from pgflowq.releases.checkout import current_commit
 from pgflowq.schedules import declaring, stored
@@ -103,7 +103,7 @@ def show(client: Client, name: str, limit: int, as_json: bool) -> None:
             "Next firing": _next_firing(workflow),
             "Overlap": workflow.overlap if is_scheduled else None,
             "Catch up": workflow.catch_up if is_scheduled else None,
-            "Input": shortened(to_json(workflow.input).decode(), 400),
+            "Input": shorten(to_json(workflow.input).decode(), 400),
             **{
                 key.replace("_", " ").capitalize(): value or None
                 for key, value in workflow.selection.items()
