@@ -2,8 +2,6 @@
 
 from datetime import UTC, datetime, timedelta
 
-from pgflowq.suggestions import choices as choices
-
 
 class PgflowqError(Exception):
     """The base class of every error that pgflowq raises.

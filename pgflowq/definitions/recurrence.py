@@ -57,8 +57,6 @@ class Recurrence:
         is_late = now - tick > min(_ON_TIME, (following - tick) / 2)
         return None if is_late and catch_up == "none" else tick, following
 
-    turn = plan_firing
-
     def _latest(self, tick: datetime, now: datetime) -> datetime:
         """The last tick up to `now`, by bisection: a long downtime holds too many to walk."""
         bound = now.astimezone(UTC)

@@ -26,7 +26,7 @@ def outcomes(database):
     return lambda name: [firing.outcome for firing in reversed(stored.firings(database, name))]
 
 
-def test_three_workers_fire_each_tick_once_though_one_is_killed_at_the_tick(serve, slots, sql, url):
+def test_three_workers_fire_each_tick_once_though_one_is_killed_at_the_tick(serve, ticks, sql, url):
     tick = {"every": 0.2, "overlap": "allow", "catch_up": "all"}
     doomed = serve(tick=tick).ready()
     eventually(lambda: ticks("tick"))
@@ -87,7 +87,7 @@ def test_catching_up_after_downtime(sample, burst, rewind, ticks, outcomes, sql)
     assert run.get(timeout=0)["stamp"]["tick"] == f"{ticks('one')[0].astimezone(UTC):%FT%T.%fZ}"
 
 
-def test_a_tick_is_skipped_while_the_previous_run_is_going(serve, app, database, outcomes, slots):
+def test_a_tick_is_skipped_while_the_previous_run_is_going(serve, app, database, outcomes, ticks):
     serve(
         careful={"flow": "gated", "every": 0.1},
         eager={"flow": "gated", "every": 0.1, "overlap": "allow"},
