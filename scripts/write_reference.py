@@ -49,6 +49,9 @@ SUPPORTING_TYPES = [
     "WorkerSettings",
 ]
 
+# `pgflowq --help` explains these once, at the top of the page.
+SHARED_OPTIONS = ["--app", "--database-url", "--json"]
+
 Documented = griffe.Object | griffe.Alias
 
 
@@ -202,9 +205,13 @@ def _command(context: click.Context, level: int) -> Iterator[str]:
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
     yield f"```text\n{usage}\n```"
     yield from _help(command)
-    records = filter(None, (each.get_help_record(context) for each in command.params))
-    if rows := [[f"`{flags}`", _code_spans(text)] for flags, text in records]:
+    options = [each for each in command.params if isinstance(each, click.Option)]
+    shared = [each.opts[-1] for each in options if each.opts[-1] in SHARED_OPTIONS]
+    records = (each.get_help_record(context) for each in options if each.opts[-1] not in shared)
+    if rows := [[f"`{flags}`", _code_spans(text)] for flags, text in filter(None, records)]:
         yield _table(["Option", "Meaning"], rows)
+    if shared:
+        yield "[Shared options](#command-line): " + ", ".join(f"`{flag}`" for flag in shared) + "."
     for subcommand in _subcommands(context):
         yield from _command(subcommand, level + 1)
 
