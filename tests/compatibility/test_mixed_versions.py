@@ -68,6 +68,7 @@ def test_celery_tasks_pass_between_versions(checkouts, python, url, tmp_path):
         assert [worker.stop() for worker in workers] == [0, 0]
 
 
+@pytest.mark.timeout(600)  # It starts Python once for each command.
 def test_released_commands_read_the_current_schema(python, start_worker, url, sql):
     start_worker(f"{FLOWS}:app", "-c", 1)
     python("current", url, "-m", FLOWS)
