@@ -64,13 +64,13 @@ def test_one_more_level_is_refused_at_import(end):
 
 @pytest.mark.slow
 def test_a_thousand_steps_have_a_queue_each_within_the_default_room_for_locks():
-    from tests.payloads.queues_app import app, fanned
+    from tests.schema.engine.many_queues_app import app, fanned
 
     settings = {"fsync": "off", "max_connections": "100", "max_locks_per_transaction": "64"}
     with temporary_cluster(loopback=True, settings=settings) as cluster, closing(app):
         app.configure(database_url=cluster.url())
         run = fanned.start()
-        with Worker("tests.payloads.queues_app:app", cluster.url(), "-c", 1):
+        with Worker("tests.schema.engine.many_queues_app:app", cluster.url(), "-c", 1):
             assert len(run.get(timeout=240)) == 1000
             findings = dict(run_checks(app._client.database))
         assert findings["queues"].level == findings["stalls"].level == "ok"
