@@ -18,7 +18,6 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from pgflowq.operations.wording import shorten
 from pgflowq.payloads.encoding import JsonText
 
 STATUS_STYLES = {
@@ -42,8 +41,6 @@ _FORMER_KEYS = {
     "created_at": "set_aside_at",
     "permits": "limit_slots",
 }
-
-shortened = shorten
 
 
 def inert(words: str, *, multiline: bool = False) -> str:
