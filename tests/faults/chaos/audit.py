@@ -44,7 +44,7 @@ class Audit:
         self._url = url = servers.primary.url()
         self.executions = ledger.read()
         self.runs = {row[0]: RunRow(*row[1:]) for row in query(url, SQL["runs"])}
-        self._definition.steps = {row[:2]: StepRow(*row[2:]) for row in query(url, SQL["steps"])}
+        self._steps = {row[:2]: StepRow(*row[2:]) for row in query(url, SQL["steps"])}
         self._tasks = {row[0]: TaskRow(*row[1:]) for row in query(url, SQL["completed_tasks"])}
         self._results = {
             id: canvases.app.AsyncResult(id.removeprefix("celery:"))
@@ -99,21 +99,19 @@ class Audit:
             if execution.task.startswith("celery:"):
                 continue
             run_id, name, _ = execution.task.split(":")
-            if (run_id, name) not in self._definition.steps:
+            if (run_id, name) not in self._steps:
                 yield f"{execution.task} ran, and the database knows nothing of it"
                 continue
-            step = self._definition.steps[run_id, name]
+            step = self._steps[run_id, name]
             for needed in step.depends_on:
-                before = self._definition.steps[run_id, needed]
+                before = self._steps[run_id, needed]
                 is_resolved = before.status in ("completed", "skipped") or step.kind == "failure"
                 if not is_resolved or (before.finished_at or 0) > execution.began_at:
                     yield f"{execution.task} began before {needed} had ended"
 
     def _outcomes_are_single(self):
         """Whoever read a task's output, at any time, must have read the same execution's."""
-        outputs = [
-            row.output for rows in (self._tasks, self._definition.steps) for row in rows.values()
-        ]
+        outputs = [row.output for rows in (self._tasks, self._steps) for row in rows.values()]
         outputs += [run.output for run in self.runs.values()]
         outputs += [result.result for result in self._results.values()]
         stamps = set(stamps_in([outputs, self._clients.told]))
@@ -131,10 +129,10 @@ class Audit:
                 yield f"{task} has the output of a handler begun {early:.1f} s before its claim"
 
     def _failures_are_handled(self):
-        for (run_id, name), charge in self._definition.steps.items():
+        for (run_id, name), charge in self._steps.items():
             if name != "charge":
                 continue
-            run, refund = self.runs[run_id], self._definition.steps.get((run_id, "refund"))
+            run, refund = self.runs[run_id], self._steps.get((run_id, "refund"))
             owed = run.serial if charge.status == "completed" else None
             if run.status == "completed":
                 if refund:
