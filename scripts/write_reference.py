@@ -81,20 +81,24 @@ def python_page() -> Iterator[str]:
 def _find(package: Documented, name: str) -> Documented:
     """The one definition of this name in the packages that the public API is made of."""
     (found,) = (
-        module[name]
+        module.members[name]
         for part in ("client", "definitions", "schedules")
-        for module in package[part].modules.values()
+        for module in package.modules[part].modules.values()
         if name in module.members and not module[name].is_alias
     )
     return found
+
+
+def _docstring(thing: Documented) -> griffe.Docstring:
+    assert thing.docstring, f"{thing.path} is public and needs a docstring."
+    return thing.docstring
 
 
 def _describe(thing: Documented, title: str, level: int) -> Iterator[str]:
     yield f"{'#' * level} {title}"
     if signature := _signature(thing):
         yield f"```py\n{signature}\n```"
-    assert thing.docstring, f"{thing.path} is public and needs a docstring."
-    for section in thing.docstring.parsed:
+    for section in _docstring(thing).parsed:
         if not isinstance(section, griffe.DocstringSectionAttributes):
             yield _section(section)
     if thing.is_class:
@@ -105,7 +109,7 @@ def _members(owner: Documented, level: int) -> Iterator[str]:
     """A class's attributes as one list, wherever each is documented, and then its methods."""
     attributes = [
         (each.name, each.description)
-        for section in owner.docstring.parsed
+        for section in _docstring(owner).parsed
         if isinstance(section, griffe.DocstringSectionAttributes)
         for each in section.value
     ]
@@ -113,8 +117,8 @@ def _members(owner: Documented, level: int) -> Iterator[str]:
     methods = []
     for member in filter(lambda member: member.docstring, public):
         # A property with an example, such as `App.task`, needs a section as a method does.
-        if member.is_attribute and "```" not in member.docstring.value:
-            attributes.append((member.name, member.docstring.value))
+        if member.is_attribute and "```" not in _docstring(member).value:
+            attributes.append((member.name, _docstring(member).value))
         else:
             methods.append(member)
     if attributes:
@@ -127,9 +131,13 @@ def _members(owner: Documented, level: int) -> Iterator[str]:
 
 def _signature(thing: Documented) -> str | None:
     """How a function is called. A class has a signature only if it documents its arguments."""
-    if thing.is_attribute:
-        return f"{thing.name} = {thing.value}" if thing.name in SUPPORTING_TYPES else None
-    if thing.is_class and "Args:" not in thing.docstring.value:
+    if isinstance(thing, griffe.Alias):
+        thing = thing.final_target
+    if isinstance(thing, griffe.Attribute) and thing.name in SUPPORTING_TYPES:
+        return f"{thing.name} = {thing.value}"
+    if not isinstance(thing, griffe.Class | griffe.Function):
+        return None
+    if thing.is_class and "Args:" not in _docstring(thing).value:
         return None
     parameters = [each for each in thing.parameters if each.name != "self"]
     written = [_parameter(each) for each in parameters]
@@ -139,7 +147,7 @@ def _signature(thing: Documented) -> str | None:
         written.insert(kinds.index(kind.keyword_only), "*")
     if kind.positional_only in kinds:
         written.insert(kinds.count(kind.positional_only), "/")
-    returns = thing.returns if thing.is_function else None
+    returns = thing.returns if isinstance(thing, griffe.Function) else None
     start = f"{'async ' if 'async' in thing.labels else ''}{thing.name}("
     end = ")" if str(returns) in ("None", "Any") else f") -> {returns}"
     if len(line := start + ", ".join(written) + end) <= 80:
@@ -149,7 +157,9 @@ def _signature(thing: Documented) -> str | None:
 
 def _parameter(parameter: griffe.Parameter) -> str:
     kind = griffe.ParameterKind
-    stars = {kind.var_positional: "*", kind.var_keyword: "**"}.get(parameter.kind, "")
+    stars = ""
+    if parameter.kind in (kind.var_positional, kind.var_keyword):
+        stars = "*" if parameter.kind is kind.var_positional else "**"
     annotation = "" if str(parameter.annotation) in ("None", "Any") else f": {parameter.annotation}"
     equals = " = " if annotation else "="
     default = "" if stars or parameter.default is None else f"{equals}{parameter.default}"
