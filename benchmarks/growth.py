@@ -84,5 +84,4 @@ def _copy_run(run_id: str, copies: int) -> None:
             connection.execute(SQL["copy_run"].format(table=table), parameters)
             connection.execute(f"vacuum pgflowq.{table}")
 
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(copy, ["runs", "step_states", "step_tasks"]))
+    copy("runs")

@@ -18,7 +18,9 @@ _FINDINGS = """
         '%s, line %s: %s: %s', routine.oid::regproc, coalesce(finding.lineno, 1), finding.level,
         concat_ws(' ', finding.message || '.', finding.detail, finding.hint)
     )
-    from pg_proc routine, plpgsql_check_function_tb(routine.oid, fatal_errors => false) finding
+    from pg_proc routine
+        left join pg_trigger t on t.tgfoid = routine.oid,
+        plpgsql_check_function_tb(routine.oid, coalesce(t.tgrelid, 0), fatal_errors => false) finding
     where routine.pronamespace::regnamespace::text in ('pgflowq', 'pgflowq_queues')
         and routine.prolang = (select oid from pg_language where lanname = 'plpgsql')
         -- Two kinds of warning say nothing about our code: the checker takes an untyped literal

@@ -18,7 +18,7 @@ create domain pgflowq.task_status as text
 create domain pgflowq.step_mode as text
     check (value = any (array['fail'::text, 'skip'::text, 'skip-cascade'::text]));
 
-create sequence pgflowq.event_ids;
+create sequence pgflowq.event_ids increment by 3;
 
 create sequence pgflowq.claim_tokens;
 
@@ -95,6 +95,8 @@ create table pgflowq.flow_versions (
     graph jsonb not null,
     registered_at timestamptz not null default clock_timestamp(),
     environment text generated always as (graph ->> 'environment'::text) stored,
+    first_steps integer[],
+    branch_ends integer,
     constraint flow_versions_pkey primary key (version_id),
     constraint flow_versions_flow_name_digest_key unique (flow_name, digest)
 );
@@ -127,6 +129,7 @@ create table pgflowq.steps (
     interruptible boolean not null,
     limit_name text,
     is_lone_task boolean not null,
+    is_leaf boolean generated always as (kind <> 'failure'::text and sole_dependents = '{}'::integer[] and shared_dependents = '{}'::integer[]) stored,
     constraint steps_pkey primary key (step_id),
     constraint steps_version_id_step_name_key unique (version_id, step_name),
     constraint steps_child_version_id_fkey foreign key (child_version_id) references pgflowq.flow_versions(version_id),
@@ -144,7 +147,7 @@ create table pgflowq.runs (
     flow_name text not null,
     version_id integer not null,
     status pgflowq.run_status not null default 'started'::text,
-    remaining_steps integer not null,
+    remaining_steps integer,
     priority smallint not null,
     started_at timestamptz not null default clock_timestamp(),
     finished_at timestamptz,
@@ -169,24 +172,23 @@ create table pgflowq.runs (
     parent_step_id integer,
     parent_task_index integer,
     retried_at timestamptz,
+    step_id integer,
+    message_id bigint,
+    worker_id uuid,
+    claimed_at timestamptz,
+    remaining_branches integer,
     constraint runs_pkey primary key (run_id),
     constraint finished_runs_say_when check ((status::text = 'started'::text) = (finished_at is null))
-) with (fillfactor=80);
+) with (fillfactor=85);
 create unique index runs_by_key on pgflowq.runs (idempotency_key, flow_name collate "C") where idempotency_key is not null;
 create index runs_by_flow on pgflowq.runs (flow_name, run_id);
-create index runs_by_status on pgflowq.runs (status, run_id) where status::text <> 'completed'::text;
 create index runs_by_workflow on pgflowq.runs (workflow_name, run_id) where workflow_name is not null;
 create index runs_by_root on pgflowq.runs (root_run_id) where root_run_id is not null;
-create index runs_going_by_workflow on pgflowq.runs (workflow_name, started_at) where workflow_name is not null and status::text = 'started'::text;
-create index failed_runs_by_end on pgflowq.runs (finished_at) where status::text = 'failed'::text;
 
-create table pgflowq.step_states (
+create table pgflowq.run_steps (
     run_id uuid not null,
     step_id integer not null,
-    flow_name text not null,
-    step_name text not null,
     status pgflowq.step_status not null default 'created'::text,
-    is_leaf boolean not null,
     remaining_deps integer not null,
     total_tasks integer,
     remaining_tasks integer,
@@ -201,17 +203,18 @@ create table pgflowq.step_states (
     skip_reason text,
     cascades boolean not null default false,
     expires_at timestamptz,
-    constraint step_states_pkey primary key (run_id, step_id),
+    message_id bigint,
+    worker_id uuid,
+    claimed_at timestamptz,
+    constraint run_steps_pkey primary key (run_id, step_id),
     constraint skips_say_why check ((status::text = 'skipped'::text) = (skip_reason is not null))
-) with (fillfactor=50);
-create index step_states_by_expiry on pgflowq.step_states (expires_at) where expires_at is not null;
+) with (fillfactor=85);
+create index run_steps_by_expiry on pgflowq.run_steps (expires_at) where expires_at is not null;
 
-create table pgflowq.step_tasks (
+create table pgflowq.run_tasks (
     run_id uuid not null,
     step_id integer not null,
     task_index integer not null,
-    flow_name text not null,
-    step_name text not null,
     status pgflowq.task_status not null default 'queued'::text,
     attempts integer not null default 0,
     lost_leases integer not null default 0,
@@ -229,7 +232,7 @@ create table pgflowq.step_tasks (
     output jsonb,
     error text,
     traceback text,
-    constraint step_tasks_pkey primary key (run_id, step_id, task_index),
+    constraint run_tasks_pkey primary key (run_id, step_id, task_index),
     constraint started_tasks_have_tokens check (status::text <> 'started'::text or token is not null)
 ) with (fillfactor=40);
 
@@ -503,66 +506,33 @@ create table pgflowq.stopped_runs_with_tasks (
     constraint stopped_runs_with_tasks_pkey primary key (run_id)
 );
 
-create view pgflowq.events as
- select past_events.run_id, past_events.event_id, past_events.step_name, past_events.status,
-    past_events.happened_at, past_events.skip_reason, past_events.error
-   from pgflowq.past_events
-union all
- select runs.run_id, runs.started_event as event_id, null::text as step_name,
-    'started'::text as status, coalesce(runs.retried_at, runs.started_at) as happened_at,
-    null::text as skip_reason, null::text as error
-   from pgflowq.runs
-union all
- select runs.run_id, runs.ended_event as event_id, null::text as step_name, runs.status,
-    runs.finished_at as happened_at, null::text as skip_reason, runs.error
-   from pgflowq.runs
-  where runs.ended_event is not null
-union all
- select step_states.run_id, step_states.started_event as event_id, step_states.step_name,
-    'started'::text as status, step_states.started_at as happened_at, null::text as skip_reason,
-    null::text as error
-   from pgflowq.step_states
-  where step_states.started_event is not null
-union all
- select step_states.run_id, step_states.ended_event as event_id, step_states.step_name,
-    step_states.status, step_states.finished_at as happened_at, step_states.skip_reason,
-    step_states.error
-   from pgflowq.step_states
-  where step_states.ended_event is not null;
+create table pgflowq.run_index (
+    run_id uuid not null,
+    status pgflowq.run_status not null,
+    flow_name text not null,
+    workflow_name text,
+    finished_at timestamptz,
+    constraint run_index_pkey primary key (run_id)
+);
+create index run_index_by_status on pgflowq.run_index (status, run_id);
+create index run_index_by_failure on pgflowq.run_index (finished_at) where status::text = 'failed'::text;
+create index run_index_by_workflow on pgflowq.run_index (workflow_name, status) where workflow_name is not null;
 
-create view pgflowq.worker_states as
- select w.worker_id, w.hostname, w.pid, w.status, w.drain_requested, w.queues, w.version_ids,
-    w.step_ids, w.concurrency, w.running_tasks, w.hears_notifications, w.environment, w.git_commit,
-    w.pinned_only, w.pgflowq_version, w.started_at, w.heartbeat_at, w.expires_at, l.is_live,
-        case
-            when w.status = 'stopped'::text then 'stopped'::text
-            when not l.is_live then 'lost'::text
-            when w.drain_requested then 'draining'::text
-            else w.status
-        end as state
-   from pgflowq.workers w,
-    lateral ( select w.status <> 'stopped'::text and w.expires_at > now() as "?column?") l(is_live);
-
-create view pgflowq.serving_workers as
- select worker_states.worker_id, worker_states.hostname, worker_states.pid, worker_states.status,
-    worker_states.drain_requested, worker_states.queues, worker_states.version_ids,
-    worker_states.step_ids, worker_states.concurrency, worker_states.running_tasks,
-    worker_states.hears_notifications, worker_states.environment, worker_states.git_commit,
-    worker_states.pinned_only, worker_states.pgflowq_version, worker_states.started_at,
-    worker_states.heartbeat_at, worker_states.expires_at, worker_states.is_live, worker_states.state
-   from pgflowq.worker_states
-  where worker_states.state = 'running'::text;
-
-create view pgflowq.dead_letters as
- select set_aside.set_aside_id as dead_letter_id, set_aside.queue_name, set_aside.message_id,
-    set_aside.body, set_aside.headers, set_aside.reason, set_aside.set_aside_at as created_at
-   from pgflowq.set_aside;
+create table pgflowq.run_index_progress (
+    only_row boolean not null default true,
+    indexed_below uuid not null default '00000000-0000-0000-0000-000000000000'::uuid,
+    goal uuid,
+    goal_xid xid8,
+    constraint run_index_progress_pkey primary key (only_row),
+    constraint run_index_progress_only_row_check check (only_row)
+);
 
 create type pgflowq.leased_message as (
     message_id bigint,
     lease_token integer,
     lost_leases integer,
-    body jsonb
+    body jsonb,
+    claim_token bigint
 );
 
 create type pgflowq.new_run as (
@@ -606,7 +576,9 @@ create type pgflowq.step_ending as (
     error text,
     traceback text,
     skip_reason text,
-    cascades boolean
+    cascades boolean,
+    worker_id uuid,
+    claimed_at timestamptz
 );
 
 create type pgflowq.ended_step as (
@@ -637,7 +609,8 @@ create type pgflowq.task_message as (
     lease_token integer,
     run_id uuid,
     step_id integer,
-    task_index integer
+    task_index integer,
+    claim_token bigint
 );
 
 create type pgflowq.claim_row as (
@@ -687,3 +660,192 @@ create type pgflowq.settled_task as (
     error text,
     traceback text
 );
+
+create type pgflowq.claim as (
+    token bigint,
+    worker_id uuid,
+    claimed_at timestamptz
+);
+
+create type pgflowq.ended_claim as (
+    run_id uuid,
+    step_id integer,
+    output jsonb,
+    worker_id uuid,
+    claimed_at timestamptz
+);
+
+-- A view calls this. Its body is with the other functions.
+create function pgflowq.current_claim(queue text, message_id bigint) returns pgflowq.claim
+language plpgsql as 'begin end';
+
+create view pgflowq.worker_states as
+ select w.worker_id, w.hostname, w.pid, w.status, w.drain_requested, w.queues, w.version_ids,
+    w.step_ids, w.concurrency, w.running_tasks, w.hears_notifications, w.environment, w.git_commit,
+    w.pinned_only, w.pgflowq_version, w.started_at, w.heartbeat_at, w.expires_at, l.is_live,
+        case
+            when w.status = 'stopped'::text then 'stopped'::text
+            when not l.is_live then 'lost'::text
+            when w.drain_requested then 'draining'::text
+            else w.status
+        end as state
+   from pgflowq.workers w,
+    lateral ( select w.status <> 'stopped'::text and w.expires_at > now() as "?column?") l(is_live);
+
+create view pgflowq.serving_workers as
+ select worker_states.worker_id, worker_states.hostname, worker_states.pid, worker_states.status,
+    worker_states.drain_requested, worker_states.queues, worker_states.version_ids,
+    worker_states.step_ids, worker_states.concurrency, worker_states.running_tasks,
+    worker_states.hears_notifications, worker_states.environment, worker_states.git_commit,
+    worker_states.pinned_only, worker_states.pgflowq_version, worker_states.started_at,
+    worker_states.heartbeat_at, worker_states.expires_at, worker_states.is_live, worker_states.state
+   from pgflowq.worker_states
+  where worker_states.state = 'running'::text;
+
+create view pgflowq.dead_letters as
+ select set_aside.set_aside_id as dead_letter_id, set_aside.queue_name, set_aside.message_id,
+    set_aside.body, set_aside.headers, set_aside.reason, set_aside.set_aside_at as created_at
+   from pgflowq.set_aside;
+
+create view pgflowq.incomplete_runs as
+ select r.run_id, r.status, r.flow_name, r.workflow_name, r.finished_at
+   from ( select run_index.run_id, run_index.status, run_index.flow_name, run_index.workflow_name,
+            run_index.finished_at, true as is_indexed
+           from pgflowq.run_index
+        union all
+         select runs.run_id, runs.status, runs.flow_name, runs.workflow_name, runs.finished_at,
+            false
+           from pgflowq.runs) r
+  where
+        case
+            when r.is_indexed then r.run_id < (( select run_index_progress.indexed_below
+               from pgflowq.run_index_progress))
+            else r.run_id >= (( select run_index_progress.indexed_below
+               from pgflowq.run_index_progress)) and r.status::text <> 'completed'::text and r.run_id <= (( select 'ffffffff-ffff-ffff-ffff-ffffffffffff'::uuid as uuid))
+        end;
+
+create view pgflowq.embedded_tasks as
+ select runs.run_id, runs.step_id, runs.message_id,
+    greatest(runs.started_at, runs.not_before) as queued_at, true as is_whole_run
+   from pgflowq.runs
+  where runs.message_id is not null and runs.finished_at is null
+union all
+ select run_steps.run_id, run_steps.step_id, run_steps.message_id, run_steps.started_at as queued_at,
+    false as is_whole_run
+   from pgflowq.run_steps
+  where run_steps.message_id is not null and run_steps.finished_at is null;
+
+create view pgflowq.unfinished_tasks as
+ select run_tasks.run_id, run_tasks.step_id, run_tasks.task_index, run_tasks.queue_name,
+    run_tasks.message_id, run_tasks.lane, run_tasks.token, false as is_embedded
+   from pgflowq.run_tasks
+  where run_tasks.finished_at is null
+union all
+ select t.run_id, t.step_id, 0 as task_index,
+    ( select steps.queue_name
+           from pgflowq.steps
+          where steps.step_id = t.step_id) as queue_name,
+    t.message_id, null::text as lane, null::bigint as token, true as is_embedded
+   from pgflowq.embedded_tasks t;
+
+create view pgflowq.step_states as
+ select r.run_id, d.step_id, d.flow_name, d.step_name,
+    coalesce(s.status::text,
+        case
+            when r.message_id is null then 'created'::text
+            else r.status::text
+        end)::pgflowq.step_status as status,
+    d.is_leaf, coalesce(s.remaining_deps, cardinality(d.depends_on)) as remaining_deps,
+    s.total_tasks, s.remaining_tasks, s.output_bytes,
+        case
+            when r.message_id is null then s.started_at
+            else r.started_at
+        end as started_at,
+        case
+            when r.message_id is null then s.finished_at
+            else r.finished_at
+        end as finished_at,
+        case
+            when r.message_id is null then s.started_event
+            else r.started_event + 1
+        end as started_event,
+        case
+            when r.message_id is null then s.ended_event
+            else r.ended_event - 1
+        end as ended_event,
+        case
+            when r.message_id is null then s.output
+            else r.output -> d.step_name
+        end as output,
+    s.error, s.traceback, s.skip_reason, coalesce(s.cascades, false) as cascades, s.expires_at
+   from pgflowq.runs r
+     join pgflowq.steps d on d.version_id = r.version_id
+     left join pgflowq.run_steps s on s.run_id = r.run_id and s.step_id = d.step_id
+  where d.kind <> 'failure'::text or s.run_id is not null;
+
+create view pgflowq.events as
+ select past_events.run_id, past_events.event_id, past_events.step_name, past_events.status,
+    past_events.happened_at, past_events.skip_reason, past_events.error
+   from pgflowq.past_events
+union all
+ select runs.run_id, runs.started_event as event_id, null::text as step_name,
+    'started'::text as status, coalesce(runs.retried_at, runs.started_at) as happened_at,
+    null::text as skip_reason, null::text as error
+   from pgflowq.runs
+union all
+ select runs.run_id, runs.ended_event as event_id, null::text as step_name, runs.status,
+    runs.finished_at as happened_at, null::text as skip_reason, runs.error
+   from pgflowq.runs
+  where runs.ended_event is not null
+union all
+ select step_states.run_id, step_states.started_event as event_id, step_states.step_name,
+    'started'::text as status, step_states.started_at as happened_at, null::text as skip_reason,
+    null::text as error
+   from pgflowq.step_states
+  where step_states.started_event is not null
+union all
+ select step_states.run_id, step_states.ended_event as event_id, step_states.step_name,
+    step_states.status, step_states.finished_at as happened_at, step_states.skip_reason,
+    step_states.error
+   from pgflowq.step_states
+  where step_states.ended_event is not null;
+
+create view pgflowq.step_tasks as
+ select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name, t.status, t.attempts,
+    t.lost_leases, t.token, t.spared, t.queue_name, t.message_id, t.lane, t.worker_id,
+    t.child_run_id, t.queued_at, t.started_at, t.finished_at, t.input, t.output, t.error,
+    t.traceback
+   from pgflowq.run_tasks t
+     left join pgflowq.steps d on d.step_id = t.step_id
+union all
+ select t.run_id, t.step_id, 0 as task_index, d.flow_name, d.step_name,
+        case
+            when t.finished_at is not null then 'completed'::text
+            when c.token is not null then 'started'::text
+            else 'queued'::text
+        end::pgflowq.task_status as status,
+    (t.finished_at is not null)::integer as attempts, 0 as lost_leases, c.token, false as spared,
+    d.queue_name, t.message_id, null::text as lane, coalesce(t.worker_id, c.worker_id) as worker_id,
+    null::uuid as child_run_id, t.queued_at, coalesce(t.claimed_at, c.claimed_at) as started_at,
+    t.finished_at, null::jsonb as input,
+        case
+            when t.is_whole_run then t.output -> d.step_name
+            else t.output
+        end as output,
+    null::text as error, null::text as traceback
+   from ( select runs.run_id, runs.step_id, runs.message_id, runs.worker_id,
+            greatest(runs.started_at, runs.not_before) as queued_at, runs.claimed_at,
+            runs.finished_at, runs.output, true as is_whole_run
+           from pgflowq.runs
+        union all
+         select run_steps.run_id, run_steps.step_id, run_steps.message_id, run_steps.worker_id,
+            run_steps.started_at, run_steps.claimed_at, run_steps.finished_at, run_steps.output,
+            false
+           from pgflowq.run_steps) t
+     join pgflowq.steps d on d.step_id = t.step_id
+     left join lateral pgflowq.current_claim(d.queue_name,
+        case
+            when t.finished_at is null then t.message_id
+            else null::bigint
+        end) c(token, worker_id, claimed_at) on true
+  where t.message_id is not null;

@@ -1,7 +1,7 @@
 -- name: matching_runs
 -- The newest runs that pass the filters, of which a null one passes all. Our statements are never
 -- prepared, so the planner sees which filters are null and picks the index for the rest.
-select r.*, coalesce(finished_at, clock_timestamp()) - started_at as duration
+select r.*, coalesce(r.finished_at, clock_timestamp()) - r.started_at as duration
 from pgflowq.runs r
 where (%(ids)s::uuid[] is null or run_id = any (%(ids)s))
     and (%(flow)s::text is null or flow_name = %(flow)s)
@@ -9,8 +9,20 @@ where (%(ids)s::uuid[] is null or run_id = any (%(ids)s))
     and (%(workflow)s::text is null or workflow_name = %(workflow)s)
     and (%(low)s::uuid is null or run_id >= %(low)s)
     and (%(high)s::uuid is null or run_id < %(high)s)
-    and (%(failed_since)s::timestamptz is null
-        or status = 'failed' and finished_at >= %(failed_since)s)
+    -- A run's status has no index, so the runs that have not completed are looked up apart.
+    and (coalesce(%(status)s::text, 'completed') = 'completed' and %(failed_since)s::timestamptz is null
+        or run_id = any (array(
+            select run_id from pgflowq.incomplete_runs
+            where status = coalesce(%(status)s::text, 'failed')
+                and (%(failed_since)s::timestamptz is null
+                    or status = 'failed' and finished_at >= %(failed_since)s)
+                and (%(flow)s::text is null or flow_name = %(flow)s)
+                and (%(ids)s::uuid[] is null or run_id = any (%(ids)s))
+                and (%(workflow)s::text is null or workflow_name = %(workflow)s)
+                and (%(low)s::uuid is null or run_id >= %(low)s)
+                and (%(high)s::uuid is null or run_id < %(high)s)
+            order by run_id desc limit %(limit)s
+        )))
 order by run_id desc
 limit %(limit)s;
 

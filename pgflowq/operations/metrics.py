@@ -26,8 +26,8 @@ logger = logging.getLogger("pgflowq.metrics")
 
 # Completed runs are in no index by status, and counting them would read the whole table.
 _COUNT_RUNS = """
-    select 'started', count(*) from pgflowq.runs where status = 'started'
-    union all select 'failed', count(*) from pgflowq.runs where status = 'failed'"""
+    select 'started', count(*) from pgflowq.incomplete_runs where status = 'started'
+    union all select 'failed', count(*) from pgflowq.incomplete_runs where status = 'failed'"""
 
 # For each field of QueueStats, its gauge's name and help. Users' alerts depend on the names, so
 # dead letters are still "set_aside" here, and the label for a queue's kind is still "face".

@@ -33,7 +33,8 @@ where %(run)s in (r.run_id, r.root_run_id) and s.status = 'started' and d.kind =
 order by s.expires_at nulls last, s.run_id, s.step_id;
 
 -- name: skip_timeout
-update pgflowq.step_states set expires_at = now() where run_id = %s and step_name = %s;
+update pgflowq.run_steps set expires_at = now()
+where run_id = %s and step_id in (select step_id from pgflowq.steps where step_name = %s);
 
 -- name: expire_waits
 select pgflowq.expire_waits();

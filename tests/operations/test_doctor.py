@@ -110,7 +110,7 @@ def test_pinned_runs_need_a_worker_on_their_commit(sql, ping, puppet, new_puppet
         ("update pgflowq.step_tasks set started_at = now() - interval '2h'", "over an hour"),
         ("select pgmq.purge_queue('default')", "message is missing for 1 task"),
         ("select pgmq.drop_queue('default')", "has been dropped"),
-        ("update pgflowq.step_states set expires_at = now() - interval '1h'", "1 waiting step"),
+        ("update pgflowq.run_steps set expires_at = now() - interval '1h'", "1 waiting step"),
     ],
 )
 def test_stalls(sql, ping, puppet, complaints, harm, said):

@@ -115,7 +115,7 @@ def test_a_wide_map_sends_each_item_once_and_in_order(set_limits, sql):
     sent = """
         select count(*), count(*) filter (where msg_id = task_index + 1)
         from pgflowq.step_tasks join pgmq.q_inflate on msg_id = message_id
-        where (message -> 'task_index')::integer = task_index
+        where coalesce((message -> 'task_index')::integer, 0) = task_index
     """
     assert sql(sent) == [(20_001, 20_001)]
 

@@ -1,5 +1,5 @@
 -- name: totals
-select now(), (select count(*) from pgflowq.runs where status = 'started') as unfinished;
+select now(), (select count(*) from pgflowq.incomplete_runs where status = 'started') as unfinished;
 
 -- name: buckets
 -- Runs are counted from indexes alone. Waits need the rows, so each bucket gives a bounded sample
@@ -11,11 +11,11 @@ from unnest(%(lows)s::uuid[], %(highs)s::uuid[]) with ordinality as bucket (low,
     lateral (select count(*) as total from pgflowq.runs where run_id >= low and run_id < high) runs,
     lateral (
         select
-            (select count(*) from pgflowq.runs
+            (select count(*) from pgflowq.incomplete_runs
                 where status = 'started' and run_id >= low and run_id < high) as started,
-            (select count(*) from pgflowq.runs
+            (select count(*) from pgflowq.incomplete_runs
                 where status = 'failed' and run_id >= low and run_id < high) as failed,
-            (select count(*) from pgflowq.runs
+            (select count(*) from pgflowq.incomplete_runs
                 where status = 'cancelled' and run_id >= low and run_id < high) as cancelled
         offset 0 -- Without it the planner would repeat each count wherever it is used.
     ) other,
@@ -28,15 +28,16 @@ from unnest(%(lows)s::uuid[], %(highs)s::uuid[]) with ordinality as bucket (low,
             order by date_part('epoch', coalesce(started_at, now()) - queued_at)
         ) as seconds
         from (
-            (
-                select status, queue_name, message_id, queued_at, started_at from pgflowq.step_tasks
-                where run_id >= low and run_id < high
-                order by run_id, step_id, task_index limit 200
-            ) union (
-                select status, queue_name, message_id, queued_at, started_at from pgflowq.step_tasks
-                where run_id >= low and run_id < high
-                order by run_id desc, step_id desc, task_index desc limit 200
-            )
+            select task.* from (
+                (select run_id from pgflowq.runs
+                    where run_id >= low and run_id < high order by run_id limit 100)
+                union
+                (select run_id from pgflowq.runs
+                    where run_id >= low and run_id < high order by run_id desc limit 100)
+            ) run, lateral (
+                select status, queue_name, queued_at, started_at from pgflowq.step_tasks
+                where run_id = run.run_id limit 20
+            ) task
         ) sample
         where queue_name is not null and queued_at <= coalesce(started_at, now())
             and (started_at is not null or status = 'queued')
@@ -46,7 +47,7 @@ order by bucket.position;
 -- name: failures
 -- Failures count when they happen, however long ago their runs started.
 select count(*) as total, count(*) filter (where run_id < %(low)s) as started_earlier
-from pgflowq.runs
+from pgflowq.incomplete_runs
 where status = 'failed' and finished_at >= %(since)s;
 
 -- name: flows
@@ -58,12 +59,12 @@ from (select distinct flow_name from pgflowq.flow_versions) flow
         where flow_name = flow.flow_name and run_id >= %(low)s
     ) runs
     left join (
-        select flow_name, count(*) from pgflowq.runs
+        select flow_name, count(*) from pgflowq.incomplete_runs
         where status = 'started' and run_id >= %(low)s
         group by flow_name
     ) unfinished using (flow_name)
     left join (
-        select flow_name, count(*) from pgflowq.runs
+        select flow_name, count(*) from pgflowq.incomplete_runs
         where status = 'failed' and finished_at >= %(since)s
         group by flow_name
     ) failures using (flow_name)
@@ -74,9 +75,12 @@ limit 8;
 -- name: latest_failures
 select run_id, flow_name, failed_step, left(error, 200) as error, finished_at
 from pgflowq.runs
-where status = 'failed' and finished_at >= %(since)s
-order by finished_at desc
-limit 8;
+where run_id = any (array(
+    select run_id from pgflowq.incomplete_runs
+    where status = 'failed' and finished_at >= %(since)s
+    order by finished_at desc limit 8
+))
+order by finished_at desc;
 
 -- name: oldest_unfinished
 select run_id, flow_name, started_at, array(
@@ -85,6 +89,7 @@ select run_id, flow_name, started_at, array(
     order by step_id limit 3
 ) as steps
 from pgflowq.runs r
-where status = 'started'
-order by run_id
-limit 5;
+where run_id = any (array(
+    select run_id from pgflowq.incomplete_runs where status = 'started' order by run_id limit 5
+))
+order by run_id;

@@ -53,9 +53,6 @@ union all
 select run_id, ended_event, step_name, status, finished_at, skip_reason, error
 from pgflowq.step_states where ended_event is not null;
 
--- A run that does not fail never gets an entry here.
-create index failed_runs_by_end on pgflowq.runs (finished_at) where status = 'failed';
-
 -- A worker that lives but cannot record a result, or open its connections, says so here.
 alter table pgflowq.workers add column stuck_since timestamptz, add column unable_to text;
 

@@ -53,6 +53,7 @@ class Maintenance:
             "guard leases": self._stop_tasks_with_expiring_leases,
             "recover lost tasks": self._queues.sweep,
             "check the queues": self._repair_queues,
+            "index the runs": self._advance_run_index,
             "read new versions": self._read_new_versions,
             "apply the retention": self._apply_retention,
             # A burst worker fires its schedules in `catch_up`.
@@ -92,6 +93,11 @@ class Maintenance:
     async def _repair_queues(self) -> None:
         await self._queues.repair()
         await asyncio.sleep(5)
+
+    async def _advance_run_index(self) -> None:
+        statement = "select pgflowq.advance_run_index()"
+        ((has_more,),) = await asyncio.to_thread(self._worker.database.fetch_once, statement)
+        await asyncio.sleep(0.5 if has_more else 5)
 
     async def _read_new_versions(self) -> None:
         await wait_for(self._new_versions, 5)

@@ -43,6 +43,8 @@ def outcome_of(engine, action):
 
 
 def comparable(row):
+    if isinstance(claim := row.get("headers", {}).get("leased"), list):
+        row["headers"]["leased"] = claim[1]  # The worker, between a token and a time.
     return json.dumps({key: bool(value) if key in DRAWN else value for key, value in row.items()})
 
 
@@ -71,10 +73,11 @@ def assert_same_as_the_long_way(engine, report):
         ({}, None),
         ({"input": LARGE}, LARGE),
         ({"priority": 7}, 1),
+        ({"environment": "staging", "scheduled_for": "2030-01-01", "trace_context": {"a": "0"}}, 1),
         ({"first": {"if_": [1]}, "second": {"interruptible": False}}, 1),
         ({"others": [spec("c", ["b"]), spec("undo", ["a", "b", "c"], "failure")]}, 1),
     ],
-    ids=["plain", "no output", "large", "priority", "options", "longer"],
+    ids=["plain", "no output", "large", "priority", "context", "options", "longer"],
 )
 def test_a_plain_link_takes_the_short_cut(engine, chain, output):
     done = report(first_of_chain(engine, **chain), output=output)
@@ -96,9 +99,6 @@ def test_a_plain_link_takes_the_short_cut(engine, chain, output):
         {"others": [spec("c", ["a"], queue="other")]},
         {"others": [spec("c", ["a", "b"])]},
         {"selected_steps": ["a"]},
-        {"environment": "staging"},
-        {"scheduled_for": "2030-01-01"},
-        {"trace_context": {"traceparent": "00"}},
     ],
     ids=str,
 )

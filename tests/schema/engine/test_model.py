@@ -142,8 +142,9 @@ class Trial:
         for run_id, run, name in self.waits()[:1]:
             if run.steps[name].status == "started":
                 self.sql(
-                    """update pgflowq.step_states set expires_at = expires_at - interval '2h'
-                    where run_id = %s and step_name = %s""",
+                    """update pgflowq.run_steps set expires_at = expires_at - interval '2h'
+                    where run_id = %s
+                        and step_id in (select step_id from pgflowq.steps where step_name = %s)""",
                     *(run_id, name),
                 )
                 assert self.sql("select pgflowq.expire_waits()") == [(1,)]

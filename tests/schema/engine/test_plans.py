@@ -9,7 +9,7 @@ import pytest
 from tests.schema.engine.driver import Driver, driver_on, report, spec
 
 BATCH = 10
-HOT_TABLES = {"runs", "step_states", "step_tasks", "steps", "q_q"}
+HOT_TABLES = {"runs", "run_steps", "run_tasks", "steps", "q_q"}
 READS = """
     select c.relname, c.relkind = 'r', pg_stat_get_xact_numscans(c.oid),
         pg_stat_get_xact_tuples_returned(c.oid), coalesce(i.indrelid, c.oid)::regclass::text
@@ -58,7 +58,7 @@ def test_rows_read_do_not_grow_with_the_tables(sql, statistics):
     engine = Driver(sql)
     version = engine.register({"name": "hot", "steps": STEPS})
     sql("vacuum analyze")
-    for table in ("runs", "step_states", "step_tasks", "steps"):
+    for table in ("runs", "run_steps", "run_tasks", "steps"):
         sql(f"alter table pgflowq.{table} set (autovacuum_enabled = off)")
     sql("alter table pgmq.q_q set (autovacuum_enabled = off)")
     scans, when_tiny = reads(engine, lambda: work(engine, version))

@@ -79,12 +79,21 @@ def test_fifty_reports_and_a_cancel_at_once_leave_one_final_state(engine, sql, u
     assert engine.leftovers() == (0, 0)
 
 
-def test_a_claim_passes_over_what_a_cancel_holds(engine, url):
-    version = engine.register({"name": "one", "steps": [spec("a")]})
-    doomed, other = engine.start(version), engine.start(version)
+@pytest.mark.parametrize(
+    ("kind", "lock"),
+    [
+        ("map", "select from pgflowq.run_tasks where run_id = %s for update"),
+        ("single", "select pgflowq.cancel_run(%s)"),
+    ],
+    ids=["a task with a row", "an embedded task"],
+)
+def test_a_claim_passes_over_what_a_cancel_holds(engine, url, kind, lock):
+    version = engine.register({"name": "one", "steps": [spec("a", kind=kind)]})
+    doomed, other = engine.start(version, [1]), engine.start(version, [1])
     with psycopg.connect(url) as canceller:
-        canceller.execute("select from pgflowq.step_tasks where run_id = %s for update", [doomed])
+        canceller.execute(lock, [doomed])
         assert [job.run_id for job in engine.claim(2)] == [other]
+        canceller.rollback()
     assert [job.run_id for job in engine.claim(2)] == [doomed]
 
 

@@ -42,7 +42,10 @@ select definition from (
     end
     from pg_type t where typnamespace = 'pgflowq'::regnamespace and typtype in ('e', 'd')
     union all
-    select 2, oid, format('create sequence %s%s;', oid::regclass, ' cache ' || nullif(seqcache, 1))
+    select 2, oid, format(
+        'create sequence %s%s%s;', oid::regclass, ' increment by ' || nullif(seqincrement, 1),
+        ' cache ' || nullif(seqcache, 1)
+    )
     from relation join pg_sequence on seqrelid = oid
     where not exists (
         select from pg_depend where classid = 'pg_class'::regclass and objid = oid and deptype = 'i'
@@ -68,16 +71,36 @@ select definition from (
     )
     from relation r join body on relation = oid where relkind = 'r'
     union all
-    select 4, oid, format(E'create view %s as\n%s', oid::regclass, pg_get_viewdef(oid, 100))
+    select 5, oid, format(
+        E'-- A view calls this. Its body is with the other functions.\n'
+        'create function %s(%s) returns %s\nlanguage plpgsql as ''begin end'';',
+        oid::regproc, pg_get_function_arguments(oid), pg_get_function_result(oid)
+    )
+    from pg_proc
+    where pronamespace = 'pgflowq'::regnamespace
+        and oid in (select refobjid from pg_depend where classid = 'pg_rewrite'::regclass)
+    union all
+    -- A view that was replaced may read one that is younger than itself.
+    select 6, greatest(oid, (
+        select max(refobjid)::bigint + 1 from pg_depend join pg_rewrite w on w.oid = objid
+        where classid = 'pg_rewrite'::regclass and ev_class = relation.oid and refobjid <> ev_class
+    )::oid), format(E'create view %s as\n%s', oid::regclass, pg_get_viewdef(oid, 100))
     from relation where relkind = 'v'
     union all
-    select 5, oid, format('create type %s as %s;', oid::regclass, body.text)
+    select 4, oid, format('create type %s as %s;', oid::regclass, body.text)
     from relation join body on relation = oid where relkind = 'c'
 ) as object (kind, oid, definition)
 order by kind, oid;
 
 -- name: drop_functions
-select format('drop routine %s cascade', oid::regprocedure)
+-- One that a view calls is emptied instead.
+select case when oid in (select refobjid from pg_depend where classid = 'pg_rewrite'::regclass)
+    then format(
+        'create or replace function %s(%s) returns %s language plpgsql as ''begin end''',
+        oid::regproc, pg_get_function_arguments(oid), pg_get_function_result(oid)
+    )
+    else format('drop routine %s cascade', oid::regprocedure)
+end
 from pg_proc where pronamespace = 'pgflowq'::regnamespace;
 
 -- name: clocks

@@ -9,10 +9,10 @@ language plpgsql as $$
 declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
-        events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
+        incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
         ended_dashboard_sessions
     }';
-    reading constant name[] := '{current_version, workflow_states, awaited_commit}';
+    reading constant name[] := '{current_claim, current_version, workflow_states, awaited_commit}';
     monitoring constant name[] := '{
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry
     }';

@@ -55,6 +55,13 @@ begin
         where s.name = any (d.depends_on) and d.kind <> 'failure'
     ) as dependents (sole, shared, has_map);
 
+    update pgflowq.flow_versions set (first_steps, branch_ends) = (
+        select array_agg(step_id order by position) filter (where depends_on = '{}'),
+            count(*) filter (where sole_dependents = '{}')
+        from pgflowq.steps where version_id = version and kind <> 'failure'
+    )
+    where version_id = version;
+
     perform pg_notify('pgflowq_versions', '');
     return version;
 end

@@ -46,7 +46,7 @@ begin
         $$;
 
         create or replace function pgflowq_queues.lease_%1$s(
-            lane text, first_due_at timestamptz, wanted integer, lease interval
+            lane text, first_due_at timestamptz, wanted integer, lease interval, worker uuid
         )
         returns setof pgflowq.leased_message
         language plpgsql set search_path = pg_catalog, pg_temp as $$
@@ -57,7 +57,9 @@ begin
             update pgmq.q_%1$s m
             set vt = leased_at + lease, read_ct = m.read_ct + 1,
                 headers = case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
-                    || '{"leased": true}'
+                    || case when worker is null then '{"leased": true}'
+                        else jsonb_build_object('leased', pgflowq.new_claim(worker, leased_at))
+                    end
             from (
                 select ctid
                 from pgmq.q_%1$s
@@ -72,7 +74,7 @@ begin
             returning m.msg_id, m.read_ct,
                 case when m.headers ->> 'lost' ~ '^[0-9]{1,9}$' then (m.headers ->> 'lost')::integer
                     else 0 end,
-                m.message;
+                m.message, (m.headers #> '{leased,0}')::bigint;
         end
         $$;
 
@@ -92,23 +94,52 @@ begin
         end
         $$;
 
+        create or replace function pgflowq_queues.end_%1$s(
+            reports pgflowq.report[], message_ids bigint[], out ended pgflowq.ended_claim[]
+        )
+        language plpgsql set search_path = pg_catalog, pg_temp as $$
+        begin
+            with deleted as (
+                delete from pgmq.q_%1$s m
+                using rows from (unnest(reports), unnest(message_ids)) r
+                where m.msg_id = any (array[r.unnest])
+                    and m.headers #> '{leased,0}' = to_jsonb(r.token)
+                returning r.run_id, r.step_id, r.output, pgflowq.claim_in(m.headers) as claim
+            )
+            select array_agg((
+                run_id, step_id, coalesce(output, 'null'), (claim).worker_id, (claim).claimed_at
+            )::pgflowq.ended_claim)
+            into ended from deleted;
+        end
+        $$;
+
         create or replace function pgflowq_queues.replace_%1$s(
-            old_message_id bigint, body jsonb, lane text, lease interval, out message_id bigint
+            old_message_id bigint, old_token bigint, body jsonb, lane text, lease interval,
+            worker uuid,
+            out message_id bigint, out token bigint, out old_worker uuid, out old_claimed_at timestamptz
         )
         language plpgsql set search_path = pg_catalog, pg_temp as $$
         declare
             sent_at timestamptz := clock_timestamp();
         begin
-            delete from pgmq.q_%1$s where msg_id = old_message_id;
-            insert into pgmq.q_%1$s (enqueued_at, vt, read_ct, message, headers)
-            values (sent_at, sent_at + lease, 1, body, jsonb_build_object('lane', lane, 'leased', true))
-            returning msg_id into message_id;
+            delete from pgmq.q_%1$s
+            where msg_id = old_message_id and headers #> '{leased,0}' = to_jsonb(old_token)
+            returning (pgflowq.claim_in(headers)).worker_id, (pgflowq.claim_in(headers)).claimed_at
+            into old_worker, old_claimed_at;
+            if found then
+                insert into pgmq.q_%1$s (enqueued_at, vt, read_ct, message, headers)
+                values (
+                    sent_at, sent_at + lease, 1, body,
+                    jsonb_build_object('lane', lane, 'leased', pgflowq.new_claim(worker, sent_at))
+                )
+                returning msg_id, (headers #> '{leased,0}')::bigint into message_id, token;
+            end if;
         end
         $$;
 
         revoke all on function pgflowq_queues.send_%1$s, pgflowq_queues.lanes_%1$s,
-            pgflowq_queues.lease_%1$s, pgflowq_queues.delete_%1$s, pgflowq_queues.replace_%1$s
-            from public;
+            pgflowq_queues.lease_%1$s, pgflowq_queues.delete_%1$s, pgflowq_queues.end_%1$s,
+            pgflowq_queues.replace_%1$s from public;
         $functions$,
         pgflowq.pgmq_name(queue)
     );

@@ -22,7 +22,10 @@ begin
             for update skip locked
         ) expired
         where m.ctid = expired.ctid
-        returning m.msg_id, m.read_ct, expired.lost_leases, m.message
+        returning m.msg_id, m.read_ct, expired.lost_leases, m.message,
+            case jsonb_typeof(m.headers #> '{leased,0}') when 'number'
+                then (m.headers #> '{leased,0}')::bigint
+            end
         $expired$,
         pgflowq.queue_table(queue)
     ) using wanted, clock_timestamp(), lease;

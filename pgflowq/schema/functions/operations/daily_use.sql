@@ -18,8 +18,8 @@ begin
             select run_count as runs,
                 (
                     select count(*) from (
-                        select from pgflowq.runs where status = 'failed' and run_id >= since
-                        order by status, run_id limit most
+                        select from pgflowq.incomplete_runs
+                        where status = 'failed' and run_id >= since limit most
                     ) r
                 ) as failed_runs,
                 (

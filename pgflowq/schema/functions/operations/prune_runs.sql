@@ -43,11 +43,11 @@ begin
             ) r,
             lateral (
                 select max(coalesce(finished_at, 'infinity')) as ended_at
-                from pgflowq.step_states where run_id = r.run_id
+                from pgflowq.run_steps where run_id = r.run_id
             ) s,
             lateral (
                 select count(*), max(coalesce(finished_at, 'infinity')) as ended_at
-                from pgflowq.step_tasks where run_id = r.run_id
+                from pgflowq.run_tasks where run_id = r.run_id
             ) t;
         if run_tree.ended_at < cutoff then
             expired_runs := expired_runs || run_tree.run_ids;
@@ -59,8 +59,9 @@ begin
     deleted := cardinality(expired_runs);
     if deleted > 0 and not dry_run then
         delete from pgflowq.runs where run_id = any (expired_runs);
-        delete from pgflowq.step_states where run_id = any (expired_runs);
-        delete from pgflowq.step_tasks where run_id = any (expired_runs);
+        delete from pgflowq.run_index where run_id = any (expired_runs);
+        delete from pgflowq.run_steps where run_id = any (expired_runs);
+        delete from pgflowq.run_tasks where run_id = any (expired_runs);
         delete from pgflowq.failed_attempts where run_id = any (expired_runs);
         delete from pgflowq.signals where run_id = any (expired_runs);
         delete from pgflowq.past_events where run_id = any (expired_runs);

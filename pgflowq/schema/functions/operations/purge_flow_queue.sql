@@ -21,7 +21,7 @@ begin
     end if;
     execute format(
         $next$
-        select array_agg((msg_id, read_ct, 0, message)::pgflowq.leased_message), max(msg_id)
+        select array_agg((msg_id, read_ct, 0, message, null)::pgflowq.leased_message), max(msg_id)
         from (
             select * from %s where msg_id > $1 and msg_id <= $2 and (headers ? 'leased') is not true
             order by msg_id limit $3
@@ -34,9 +34,9 @@ begin
         coalesce(array_agg(m.message_id) filter (where t.run_id is null), '{}')
     into run_ids, orphan_message_ids
     from unnest(pgflowq.read_task_messages(waiting)) m left join lateral (
-        select run_id from pgflowq.step_tasks
+        select run_id from pgflowq.unfinished_tasks
         where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
-            and queue_name = queue and message_id = m.message_id and finished_at is null
+            and queue_name = queue and message_id = m.message_id
         -- `offset 0` keeps this a separate index lookup for each message.
         offset 0
     ) t on true;

@@ -23,7 +23,7 @@ begin
         execute format(
             $leases$
             select count(*) filter (where vt < $1),
-                array_agg((msg_id, read_ct, 0, message)::pgflowq.leased_message)
+                array_agg((msg_id, read_ct, 0, message, null)::pgflowq.leased_message)
                     filter (where $2 and vt >= $1)
             from %s where headers -> 'leased' is not null
             $leases$,
@@ -48,11 +48,14 @@ begin
         from (
             (select run_id from pgflowq.stopped_runs_with_tasks order by run_id limit 5000)
             union
-            (select run_id from pgflowq.runs where status = 'started' order by status, run_id limit 5000)
+            (
+                select run_id from pgflowq.incomplete_runs where status = 'started'
+                order by run_id limit 5000
+            )
             order by run_id
         ) r, lateral (
-            select step_id, task_index from pgflowq.step_tasks
-            where run_id = r.run_id and finished_at is null and queue_name = any (existing) offset 0
+            select step_id, task_index from pgflowq.unfinished_tasks
+            where run_id = r.run_id and queue_name = any (existing) offset 0
         ) t
         limit 5000
     );
@@ -61,7 +64,7 @@ begin
     return query
     select 'unsent', t.queue_name, count(*), min(s.run_id::text)
     from unnest(candidates) s, lateral (
-        select queue_name from pgflowq.step_tasks
+        select queue_name from pgflowq.unfinished_tasks
         where run_id = s.run_id and step_id = s.step_id and task_index = s.task_index offset 0
     ) t
     group by t.queue_name;

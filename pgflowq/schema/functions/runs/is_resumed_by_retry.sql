@@ -8,7 +8,7 @@ declare
 begin
     while run.parent_run_id is not null loop
         if not exists (
-            select from pgflowq.step_states s join pgflowq.step_tasks t using (run_id, step_id)
+            select from pgflowq.run_steps s join pgflowq.run_tasks t using (run_id, step_id)
             where s.run_id = run.parent_run_id and s.step_id = run.parent_step_id
                 and t.task_index = run.parent_task_index and t.child_run_id = run.run_id
                 and s.status in ('failed', 'cancelled')

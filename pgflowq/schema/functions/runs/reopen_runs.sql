@@ -20,7 +20,7 @@ begin
             ::pgflowq.ended_step
         ) filter (where not is_reset and s.status in ('completed', 'skipped'))
     into failure_steps, reset_steps, resolved
-    from pgflowq.step_states s,
+    from pgflowq.run_steps s,
         lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d,
         lateral (
             select d.kind = 'failure' or s.status in ('failed', 'cancelled')
@@ -39,13 +39,13 @@ begin
     on conflict do nothing;
 
     perform pgflowq.withdraw_tasks(failure_steps, 'skipped');
-    delete from pgflowq.step_states s using unnest(failure_steps) f
+    delete from pgflowq.run_steps s using unnest(failure_steps) f
     where s.run_id = any (array[f.run_id]) and s.step_id = f.step_id;
 
     -- A map's items that came from the old payload are of no use with the new one. An unfinished
     -- subflow that followed it must not be resumed, since the new one may not lead there.
     if cardinality(asked_again) > 0 then
-        delete from pgflowq.step_tasks t
+        delete from pgflowq.run_tasks t
         using unnest(reset_steps) r,
             lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d,
             unnest(d.depends_on) dependency
@@ -56,7 +56,7 @@ begin
 
     -- A subflow's task keeps its run, and with it the run's progress.
     with resumed as (
-        update pgflowq.step_tasks t
+        update pgflowq.run_tasks t
         set status = 'started', token = nextval('pgflowq.claim_tokens'), attempts = 0,
             error = null, traceback = null, finished_at = null
         from unnest(reset_steps) r
@@ -67,11 +67,11 @@ begin
     )
     select array_agg(child_run_id) into children from resumed;
 
-    delete from pgflowq.step_tasks t using unnest(reset_steps) r
+    delete from pgflowq.run_tasks t using unnest(reset_steps) r
     where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
         and t.status <> 'started' and (t.status <> 'completed' or t.input is null);
 
-    update pgflowq.step_states s
+    update pgflowq.run_steps s
     set status = 'created', output = null, error = null, traceback = null,
         skip_reason = null, cascades = false,
         started_at = null, started_event = null, finished_at = null, ended_event = null,
@@ -83,20 +83,19 @@ begin
     set status = 'started', failed_step = null, error = null, traceback = null, not_before = null,
         finished_at = null, ended_event = null,
         retried_at = clock_timestamp(), started_event = nextval('pgflowq.event_ids'),
-        remaining_steps = (
-            select count(*) from pgflowq.step_states where run_id = r.run_id and status = 'created'
-        )
+        remaining_branches = null
     where r.run_id = any (run_ids);
+    perform pgflowq.index_runs(run_ids);
 
     -- Spared handlers may have finished every step after the run stopped.
     perform pgflowq.advance_runs(pgflowq.report_to_parents(pgflowq.complete_runs(array(
-        select (unnest(run_ids), null, null, null, null, null)::pgflowq.ended_step
+        select (unnest(run_ids), null, null, null, '{}', null)::pgflowq.ended_step
     ))));
 
     -- The steps that stay release their dependents once more, as when they first ended.
     select * into ready, endings from pgflowq.release_dependents(resolved);
     perform pgflowq.advance_runs(endings, ready || array(
-        select (run_id, step_id)::pgflowq.step_ref from pgflowq.step_states s
+        select (run_id, step_id)::pgflowq.step_ref from pgflowq.run_steps s
         where run_id = any (run_ids) and status = 'created'
             and (select depends_on from pgflowq.steps where step_id = s.step_id) = '{}'
     ));
@@ -105,7 +104,7 @@ begin
     children := array(
         select child.run_id from pgflowq.runs child
         where child.run_id = any (children) and 'started' = (
-            select status from pgflowq.step_tasks
+            select status from pgflowq.run_tasks
             where run_id = child.parent_run_id and step_id = child.parent_step_id
                 and task_index = child.parent_task_index
         )

@@ -17,7 +17,7 @@ declare
             r.traceback, null, false
         )::pgflowq.report
         from pgflowq.runs r, lateral (
-            select * from pgflowq.step_tasks
+            select * from pgflowq.run_tasks
             where run_id = r.parent_run_id and step_id = r.parent_step_id
                 and task_index = r.parent_task_index and status = 'started'
             offset 0
@@ -28,6 +28,6 @@ begin
     if cardinality(reports) = 0 then
         return '{}';
     end if;
-    return (pgflowq.record_reports(reports)).endings;
+    return (pgflowq.record_in_task_rows(reports)).endings;
 end
 $$;

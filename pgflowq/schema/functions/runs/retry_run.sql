@@ -26,12 +26,12 @@ begin
     family := run.run_id || array(
         select r.run_id from pgflowq.runs r where r.root_run_id = run.run_id
     );
-    select s.run_id, s.step_name, d.kind into obstacle
-    from pgflowq.step_states s,
-        lateral (select kind from pgflowq.steps where step_id = s.step_id offset 0) d
+    select s.run_id, d.step_name, d.kind into obstacle
+    from pgflowq.run_steps s,
+        lateral (select kind, step_name from pgflowq.steps where step_id = s.step_id offset 0) d
     where s.run_id = any (family)
         and case d.kind when 'failure' then not force else exists (
-            select from pgflowq.step_tasks t
+            select from pgflowq.run_tasks t
             where t.run_id = s.run_id and t.step_id = s.step_id and t.status = 'started'
             offset 0
         ) end

@@ -22,7 +22,7 @@ begin
     end if;
 
     select s.status into step_status
-    from pgflowq.step_states s where s.run_id = run.run_id and s.step_id = waiting_step;
+    from pgflowq.run_steps s where s.run_id = run.run_id and s.step_id = waiting_step;
     if step_status not in ('created', 'started') then
         return false;
     end if;
@@ -32,7 +32,7 @@ begin
     end if;
     if step_status = 'started' then
         perform pgflowq.advance_runs(array[
-            (run.run_id, waiting_step, 'completed', payload, null, null, null, false)
+            (run.run_id, waiting_step, 'completed', payload, null, null, null, false, null, null)
             ::pgflowq.step_ending
         ]);
     end if;

@@ -19,7 +19,7 @@ language sql stable security definer as $$
         lateral (select step_id from pgflowq.signals where run_id = r.run_id offset 0) sent,
         lateral (select * from pgflowq.steps where step_id = sent.step_id offset 0) wait,
         lateral (
-            select * from pgflowq.step_states where run_id = r.run_id and status = 'failed' offset 0
+            select * from pgflowq.run_steps where run_id = r.run_id and status = 'failed' offset 0
         ) s,
         lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d
     where d.kind <> 'failure' and wait.step_id = any (d.depends_on)

@@ -9,14 +9,6 @@ declare
     template pgflowq.new_run;
     keyed_run uuid;
 begin
-    if jsonb_strip_nulls(shared) - 'version_id' = '{}'
-        and (runs -> 0) - '{run_id,input}'::text[] = '{}'
-    then
-        if pgflowq.start_lone_tasks(runs, (shared -> 'version_id')::integer) then
-            return null;
-        end if;
-    end if;
-
     template := jsonb_populate_record(null::pgflowq.new_run, shared);
     if shared ? 'start_delay' then
         template.not_before := clock_timestamp() + (shared -> 'start_delay')::float8 * interval '1s';

@@ -7,7 +7,7 @@ begin
     return array(
         with recursive undone as (
             select s.run_id, s.step_id
-            from pgflowq.step_states s
+            from pgflowq.run_steps s
             where s.run_id = any (run_ids) and s.status = 'completed'
                 and (select kind from pgflowq.steps where step_id = s.step_id) = 'wait'
                 and not exists (
@@ -19,7 +19,7 @@ begin
             from undone u,
                 lateral (select * from pgflowq.steps where step_id = u.step_id offset 0) d,
                 lateral (
-                    select * from pgflowq.step_states
+                    select * from pgflowq.run_steps
                     where run_id = u.run_id
                         and step_id = any (d.sole_dependents || d.shared_dependents)
                     offset 0

@@ -8,13 +8,24 @@ declare
         select run_id from pgflowq.runs
         where run_id = any (array(select run_id from unnest(stops))) and finished_at is null
     );
+    steps pgflowq.step_ref[];
 begin
     if cardinality(run_ids) = 0 then
         return;
     end if;
+    steps := array(
+        select (r.run_id, d.step_id)::pgflowq.step_ref
+        from pgflowq.runs r, lateral (
+            select step_id from pgflowq.steps
+            where version_id = r.version_id and kind <> 'failure' offset 0
+        ) d
+        where r.run_id = any (run_ids)
+    );
+    perform pgflowq.separate_tasks(steps);
+    perform pgflowq.store_steps(steps);
     perform pgflowq.withdraw_tasks(
         array(
-            select (run_id, step_id)::pgflowq.step_ref from pgflowq.step_states
+            select (run_id, step_id)::pgflowq.step_ref from pgflowq.run_steps
             where run_id = any (run_ids) and status = 'started'
         ),
         'cancelled'
@@ -27,9 +38,10 @@ begin
     from unnest(stops) s
     where r.run_id = any (array[s.run_id]) and r.finished_at is null;
 
+    perform pgflowq.index_runs(run_ids);
     perform pgflowq.start_failure_steps(run_ids);
     insert into pgflowq.stopped_runs_with_tasks
-    select distinct run_id from pgflowq.step_tasks
+    select distinct run_id from pgflowq.run_tasks
     where run_id = any (run_ids) and finished_at is null
     on conflict do nothing;
     perform pg_notify('pgflowq_runs', '');

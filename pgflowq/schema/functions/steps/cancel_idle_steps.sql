@@ -3,11 +3,11 @@ create or replace function pgflowq.cancel_idle_steps(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
-    update pgflowq.step_states s
+    update pgflowq.run_steps s
     set status = 'cancelled', expires_at = null,
         finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
     where s.run_id = any (run_ids) and s.finished_at is null and not exists (
-        select from pgflowq.step_tasks
+        select from pgflowq.run_tasks
         where run_id = s.run_id and step_id = s.step_id and status in ('queued', 'started')
         offset 0
     );

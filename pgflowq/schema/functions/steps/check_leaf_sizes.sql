@@ -15,8 +15,9 @@ begin
         continue when size is null or size < 65536;
 
         select coalesce(sum(output_bytes) filter (where step_id <> ending.step_id), 0) into others
-        from pgflowq.step_states
-        where run_id = ending.run_id and is_leaf and status in ('started', 'completed')
+        from pgflowq.run_steps s
+        where run_id = ending.run_id and status in ('started', 'completed')
+            and (select is_leaf from pgflowq.steps where step_id = s.step_id)
         having bool_or(step_id = ending.step_id);
         continue when not found;
 
@@ -26,7 +27,7 @@ begin
                 largest
             ));
         else
-            update pgflowq.step_states set output_bytes = size
+            update pgflowq.run_steps set output_bytes = size
             where run_id = ending.run_id and step_id = ending.step_id;
         end if;
     end loop;

@@ -10,9 +10,11 @@ begin
         subject := pgflowq.step_source(run, null);
     else
         select coalesce(jsonb_object_agg(step_name, output), '{}') into subject
-        from pgflowq.step_states
-        where run_id = run and step_id = any (step.depends_on)
-            and status = 'completed' and keys ? step_name;
+        from pgflowq.steps d, lateral (
+            select output from pgflowq.run_steps
+            where run_id = run and step_id = d.step_id and status = 'completed' offset 0
+        ) s
+        where d.step_id = any (step.depends_on) and keys ? step_name;
         if keys ? 'run' then
             subject := subject || jsonb_build_object('run', pgflowq.step_source(run, null));
         end if;

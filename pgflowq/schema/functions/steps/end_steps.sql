@@ -10,15 +10,15 @@ declare
     stops pgflowq.run_stop[];
 begin
     with ending as materialized (
-        select e.*, d.sole_dependents, d.shared_dependents,
+        select e.*, d.step_name, d.sole_dependents, d.shared_dependents,
             e.status = 'completed' and d.feeds_map and jsonb_typeof(e.output) <> 'array' as is_no_array
         from unnest(endings) e, lateral (
-            select feeds_map, sole_dependents, shared_dependents
+            select step_name, feeds_map, sole_dependents, shared_dependents
             from pgflowq.steps where step_id = e.step_id offset 0
         ) d
     ),
     recorded as (
-        update pgflowq.step_states s
+        update pgflowq.run_steps s
         set status = case when e.is_no_array then 'failed' else e.status end,
             error = case
                 when e.is_no_array then format(
@@ -28,10 +28,11 @@ begin
             end,
             output = e.output, traceback = e.traceback,
             skip_reason = e.skip_reason, cascades = e.cascades, expires_at = null,
+            worker_id = e.worker_id, claimed_at = e.claimed_at,
             finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
         from ending e
         where s.run_id = any (array[e.run_id]) and s.step_id = e.step_id and s.finished_at is null
-        returning s.run_id, s.step_id, s.step_name, s.status, s.cascades, s.error, s.traceback,
+        returning s.run_id, s.step_id, e.step_name, s.status, s.cascades, s.error, s.traceback,
             s.total_tasks is not null as is_map, e.sole_dependents, e.shared_dependents
     )
     select

@@ -13,7 +13,7 @@ begin
         select array_agg((run_id, step_id)::pgflowq.step_ref), array_agg(run_id)
         into overdue, run_ids
         from (
-            select run_id, step_id from pgflowq.step_states
+            select run_id, step_id from pgflowq.run_steps
             where expires_at <= now() and run_id <> all (passed_over)
             order by expires_at limit 500
         ) first_in_line;
@@ -34,7 +34,7 @@ begin
         from unnest(overdue) w,
             lateral (select * from pgflowq.steps where step_id = w.step_id offset 0) d
         where now() >= (
-            select expires_at from pgflowq.step_states
+            select expires_at from pgflowq.run_steps
             where run_id = w.run_id and step_id = w.step_id
         )
     ));

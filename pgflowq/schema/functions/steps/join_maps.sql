@@ -16,16 +16,16 @@ begin
                 (
                     select coalesce(jsonb_agg(output), '[]')
                     from (
-                        select output from pgflowq.step_tasks
+                        select output from pgflowq.run_tasks
                         where run_id = m.run_id and step_id = m.step_id
                         order by task_index
                     ) in_order
                 ),
-                null, null, null, false
+                null, null, null, false, null, null
             )::pgflowq.step_ending
         end
         from unnest(maps) m, lateral (
-            select * from pgflowq.step_states where run_id = m.run_id and step_id = m.step_id offset 0
+            select * from pgflowq.run_steps where run_id = m.run_id and step_id = m.step_id offset 0
         ) s
         where s.status = 'started' and (s.remaining_tasks = 0 or s.output_bytes > largest)
     );

@@ -16,9 +16,17 @@ begin
     into has_joins, has_cascades, ready
     from unnest(ended);
 
+    if has_joins or has_cascades then
+        perform pgflowq.store_steps(array(
+            select distinct (run_id, dependent)::pgflowq.step_ref
+            from unnest(ended),
+                unnest(shared_dependents || case when cascades then sole_dependents end) dependent
+        ));
+    end if;
+
     if has_joins then
         with counted as (
-            update pgflowq.step_states s
+            update pgflowq.run_steps s
             set remaining_deps = s.remaining_deps - edge.resolved
             from (
                 select run_id, dependent, count(*) as resolved

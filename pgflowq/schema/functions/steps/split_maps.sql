@@ -18,7 +18,7 @@ begin
                 select count(*) as kept_tasks,
                     count(*) filter (where status = 'completed') as done_tasks,
                     coalesce(sum(octet_length(output::text)), 0) as done_bytes
-                from pgflowq.step_tasks where run_id = m.run_id and step_id = m.step_id
+                from pgflowq.run_tasks where run_id = m.run_id and step_id = m.step_id
             ) kept
     ),
     sized as materialized (
@@ -26,7 +26,7 @@ begin
         from source
     ),
     counted as (
-        update pgflowq.step_states s
+        update pgflowq.run_steps s
         set total_tasks = m.width, remaining_tasks = m.width - m.done_tasks,
             output_bytes = m.done_bytes
         from sized m
@@ -45,7 +45,7 @@ begin
             from (select * from sized where width <= widest offset 0) m,
                 jsonb_array_elements(m.items) with ordinality as i (item, ordinal)
             where m.kept_tasks = 0 or not exists (
-                select from pgflowq.step_tasks
+                select from pgflowq.run_tasks
                 where run_id = m.run_id and step_id = m.step_id
                     and task_index = (i.ordinal - 1)::integer
                 offset 0

@@ -6,14 +6,13 @@ declare
     ready pgflowq.step_ref[];
 begin
     with created as (
-        insert into pgflowq.step_states
-            (run_id, step_id, flow_name, step_name, is_leaf, remaining_deps)
-        select r.run_id, d.step_id, d.flow_name, d.step_name, false, 0
+        insert into pgflowq.run_steps (run_id, step_id, remaining_deps)
+        select r.run_id, d.step_id, 0
         from pgflowq.runs r, lateral (
             select * from pgflowq.steps where version_id = r.version_id and kind = 'failure' offset 0
         ) d
         where r.run_id = any (run_ids) and not exists (
-            select from pgflowq.step_tasks
+            select from pgflowq.run_tasks
             where run_id = r.run_id and status = 'started' and d.step_id <> step_id
             offset 0
         )

@@ -3,14 +3,14 @@ create or replace function pgflowq.start_waits(waits pgflowq.step_ref[])
 returns pgflowq.step_ending[]
 language plpgsql as $$
 begin
-    update pgflowq.step_states s
+    update pgflowq.run_steps s
     set expires_at = clock_timestamp()
         + (select timeout from pgflowq.steps where step_id = s.step_id) * interval '1s'
     from unnest(waits) w
     where s.run_id = any (array[w.run_id]) and s.step_id = w.step_id;
 
     return array(
-        select (w.run_id, w.step_id, 'completed', early.payload, null, null, null, false)
+        select (w.run_id, w.step_id, 'completed', early.payload, null, null, null, false, null, null)
             ::pgflowq.step_ending
         from unnest(waits) w, lateral (
             select payload from pgflowq.signals

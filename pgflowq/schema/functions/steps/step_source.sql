@@ -6,6 +6,6 @@ begin
     if source_step is null then
         return (select input from pgflowq.runs where run_id = run);
     end if;
-    return (select output from pgflowq.step_states where run_id = run and step_id = source_step);
+    return (select output from pgflowq.run_steps where run_id = run and step_id = source_step);
 end
 $$;

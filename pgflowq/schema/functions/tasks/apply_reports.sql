@@ -4,9 +4,49 @@ create or replace function pgflowq.apply_reports(reports pgflowq.report[])
 returns pgflowq.settled_task[]
 language plpgsql as $$
 declare
-    recorded record := pgflowq.record_reports(reports);
+    batch record;
+    with_rows pgflowq.report[];
+    endings pgflowq.step_ending[] := '{}';
+    recorded record;
 begin
-    perform pgflowq.advance_runs(recorded.endings);
+    for batch in
+        select d.queue_name, t.is_whole_run, array_agg(r) as reports,
+            array_agg(t.message_id) as message_ids,
+            -- An output that may fail its step is no usual completion.
+            r.outcome = 'completed' and coalesce(pg_column_size(r.output), 0) < 65536
+                and (not d.feeds_map or jsonb_typeof(r.output) = 'array') is true as is_usual
+        from unnest(reports) r
+            cross join lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d
+            left join lateral (
+                select * from pgflowq.embedded_tasks
+                where d.kind = 'single' and run_id = r.run_id and step_id = r.step_id limit 1
+            ) t on true
+        group by d.queue_name, t.is_whole_run, is_usual
+        -- A batch may hold a task's completion and a stale report. The first must find it embedded.
+        order by is_usual desc
+    loop
+        if batch.is_whole_run is null then
+            with_rows := with_rows || batch.reports;
+        elsif batch.is_usual then
+            endings := endings || pgflowq.complete_embedded_tasks(
+                batch.queue_name, batch.reports, batch.message_ids, batch.is_whole_run
+            );
+        else
+            with_rows := with_rows || batch.reports;
+            perform pgflowq.separate_tasks(array(
+                select (run_id, step_id)::pgflowq.step_ref from unnest(batch.reports)
+                except
+                select (run_id, step_id)::pgflowq.step_ref from unnest(endings)
+            ));
+        end if;
+    end loop;
+
+    if with_rows is null then
+        perform pgflowq.advance_runs(endings);
+        return null;
+    end if;
+    recorded := pgflowq.record_in_task_rows(with_rows);
+    perform pgflowq.advance_runs(endings || recorded.endings);
     if recorded.stopped_runs is not null then
         perform pgflowq.cancel_idle_steps(recorded.stopped_runs);
         perform pgflowq.start_failure_steps(recorded.stopped_runs);

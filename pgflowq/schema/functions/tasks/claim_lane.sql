@@ -1,5 +1,6 @@
--- Leases messages of one lane and starts their tasks. It never waits: a message whose task is
--- locked goes back. Small payloads come along, and a null one is fetched when it is needed.
+-- Leases messages of one lane and claims their tasks. An embedded task's claim is written in its
+-- message alone, and any other's in its row. It never waits: a message whose row is locked goes
+-- back. Small payloads come along, and a null one is fetched when it is needed.
 create or replace function pgflowq.claim_lane(
     worker uuid, queue text, lane_name text, lane_priority integer, first_due_at timestamptz,
     step pgflowq.steps, wanted integer, lease interval
@@ -7,15 +8,40 @@ create or replace function pgflowq.claim_lane(
 returns pgflowq.claim_row[]
 language plpgsql as $$
 declare
-    small constant integer := 2048;
     messages pgflowq.task_message[] := pgflowq.read_task_messages(array(
-        select m from pgflowq.lease_messages(queue, lane_name, first_due_at, wanted, lease) m
+        select m from pgflowq.lease_messages(
+            queue, lane_name, first_due_at, wanted, lease, case step.kind when 'single' then worker end
+        ) m
     ));
-    claimed pgflowq.claim_row[];
+    claimed pgflowq.claim_row[] := '{}';
 begin
+    if step.kind = 'single' and step.queue_name = queue then
+        claimed := array(
+            select (
+                queue, null, null, lane_priority, m.message_id, m.lease_token, m.run_id::text,
+                step.step_id, 0, m.claim_token, 1, 0, null, pgflowq.small_text(r.input),
+                case when step.depends_on <> '{}' then pgflowq.small_outputs(r.run_id, step.depends_on) end,
+                pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
+                    r.failed_step, r.error, r.traceback)
+            )::pgflowq.claim_row
+            from unnest(messages) m,
+                lateral (select * from pgflowq.runs where run_id = m.run_id offset 0) r
+            where r.finished_at is null and m.message_id = case r.step_id
+                when step.step_id then r.message_id
+                else (
+                    select message_id from pgflowq.run_steps
+                    where run_id = m.run_id and step_id = step.step_id and finished_at is null
+                )
+            end
+        );
+        if cardinality(claimed) = cardinality(messages) then
+            return claimed;
+        end if;
+    end if;
+
     with pair as materialized (
         select m.lease_token, (
-            select t.ctid from pgflowq.step_tasks t
+            select t.ctid from pgflowq.run_tasks t
             where t.run_id = m.run_id and t.step_id = step.step_id and t.task_index = m.task_index
                 and t.message_id = m.message_id and t.queue_name = queue and t.finished_at is null
             for no key update skip locked
@@ -23,42 +49,26 @@ begin
         from unnest(messages) m
     ),
     started as (
-        update pgflowq.step_tasks t
+        update pgflowq.run_tasks t
         set status = 'started', token = nextval('pgflowq.claim_tokens'), worker_id = worker,
             started_at = clock_timestamp()
         from pair
         where t.ctid = pair.task_row
         returning t.message_id, pair.lease_token, t.run_id, t.task_index, t.token, t.attempts,
-            t.lost_leases, case when pg_column_size(t.input) <= small then t.input::text end as item
+            t.lost_leases, pgflowq.small_text(t.input) as item
     )
-    select array(
+    select claimed || array(
         select (
-            queue, null, null, lane_priority,
-            t.message_id, t.lease_token, t.run_id::text, step.step_id, t.task_index, t.token,
-            t.attempts + 1, t.lost_leases, t.item,
-            case when step.kind <> 'map' and pg_column_size(r.input) <= small then r.input::text end,
-            case when step.kind <> 'map' and step.depends_on <> '{}' then (
-                select case when count(*) = count(*) filter (where pg_column_size(output) <= small)
-                    then coalesce(
-                        jsonb_object_agg(step_name, output)
-                            filter (where pg_column_size(output) <= small),
-                        '{}'
-                    )::text
-                end
-                from pgflowq.step_states
-                where run_id = t.run_id and step_id = any (step.depends_on) and status = 'completed'
-            ) end,
-            case when r.has_details then jsonb_build_object(
-                'environment', r.environment, 'scheduled_for', r.scheduled_for,
-                'trace_context', r.trace_context, 'status', r.status,
-                'failed_step', r.failed_step, 'error', r.error, 'traceback', r.traceback
-            )::text end
+            queue, null, null, lane_priority, t.message_id, t.lease_token, t.run_id::text,
+            step.step_id, t.task_index, t.token, t.attempts + 1, t.lost_leases, t.item,
+            case when step.kind <> 'map' then pgflowq.small_text(r.input) end,
+            case when step.kind <> 'map' and step.depends_on <> '{}'
+                then pgflowq.small_outputs(t.run_id, step.depends_on)
+            end,
+            pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
+                r.failed_step, r.error, r.traceback)
         )::pgflowq.claim_row
-        from started t, lateral (
-            select *, num_nonnulls(environment, scheduled_for, trace_context, finished_at) > 0
-                as has_details
-            from pgflowq.runs where run_id = t.run_id offset 0
-        ) r
+        from started t, lateral (select * from pgflowq.runs where run_id = t.run_id offset 0) r
     ) into claimed;
 
     if cardinality(claimed) < cardinality(messages) then

@@ -6,7 +6,7 @@ declare
     maps pgflowq.step_ref[];
 begin
     with counted as (
-        update pgflowq.step_states s
+        update pgflowq.run_steps s
         set remaining_tasks = s.remaining_tasks - f.items, output_bytes = s.output_bytes + f.bytes
         from (
             select run_id, step_id, count(*) as items, coalesce(sum(pg_column_size(output)), 0) as bytes

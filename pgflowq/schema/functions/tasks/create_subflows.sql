@@ -7,14 +7,12 @@ declare
     children pgflowq.new_run[];
 begin
     with created as (
-        insert into pgflowq.step_tasks (
-            run_id, step_id, task_index, input, flow_name, step_name,
-            status, token, started_at, child_run_id
+        insert into pgflowq.run_tasks (
+            run_id, step_id, task_index, input, status, token, started_at, child_run_id
         )
-        select t.run_id, t.step_id, t.task_index, t.input, d.flow_name, d.step_name,
+        select t.run_id, t.step_id, t.task_index, t.input,
             'started', nextval('pgflowq.claim_tokens'), clock_timestamp(), pgflowq.new_run_id()
-        from unnest(tasks) t,
-            lateral (select * from pgflowq.steps where step_id = t.step_id offset 0) d
+        from unnest(tasks) t
         -- A retry has left the task in place, to resume its run.
         on conflict do nothing
         returning *

@@ -10,10 +10,7 @@ declare
 begin
     for batch in
         select d.queue_name, array_agg(t) as tasks,
-            array_agg(d.flow_name) as flow_names, array_agg(d.step_name) as step_names,
-            array_agg(jsonb_build_object(
-                'run_id', t.run_id, 'step_id', t.step_id, 'task_index', t.task_index
-            )) as bodies,
+            array_agg(pgflowq.task_body(t.run_id, t.step_id, t.task_index)) as bodies,
             array_agg(pgflowq.task_lane(r.priority, t.step_id, t.map_width, r.pinned_commit)) as lanes,
             array_agg(
                 greatest(case when d.kind <> 'failure' then r.not_before end, clock_timestamp())
@@ -21,7 +18,7 @@ begin
             ) as due_at
         from unnest(tasks) t,
             lateral (
-                select queue_name, flow_name, step_name, kind, start_delay
+                select queue_name, kind, start_delay
                 from pgflowq.steps where step_id = t.step_id offset 0
             ) d,
             lateral (
@@ -39,16 +36,13 @@ begin
         message_ids := pgflowq.send_messages(
             batch.queue_name, batch.bodies, batch.lanes, batch.due_at
         );
-        insert into pgflowq.step_tasks (
-            run_id, step_id, task_index, input,
-            flow_name, step_name, queue_name, message_id, lane, queued_at
-        )
+        insert into pgflowq.run_tasks
+            (run_id, step_id, task_index, input, queue_name, message_id, lane, queued_at)
         select (t).run_id, (t).step_id, (t).task_index, (t).input,
-            flow_name, step_name, batch.queue_name, message_id, lane, due_at
+            batch.queue_name, message_id, lane, due_at
         from (
-            select unnest(batch.tasks), unnest(batch.flow_names), unnest(batch.step_names),
-                unnest(message_ids), unnest(batch.lanes), unnest(batch.due_at)
-        ) as sent (t, flow_name, step_name, message_id, lane, due_at);
+            select unnest(batch.tasks), unnest(message_ids), unnest(batch.lanes), unnest(batch.due_at)
+        ) as sent (t, message_id, lane, due_at);
     end loop;
     return ready;
 end

@@ -29,9 +29,10 @@ begin
         from unnest(pgflowq.read_task_messages(array(
             select e from pgflowq.lease_expired(queue, 5000, lease) e
         ))) m left join lateral (
-            select token from pgflowq.step_tasks
+            select case when is_embedded then m.claim_token else token end as token
+            from pgflowq.unfinished_tasks
             where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
-                and queue_name = queue and message_id = m.message_id and status = 'started'
+                and queue_name = queue and message_id = m.message_id
             offset 0
         ) t on true;
 

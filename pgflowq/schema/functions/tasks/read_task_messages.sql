@@ -9,14 +9,15 @@ begin
     return array(
         select (
             message_id, lease_token, (body ->> 'run_id')::uuid,
-            (body -> 'step_id')::integer, (body -> 'task_index')::integer
+            (body -> 'step_id')::integer, coalesce((body -> 'task_index')::integer, 0), claim_token
         )::pgflowq.task_message
         from unnest(leased)
     );
 exception when data_exception or feature_not_supported then
     if half = 0 then
         return array[
-            (leased[1].message_id, leased[1].lease_token, null, null, null)::pgflowq.task_message
+            (leased[1].message_id, leased[1].lease_token, null, null, null, null)
+            ::pgflowq.task_message
         ];
     end if;
     return pgflowq.read_task_messages(leased[:half])

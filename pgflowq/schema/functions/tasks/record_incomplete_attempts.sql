@@ -14,7 +14,7 @@ begin
             t.attempts + (r.outcome in ('failed', 'fatal'))::integer as attempts,
             t.lost_leases + (r.outcome = 'lost')::integer as lost_leases
         from unnest(reports) r, lateral (
-            select * from pgflowq.step_tasks
+            select * from pgflowq.run_tasks
             where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index offset 0
         ) t
         where t.token = r.token and t.status = 'started' and r.outcome <> 'completed'
@@ -47,7 +47,7 @@ begin
         from judged where outcome in ('failed', 'fatal', 'lost')
     ),
     recorded as (
-        update pgflowq.step_tasks t
+        update pgflowq.run_tasks t
         set status = j.status, attempts = j.attempts, lost_leases = j.lost_leases, token = null,
             error = case
                 when j.lost_leases >= most_lost_leases then

@@ -23,9 +23,9 @@ begin
         select (r.run_id, coalesce(t.step_id, 0), coalesce(t.task_index, 0))::pgflowq.task_ref
         from (
             (
-                select run_id from pgflowq.runs
+                select run_id from pgflowq.incomplete_runs
                 where status = 'started' and run_id >= place.run_id
-                order by status, run_id limit slice + 1
+                order by run_id limit slice + 1
             )
             union
             (
@@ -34,12 +34,19 @@ begin
             )
             order by run_id offset 0
         ) r left join lateral (
-            select step_id, task_index from pgflowq.step_tasks
-            where run_id = r.run_id and (step_id, task_index) > (
-                case r.run_id when place.run_id then place.step_id else 0 end, place.task_index
-            )
+            select * from (
+                (
+                    select step_id, task_index from pgflowq.run_tasks
+                    where run_id = r.run_id and (step_id, task_index) > (
+                        case r.run_id when place.run_id then place.step_id else 0 end, place.task_index
+                    )
+                    order by step_id, task_index limit slice
+                )
+                union all
+                select step_id, 0 from pgflowq.embedded_tasks
+                where run_id = r.run_id and (r.run_id <> place.run_id or step_id > place.step_id)
+            ) t
             order by step_id, task_index
-            offset 0
         ) t on true
         limit slice
     );
@@ -59,12 +66,16 @@ begin
     missing := pgflowq.tasks_without_messages(
         array(select m from unnest(missing) m where m.run_id = any (locked))
     );
+    perform pgflowq.separate_tasks(array(
+        select (run_id, step_id)::pgflowq.step_ref from unnest(missing)
+    ));
 
     for batch in
         select t.queue_name, array_agg(m) as tasks, array_agg(t.lane) as lanes,
-            array_agg(t.queued_at) as due_at, array_agg(to_jsonb(m)) as bodies
+            array_agg(t.queued_at) as due_at,
+            array_agg(pgflowq.task_body(m.run_id, m.step_id, m.task_index)) as bodies
         from unnest(missing) m, lateral (
-            select queue_name, lane, queued_at from pgflowq.step_tasks
+            select queue_name, lane, queued_at from pgflowq.run_tasks
             where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
                 and not spared
             offset 0
@@ -74,7 +85,7 @@ begin
         message_ids := pgflowq.send_messages(
             batch.queue_name, batch.bodies, batch.lanes, batch.due_at
         );
-        update pgflowq.step_tasks t
+        update pgflowq.run_tasks t
         set status = 'queued', token = null, started_at = null, message_id = sent.message_id
         from (select unnest(batch.tasks) as task, unnest(message_ids) as message_id) sent
         where t.run_id = any (array[(sent.task).run_id]) and t.step_id = (sent.task).step_id
@@ -87,7 +98,7 @@ begin
         ::pgflowq.report
     ))
     from unnest(missing) m, lateral (
-        select token from pgflowq.step_tasks
+        select token from pgflowq.run_tasks
         where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index and spared
         offset 0
     ) t

@@ -7,13 +7,17 @@ declare
     batch record;
 begin
     for batch in
-        select t.lane is not null as has_task, array_agg(m.message_id) as message_ids,
+        select t.run_id is not null as has_task, array_agg(m.message_id) as message_ids,
             array_agg(m.lease_token) as lease_tokens, array_agg(t.lane) as lanes,
             array_agg('it belongs to no unfinished task'::text) as reasons
         from unnest(messages) m left join lateral (
-            select lane from pgflowq.step_tasks
+            select run_id, coalesce(lane, (
+                select pgflowq.task_lane(priority, m.step_id, null, pinned_commit)
+                from pgflowq.runs where run_id = m.run_id
+            )) as lane
+            from pgflowq.unfinished_tasks
             where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
-                and queue_name = queue and message_id = m.message_id and finished_at is null
+                and queue_name = queue and message_id = m.message_id
             offset 0
         ) t on true
         group by 1

@@ -8,7 +8,7 @@ language plpgsql stable security definer as $$
 begin
     if part = 'item' then
         return (
-            select input::text from pgflowq.step_tasks
+            select input::text from pgflowq.run_tasks
             where run_id = run and step_id = step and task_index = task
         );
     elsif part = 'input' then
@@ -17,8 +17,12 @@ begin
     -- Joined as text, since several outputs together may be more than jsonb can hold.
     return (
         select '{' || coalesce(string_agg(format('"%s":%s', step_name, output), ','), '') || '}'
-        from pgflowq.step_states
-        where run_id = run and step_name = any (step_names) and status = 'completed'
+        from pgflowq.steps d, lateral (
+            select output from pgflowq.run_steps
+            where run_id = run and step_id = d.step_id and status = 'completed' offset 0
+        ) s
+        where d.version_id = (select version_id from pgflowq.steps where step_id = step)
+            and step_name = any (step_names)
     );
 end
 $$;

@@ -11,9 +11,9 @@ begin
     for batch in
         select t.queue_name, array_agg(r) as tasks, array_agg(t.message_id) as message_ids
         from unnest(tasks) r, lateral (
-            select queue_name, message_id from pgflowq.step_tasks
+            select queue_name, message_id from pgflowq.unfinished_tasks
             where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index
-                and finished_at is null and queue_name is not null
+                and queue_name is not null
             offset 0
         ) t
         group by t.queue_name
@@ -24,7 +24,9 @@ begin
             select array_agg(task)
             from (select unnest($1) as task, unnest($2) as message_id) t
             where not exists (
-                select from %s where msg_id = t.message_id and message = to_jsonb(t.task) offset 0
+                select from %s
+                where msg_id = t.message_id and '{"task_index": 0}' || message = to_jsonb(t.task)
+                offset 0
             )
             $missing$,
             pgflowq.queue_table(batch.queue_name)

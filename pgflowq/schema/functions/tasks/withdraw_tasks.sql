@@ -15,7 +15,7 @@ begin
             from unnest(steps) s
         ),
         withdrawn as (
-            update pgflowq.step_tasks t
+            update pgflowq.run_tasks t
             set spared = s.spares and t.status = 'started',
                 status = case when s.spares and t.status = 'started' then 'started' else new_status end,
                 finished_at = case

@@ -30,8 +30,9 @@ begin
     end if;
 
     select r.run_id, coalesce(r.retried_at, r.started_at) as started_at into unfinished
-    from pgflowq.runs r
-    where r.workflow_name = workflow and r.status = 'started' and saved.overlap = 'skip'
+    from pgflowq.incomplete_runs i,
+        lateral (select * from pgflowq.runs where run_id = i.run_id offset 0) r
+    where i.workflow_name = workflow and i.status = 'started' and saved.overlap = 'skip'
     order by 2
     limit 1;
     if saved.catch_up = 'all' and unfinished.started_at > tick then

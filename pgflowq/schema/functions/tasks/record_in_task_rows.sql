@@ -1,6 +1,6 @@
--- Records reports in their tasks and messages. Returns the endings of the steps that this finishes,
--- the tasks that did not complete, and the stopped runs in which a spared handler has now ended.
-create or replace function pgflowq.record_reports(
+-- Records reports on tasks that have rows of their own. Returns the endings of the steps that this
+-- finishes, the tasks that did not complete, and the stopped runs in which a spared handler ended.
+create or replace function pgflowq.record_in_task_rows(
     reports pgflowq.report[],
     out endings pgflowq.step_ending[], out incomplete pgflowq.settled_task[], out stopped_runs uuid[]
 )
@@ -12,7 +12,7 @@ declare
 begin
     endings := '{}';
     with completed as (
-        update pgflowq.step_tasks t
+        update pgflowq.run_tasks t
         set status = 'completed', output = coalesce(r.output, 'null'), attempts = t.attempts + 1,
             error = null, traceback = null, finished_at = clock_timestamp()
         from unnest(reports) r
@@ -35,7 +35,7 @@ begin
         select f.queue_name, array_agg(f.message_id) as message_ids, bool_or(f.is_item) as has_items,
             array_agg(f.run_id) filter (where f.spared) as spared_in,
             array_agg(
-                (f.run_id, f.step_id, 'completed', f.output, null, null, null, false)
+                (f.run_id, f.step_id, 'completed', f.output, null, null, null, false, null, null)
                 ::pgflowq.step_ending
             ) filter (where f.status = 'completed' and not f.is_item) as endings
         from unnest(finished) f

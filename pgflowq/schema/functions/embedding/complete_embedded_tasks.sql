@@ -1,0 +1,39 @@
+-- Completes embedded tasks of one queue whose messages still hold their reports' claims, and
+-- deletes those messages. Tasks that are whole runs complete their runs here. For tasks that are
+-- embedded in steps, it returns the steps' endings, which record task and step in one write.
+create or replace function pgflowq.complete_embedded_tasks(
+    queue text, reports pgflowq.report[], message_ids bigint[], are_whole_runs boolean
+)
+returns pgflowq.step_ending[]
+language plpgsql as $$
+declare
+    ended pgflowq.ended_claim[];
+begin
+    execute 'select pgflowq_queues.end_' || pgflowq.pgmq_name(queue) || '($1, $2)'
+    into ended using reports, message_ids;
+
+    if not are_whole_runs then
+        return array(
+            select (
+                run_id, step_id, 'completed', output, null, null, null, false, worker_id, claimed_at
+            )::pgflowq.step_ending
+            from unnest(ended)
+        );
+    end if;
+
+    update pgflowq.runs r
+    set status = 'completed',
+        output = jsonb_build_object(
+            (select step_name from pgflowq.steps where step_id = e.step_id), e.output
+        ),
+        worker_id = e.worker_id, claimed_at = e.claimed_at,
+        finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
+    from unnest(ended) e
+    where r.run_id = any (array[e.run_id]);
+    if found then
+        delete from pgflowq.run_index i using unnest(ended) e where i.run_id = any (array[e.run_id]);
+        perform pg_notify('pgflowq_runs', '');
+    end if;
+    return '{}';
+end
+$$;
