@@ -100,13 +100,12 @@ class Connection(psycopg.Connection[TupleRow]):
 
     @contextmanager
     def transaction(self, *args: Any, **kwargs: Any) -> Iterator[psycopg.Transaction]:
-        lacks_settings = self._lacks_settings()
+        missing = self._settings if self._lacks_settings() else {}
+        settings = (missing | {"pgflowq.autocommit": "off"}).items()
         with super().transaction(*args, **kwargs) as transaction:
-            if lacks_settings:
-                # SET takes no snapshot, so the caller can still choose another isolation level.
-                set_local = sql.SQL("set local {} = {};").format
-                settings = self._settings.items()
-                self.execute(sql.Composed([set_local(sql.Identifier(n), v) for n, v in settings]))
+            # SET takes no snapshot, so the caller can still choose another isolation level.
+            set_local = sql.SQL("set local {} = {};").format
+            self.execute(sql.Composed([set_local(sql.Identifier(n), v) for n, v in settings]))
             yield transaction
 
     def _lacks_settings(self) -> bool:

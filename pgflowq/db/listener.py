@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import selectors
 import threading
@@ -22,6 +23,12 @@ _LISTEN = sql.SQL("listen {};")
 _UNLISTEN = sql.SQL("unlisten {};")
 _PROBE_SECONDS = 5.0
 _FALLBACK_POLL_SECONDS = 0.25
+
+# When many queues are sent to at once, one notification stands for them all. It wakes idle queues
+# too, so it is acted on at most once in each interval. See "Wake-ups" in schema/README.md.
+_ALL_QUEUES = "pgflowq_all_queues"
+_ALL_QUEUES_INTERVAL_SECONDS = 0.05
+_QUEUE_PREFIXES = ("pgmq.", "pgflowq.transient.")
 
 
 class Listener:
@@ -46,6 +53,8 @@ class Listener:
         self._closed = threading.Event()
         self._wakeup = Wakeup()
         self._changed: set[str] = set()
+        self._wake_queues_at = math.inf
+        self._woke_queues_at = -math.inf
         self._thread = threading.Thread(target=self._run, name="pgflowq-listener", daemon=True)
         self._thread.start()
 
@@ -108,7 +117,8 @@ class Listener:
                     self._probe_is_pending = True
                     self._execute_on_pool("select pg_notify(%s, '')", [self._probe_channel])
                     probe_at = time.monotonic() + _PROBE_SECONDS
-                timeout = probe_at - time.monotonic() if self.hearing else _FALLBACK_POLL_SECONDS
+                due_in = min(probe_at, self._wake_queues_at) - time.monotonic()
+                timeout = due_in if self.hearing else _FALLBACK_POLL_SECONDS
                 for key, _ in selector.select(timeout):
                     if key.fileobj is self._wakeup:
                         self._wakeup.clear()
@@ -116,6 +126,8 @@ class Listener:
                         self._read_notifications(connection)
                 if not self.hearing:
                     self._wake(list(self._subscribers))
+                elif time.monotonic() >= self._wake_queues_at:
+                    self._wake_queues()
 
     def _follow_subscriptions(self, connection: Connection) -> None:
         with self._lock:
@@ -124,6 +136,8 @@ class Listener:
                 (_LISTEN if name in self._subscribers else _UNLISTEN).format(sql.Identifier(name))
                 for name in changed
             ]
+        if any(name.startswith(_QUEUE_PREFIXES) for name in changed):
+            commands.append(_LISTEN.format(sql.Identifier(_ALL_QUEUES)))
         if commands:
             connection.cursor().execute(sql.Composed(commands))
             self._wake(changed)
@@ -135,10 +149,16 @@ class Listener:
             channels.add(notification.relname.decode())
         self._wake(channels)
 
+    def _wake_queues(self) -> None:
+        self._wake_queues_at, self._woke_queues_at = math.inf, time.monotonic()
+        self._wake(name for name in list(self._subscribers) if name.startswith(_QUEUE_PREFIXES))
+
     def _wake(self, channels: Iterable[str]) -> None:
         for channel in channels:
             if channel == self._probe_channel:
                 self.hearing, self._probe_is_pending = True, False
+            elif channel == _ALL_QUEUES:
+                self._wake_queues_at = self._woke_queues_at + _ALL_QUEUES_INTERVAL_SECONDS
             for wake in self._subscribers.get(channel, ()):
                 try:
                     wake()

@@ -19,6 +19,8 @@ _FIXED = {
     "standard_conforming_strings": "on",
     "array_nulls": "on",
     "quote_all_identifiers": "off",
+    # Tells the engine that each statement commits as it ends, which makes a wake-up cheaper.
+    "pgflowq.autocommit": "on",
 }
 
 _INTERVAL = re.compile(

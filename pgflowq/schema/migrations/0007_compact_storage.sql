@@ -269,3 +269,17 @@ grant execute on function pgflowq.current_claim to pg_read_all_data;
 
 alter table pgflowq.run_steps drop column flow_name, drop column step_name, drop column is_leaf;
 alter table pgflowq.run_tasks drop column flow_name, drop column step_name;
+
+-- The channels that a transaction is to notify when it commits. Its trigger deletes each row before
+-- then, so the table is always empty to others, and needs no WAL.
+create unlogged table pgflowq.pending_notifications (channel text not null)
+with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
+
+create function pgflowq.send_pending_notification() returns trigger language plpgsql as 'begin end';
+create constraint trigger send_at_commit after insert or delete on pgflowq.pending_notifications
+deferrable initially deferred for each row execute function pgflowq.send_pending_notification();
+-- It must also fire in a session whose session_replication_role is `replica`.
+alter table pgflowq.pending_notifications enable always trigger send_at_commit;
+
+-- This gets another parameter.
+drop function if exists pgflowq.advance_runs;

@@ -39,7 +39,7 @@ begin
     ) using prefix, batch_size;
     get diagnostics moved = row_count;
     if moved > 0 then
-        perform pg_notify(pgflowq.celery_channel(queue, false), '');
+        perform pgflowq.notify_at_commit(pgflowq.celery_channel(queue, false));
     end if;
     return moved = batch_size;
 end

@@ -25,7 +25,7 @@ begin
             || jsonb_build_object('expires_at', extract(epoch from clock_timestamp() + ttl));
     end if;
     if transient_id is not null then
-        perform pg_notify(pgflowq.celery_channel(queue, true), '');
+        perform pgflowq.notify_at_commit(pgflowq.celery_channel(queue, true));
         queue := 'pgflowq.transient';
         lane := transient_id || ':' || lane;
     end if;

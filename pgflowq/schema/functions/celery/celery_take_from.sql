@@ -1,7 +1,8 @@
 -- Settles earlier deliveries and leases the next messages of some queues, in one round trip and one
 -- commit. The best priority goes first whichever queue has it, and a tie goes to the queue that is
 -- listed first. Besides the messages, it returns a row without one for each lane that has any
--- waiting, which says how long until the first of them is due.
+-- waiting, which says how long until the first of them is due, and likewise for each queue to which
+-- a message is being committed.
 create or replace function pgflowq.celery_take_from(
     settlements jsonb, queues text[], wanted integer, lease_seconds float8,
     highest_first boolean, takes_suspect boolean
@@ -20,6 +21,15 @@ begin
     if settlements is not null then
         perform pgflowq.celery_settle(settlements);
     end if;
+
+    foreach queue in array queues loop
+        due_in := pgflowq.look_again_for_commits(
+            pgflowq.celery_channel(queue, (pgflowq.celery_place(queue)).store <> queue)
+        );
+        if due_in is not null then
+            return next;
+        end if;
+    end loop;
 
     for head in
         select q.name, place.store, l.lane, l.due_at, own.lane as own_lane

@@ -62,7 +62,7 @@ begin
     )
     where version_id = version;
 
-    perform pg_notify('pgflowq_versions', '');
+    perform pgflowq.notify_at_commit('pgflowq_versions');
     return version;
 end
 $$;

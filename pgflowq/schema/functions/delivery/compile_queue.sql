@@ -21,7 +21,7 @@ begin
                 returning msg_id
             )
             select array_agg(msg_id) into message_ids from sent;
-            perform pg_notify('pgmq.q_%1$s', '');
+            perform pgflowq.notify_at_commit('pgmq.q_%1$s');
         end
         $$;
 

@@ -19,6 +19,6 @@ begin
         $release$,
         queue_table
     ) using message_ids, lease_tokens, due_at, lanes;
-    perform pg_notify(queue_table, '');
+    perform pgflowq.notify_at_commit(queue_table);
 end
 $$;

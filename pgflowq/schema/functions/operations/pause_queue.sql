@@ -8,7 +8,7 @@ begin
         return false;
     end if;
     -- Wake the queue's workers, so that they notice a resumed queue at once.
-    perform pg_notify(pgflowq.queue_table(queue), '');
+    perform pgflowq.notify_at_commit(pgflowq.queue_table(queue));
     return true;
 end
 $$;

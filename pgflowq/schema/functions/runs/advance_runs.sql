@@ -3,7 +3,8 @@
 -- Subflows begin and end within the same loop, so their depth takes no room on the server's stack.
 -- The caller holds the runs' locks.
 create or replace function pgflowq.advance_runs(
-    endings pgflowq.step_ending[] default '{}', ready pgflowq.step_ref[] default '{}'
+    endings pgflowq.step_ending[] default '{}', ready pgflowq.step_ref[] default '{}',
+    are_new boolean default false
 )
 returns void
 language plpgsql as $$
@@ -29,8 +30,9 @@ begin
             endings := endings || pgflowq.report_to_parents(ended_subflows);
         end if;
     end loop;
-    if ended is not null then
-        perform pg_notify('pgflowq_steps', '');
+    -- Nobody can be following a run that has not been committed yet.
+    if ended is not null and not are_new then
+        perform pgflowq.notify_at_commit('pgflowq_steps');
     end if;
 end
 $$;

@@ -55,7 +55,7 @@ begin
 
     if completed is not null then
         delete from pgflowq.run_index where run_id = any (completed);
-        perform pg_notify('pgflowq_runs', '');
+        perform pgflowq.notify_at_commit('pgflowq_runs');
     end if;
     return subflow_runs;
 end

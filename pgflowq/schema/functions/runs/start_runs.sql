@@ -13,7 +13,7 @@ begin
     if shared ? 'start_delay' then
         template.not_before := clock_timestamp() + (shared -> 'start_delay')::float8 * interval '1s';
     end if;
-    perform pgflowq.advance_runs(ready => pgflowq.insert_runs(
+    perform pgflowq.advance_runs(are_new => true, ready => pgflowq.insert_runs(
         array(select r from jsonb_populate_recordset(template, runs) r)
     ));
     if template.idempotency_key is null then

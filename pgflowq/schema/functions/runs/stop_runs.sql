@@ -44,6 +44,6 @@ begin
     select distinct run_id from pgflowq.run_tasks
     where run_id = any (run_ids) and finished_at is null
     on conflict do nothing;
-    perform pg_notify('pgflowq_runs', '');
+    perform pgflowq.notify_at_commit('pgflowq_runs');
 end
 $$;

@@ -40,10 +40,12 @@ begin
         return;
     end if;
 
-    select queue, extract(epoch from min(due_at) - clock_timestamp()), '{}', (
-        select message_id from pgflowq.run_steps
-        where run_id = report.run_id and step_id = report.step_id and finished_at is null
-    )
+    outlook.look_again_in := pgflowq.look_again_for_commits(pgflowq.queue_table(queue));
+    select queue,
+        least(outlook.look_again_in, extract(epoch from min(due_at) - clock_timestamp())), '{}', (
+            select message_id from pgflowq.run_steps
+            where run_id = report.run_id and step_id = report.step_id and finished_at is null
+        )
     into outlook.queue_name, outlook.look_again_in, outlook.awaited_budgets, old_message_id
     from pgflowq.waiting_lanes(queue);
     if outlook.look_again_in <= 0 or old_message_id is null then

@@ -23,7 +23,7 @@ declare
 begin
     foreach queue in array queues loop
         exit when 0 >= all (budgets);
-        next_look := null;
+        next_look := pgflowq.look_again_for_commits(pgflowq.queue_table(queue));
         awaited := '{}';
         starved_priority := 0;
 

@@ -39,7 +39,7 @@ begin
         end if;
         perform pgflowq.delete_messages(batch.queue_name, batch.message_ids);
         if batch.any_running then
-            perform pg_notify('pgflowq_withdrawn', '');
+            perform pgflowq.notify_at_commit('pgflowq_withdrawn');
         end if;
     end loop;
 end

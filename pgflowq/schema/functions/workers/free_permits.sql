@@ -8,7 +8,7 @@ begin
     with freed as (delete from pgflowq.limit_permits where token = any (tokens) returning limit_name)
     select array_agg(distinct limit_name) into names from freed;
 
-    perform pg_notify(pgflowq.queue_table(queue_name), '')
+    perform pgflowq.notify_at_commit(pgflowq.queue_table(queue_name))
     from (select distinct queue_name from pgflowq.steps where limit_name = any (names)) limited;
 end
 $$;

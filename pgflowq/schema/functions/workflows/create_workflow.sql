@@ -20,6 +20,6 @@ begin
     given.held_by := '{}';
     given.app_flows := '{}';
     perform pgflowq.store_workflow(given);
-    perform pg_notify('pgflowq_workflows', '');
+    perform pgflowq.notify_at_commit('pgflowq_workflows');
 end
 $$;

@@ -45,7 +45,7 @@ begin
         has_changed := true;
     end loop;
     if has_changed then
-        perform pg_notify('pgflowq_workflows', '');
+        perform pgflowq.notify_at_commit('pgflowq_workflows');
     end if;
 end
 $$;

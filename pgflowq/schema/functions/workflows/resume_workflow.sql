@@ -6,7 +6,7 @@ create or replace function pgflowq.resume_workflow(
 returns boolean
 language plpgsql security definer as $$
 begin
-    perform pg_notify('pgflowq_workflows', '');
+    perform pgflowq.notify_at_commit('pgflowq_workflows');
     update pgflowq.workflows
     set paused = false,
         next_fire_at = case when paused then greatest(next_fire_at, next_at) else next_fire_at end
