@@ -8,7 +8,7 @@ QUICK_SUITE := -n 5 --dist loadfile --no-loadscope-reorder -m "not slow"
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chaos demo test test-slow test-unusual test-install upstream lint format postgresql
+.PHONY: chaos demo test test-slow test-unusual test-install upgrade-trial upstream lint format postgresql
 
 demo: postgresql
 	@$(BIN)/pgflowq demo $(ARGS)
@@ -35,6 +35,9 @@ test-install: postgresql
 
 chaos: $(DEVELOPING) postgresql
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
+
+upgrade-trial: $(DEVELOPING) postgresql
+	FINISHED_RUNS=1000000 $(BIN)/pytest -rP tests/compatibility/test_upgrade_under_load.py $(ARGS)
 
 upstream: $(DEVELOPING) postgresql
 	$(BIN)/python -m tests.upstream $(ARGS)

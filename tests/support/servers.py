@@ -5,9 +5,10 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 
 from pgflowq.db.cluster import Cluster, free_port, unprivileged_user
@@ -46,6 +47,17 @@ def end_connections(url):
     return len(query(url, ended))
 
 
+def kill_server(cluster):
+    """End all of a server's processes at once, so that none of them can write anything more."""
+    postmaster = psutil.Process(int((cluster.data / "postmaster.pid").read_text().split()[0]))
+    postmaster.suspend()  # Or it could start a process that is not in the list.
+    processes = [postmaster, *postmaster.children()]
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    eventually(lambda: not any(process.is_running() for process in processes))
+
+
 class ReplicatedPair:
     """A primary and its synchronous standby, each behind a proxy. `url` names both."""
 
@@ -80,7 +92,7 @@ class ReplicatedPair:
 
     def promote_standby(self):
         """Crash the primary and promote the standby, whose commits wait for `replace_standby`."""
-        self.primary.stop("immediate")
+        kill_server(self.primary)
         self.standby.start()
         query(self.standby.url(), "select pg_promote()")
         self.primary, self.standby = self.standby, self.primary

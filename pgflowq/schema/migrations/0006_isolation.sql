@@ -1,5 +1,14 @@
 -- Like every migration, this one also replaces all functions.
 
+-- Failed and cancelled runs whose failure handler, or uninterruptible step, may not have ended.
+-- The check for missing messages finds them here, without reading every run that ever failed.
+-- This comes first, since it does read them all, and no lock that a producer waits for is held yet.
+create table pgflowq.stopped_runs_with_tasks (run_id uuid primary key);
+insert into pgflowq.stopped_runs_with_tasks
+select run_id from pgflowq.runs r
+where status in ('failed', 'cancelled')
+    and exists (select from pgflowq.step_tasks where run_id = r.run_id and finished_at is null);
+
 -- A worker is live until it stops or its heartbeat runs out. It is draining from the moment that
 -- it is asked to, though it learns of that only at its next heartbeat.
 create view pgflowq.worker_states as
@@ -29,14 +38,6 @@ create table pgflowq.ended_dashboard_sessions (
 -- the retry keeps.
 alter table pgflowq.runs add column retried_at timestamptz;
 
-update pgflowq.runs r
-set retried_at = r.started_at, started_at = first.started_at
-from (
-    select run_id, min(happened_at) as started_at from pgflowq.past_events
-    where step_name is null group by run_id
-) first
-where r.run_id = first.run_id;
-
 create or replace view pgflowq.events as
 select run_id, event_id, step_name, status, happened_at, skip_reason, error
 from pgflowq.past_events
@@ -55,14 +56,6 @@ from pgflowq.step_states where ended_event is not null;
 
 -- A worker that lives but cannot record a result, or open its connections, says so here.
 alter table pgflowq.workers add column stuck_since timestamptz, add column unable_to text;
-
--- Failed and cancelled runs whose failure handler, or uninterruptible step, may not have ended.
--- The check for missing messages finds them here, without reading every run that ever failed.
-create table pgflowq.stopped_runs_with_tasks (run_id uuid primary key);
-insert into pgflowq.stopped_runs_with_tasks
-select run_id from pgflowq.runs r
-where status in ('failed', 'cancelled')
-    and exists (select from pgflowq.step_tasks where run_id = r.run_id and finished_at is null);
 
 -- These have other names now. Only the engine's own functions called them.
 drop function if exists pgflowq.record_setbacks, pgflowq.weigh_leaves, pgflowq.hand_on,

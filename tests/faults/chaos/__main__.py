@@ -61,7 +61,7 @@ def set_up(stack, workers, keep_logs):
     for name in [name for name in os.environ if name.startswith(("PG", "CELERY_"))]:
         if name != "PGFLOWQ_POSTGRES_BIN":
             del os.environ[name]
-    servers = stack.enter_context(ReplicatedPair(max_wal_size="256MB"))
+    servers = stack.enter_context(ReplicatedPair(fsync="on", max_wal_size="256MB"))
     if keep_logs:
         stack.callback(copy_logs, directory, servers, keep_logs)
     os.environ.update({URL_VARIABLE: servers.url, ledger.DIRECTORY_VARIABLE: str(directory)})

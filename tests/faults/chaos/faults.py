@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 
 from tests.faults.chaos.canvases import LEASE_SECONDS
-from tests.support.servers import end_connections
+from tests.support.servers import end_connections, kill_server
 
 # Each statement that commits work on someone's behalf.
 _COMMITS = [
@@ -41,8 +41,8 @@ def sigstop_past_the_lease(servers, fleets, random):
     return len(fleets)
 
 
-def immediate_stop_of_postgresql(servers, fleets, random):
-    servers.primary.stop("immediate")
+def sigkill_of_postgresql(servers, fleets, random):
+    kill_server(servers.primary)
     time.sleep(random.uniform(0, LEASE_SECONDS))
     servers.primary.start()
     servers.wait_for_standby()
@@ -77,7 +77,7 @@ FAULTS = [
     sigkill_of_a_child,
     sigkill_of_a_supervisor,
     sigstop_past_the_lease,
-    immediate_stop_of_postgresql,
+    sigkill_of_postgresql,
     ended_connection,
     cut_just_after_commit,
     promotion_of_the_standby,

@@ -1,0 +1,84 @@
+"""An upgrade of a database with a long history, while the released package is at work on it.
+
+`make upgrade-trial` runs this with a million finished runs, and shows how long a start waited.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import psycopg
+import pytest
+
+from pgflowq.db import migrator
+from tests.schema.upgrades import history
+from tests.support.waiting import eventually, wait_until_blocked
+from tests.support.workers import ROOT
+
+APP = "tests.compatibility.upgrade_app"
+FINISHED_RUNS = int(os.environ.get("FINISHED_RUNS", "10000"))
+
+# Stops the migration at its last statement, when it holds all its locks, for as long as the test
+# holds advisory lock 1.
+PAUSE_THE_MIGRATION = """
+    create function pause() returns trigger language plpgsql set lock_timeout = 0 as
+    'begin perform pg_advisory_xact_lock(1); return null; end';
+    create trigger pause after delete on pgflowq.grants execute function pause();
+    select pg_advisory_lock(1);
+"""
+
+
+@pytest.fixture
+def url(empty_url):
+    return empty_url
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_killed_migration_is_run_again_and_nothing_is_lost(url, sql, released, start_worker):
+    def run(checkout, *arguments, **options):
+        environment = os.environ | {"PGFLOWQ_DATABASE_URL": url}
+        command = [sys.executable, "-m", *arguments]
+        return subprocess.Popen(command, cwd=checkout, env=environment, **options)
+
+    def wait_for_more_work():
+        ((last_id,),) = sql("select pgflowq.first_run_id_at(now())")
+        done = "select count(*) from pgflowq.runs where run_id > %s and status = 'completed'"
+        eventually(lambda: sql(done, last_id)[0][0] > 50)
+
+    old_worker = start_worker(f"{APP}:app", "-c", 1, cwd=released).ready()
+    ((run_id,),) = sql("""select pgflowq.start_flow('double', '{"number": 21}')""")
+    eventually(lambda: sql("select status::text from pgflowq.runs") == [("completed",)])
+    with psycopg.connect(url) as connection:
+        history.copy_run(connection, run_id, FINISHED_RUNS)
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with run(released, APP, **pipes) as first, run(released, APP, **pipes) as second:
+        wait_for_more_work()
+        sql(PAUSE_THE_MIGRATION)
+        with run(ROOT, "pgflowq", "migrate") as killed:
+            eventually(lambda: sql("select from pg_stat_activity where wait_event = 'advisory'"))
+            wait_until_blocked(sql, sessions=3)  # The migration, and the producers behind it.
+            killed.kill()
+        sql("select pg_advisory_unlock(1)")
+        wait_for_more_work()
+        assert sql("select max(version) from pgflowq.migrations") == [(5,)]
+
+        assert run(ROOT, "pgflowq", "migrate").wait() == 0
+        assert sql("select max(version) from pgflowq.migrations") == [(migrator.code_version(),)]
+        wait_for_more_work()
+        start_worker(f"{APP}:app", "-c", 1).ready()
+        wait_for_more_work()
+        reports = [json.loads(producer.communicate()[0]) for producer in (first, second)]
+
+    eventually(lambda: not sql("select from pgflowq.incomplete_runs limit 1"))
+    assert old_worker.process.poll() is None
+    run_ids = [run_id for report in reports for run_id in report["run_ids"]]
+    outputs = "select output, count(*) from pgflowq.runs group by 1 order by 2"
+    assert sql(outputs) == [
+        ({"second": 2}, len(run_ids) // 2),
+        ({"double": 42}, len(run_ids) // 2 + FINISHED_RUNS + 1),
+    ]
+    longest_wait = max(report["longest_wait"] for report in reports)
+    print(f"The slowest of {len(run_ids):,} starts took {longest_wait:.2f} s.")
