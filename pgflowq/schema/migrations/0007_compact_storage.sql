@@ -71,6 +71,28 @@ update pgflowq.flow_versions v set (first_steps, branch_ends) = (
     from pgflowq.steps where version_id = v.version_id and kind <> 'failure'
 );
 
+-- The items of a map that has completed, many to a row, which PostgreSQL compresses. The arrays are
+-- parallel. See pack_items.
+create table pgflowq.item_packs (
+    run_id uuid not null,
+    step_id integer not null,
+    pack_number integer not null,
+    task_indexes integer[] not null,
+    message_ids bigint[] not null,
+    worker_ids uuid[] not null,
+    queued_at timestamptz[] not null,
+    started_at timestamptz[] not null,
+    finished_at timestamptz[] not null,
+    inputs jsonb[] not null,
+    outputs jsonb[] not null,
+    primary key (run_id, step_id, pack_number)
+);
+create view pgflowq.packed_items as
+select p.run_id, p.step_id, i.*
+from pgflowq.item_packs p,
+    unnest(task_indexes, message_ids, worker_ids, queued_at, started_at, finished_at, inputs, outputs)
+        as i (task_index, message_id, worker_id, queued_at, started_at, finished_at, input, output);
+
 -- An index on a run's status would make every run's last update write to all of its indexes. This
 -- table takes its place, and has the runs that are still not completed after some seconds.
 -- advance_run_index fills it, for the runs of earlier versions too.
@@ -184,6 +206,11 @@ select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name, t.status, t.
     t.lost_leases, t.token, t.spared, t.queue_name, t.message_id, t.lane, t.worker_id, t.child_run_id,
     t.queued_at, t.started_at, t.finished_at, t.input, t.output, t.error, t.traceback
 from pgflowq.run_tasks t left join pgflowq.steps d on d.step_id = t.step_id
+union all
+select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name, 'completed'::pgflowq.task_status,
+    1, 0, null, false, d.queue_name, t.message_id, null, t.worker_id, null,
+    t.queued_at, t.started_at, t.finished_at, t.input, t.output, null, null
+from pgflowq.packed_items t join pgflowq.steps d on d.step_id = t.step_id
 union all
 select t.run_id, t.step_id, 0, d.flow_name, d.step_name,
     case

@@ -62,6 +62,7 @@ begin
         delete from pgflowq.run_index where run_id = any (expired_runs);
         delete from pgflowq.run_steps where run_id = any (expired_runs);
         delete from pgflowq.run_tasks where run_id = any (expired_runs);
+        delete from pgflowq.item_packs where run_id = any (expired_runs);
         delete from pgflowq.failed_attempts where run_id = any (expired_runs);
         delete from pgflowq.signals where run_id = any (expired_runs);
         delete from pgflowq.past_events where run_id = any (expired_runs);

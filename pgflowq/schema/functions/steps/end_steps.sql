@@ -5,6 +5,7 @@ returns pgflowq.ended_step[]
 language plpgsql as $$
 declare
     ended pgflowq.ended_step[];
+    joined pgflowq.step_ref[];
     skipped pgflowq.step_ref[];
     failed pgflowq.step_ref[];
     stops pgflowq.run_stop[];
@@ -40,13 +41,17 @@ begin
             (run_id, step_id, status, cascades, sole_dependents, shared_dependents)
             ::pgflowq.ended_step
         ),
+        array_agg((run_id, step_id)::pgflowq.step_ref) filter (where is_map and status = 'completed'),
         array_agg((run_id, step_id)::pgflowq.step_ref) filter (where is_map and status = 'skipped'),
         array_agg((run_id, step_id)::pgflowq.step_ref) filter (where is_map and status = 'failed'),
         array_agg((run_id, 'failed', step_name, error, traceback)::pgflowq.run_stop)
             filter (where status = 'failed')
-    into ended, skipped, failed, stops
+    into ended, joined, skipped, failed, stops
     from recorded;
 
+    if joined is not null then
+        perform pgflowq.pack_items(joined);
+    end if;
     if skipped is not null then
         perform pgflowq.withdraw_tasks(skipped, 'skipped');
     end if;
