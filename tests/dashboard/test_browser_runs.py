@@ -40,7 +40,7 @@ def move_into_the_past(run, sql):
         "select (left(pgflowq.first_run_id_at(now() - interval '3 days')::text, 14) || %s)::uuid",
         run.id[14:],
     )
-    for table in ("runs", "step_states", "step_tasks"):
+    for table in ("runs", "run_steps", "run_tasks"):
         sql(
             f"""update pgflowq.{table} set run_id = %s, started_at = started_at - interval '3 days',
             finished_at = finished_at - interval '3 days' where run_id = %s""",

@@ -32,8 +32,8 @@ def before_storing(sql, output, action):
     sql(f"""
         create function interfere() returns trigger language plpgsql set lock_timeout = 0 as $$
         begin {action}; return new; end $$;
-        create trigger interfere before update on pgflowq.step_tasks
-        for each row when (new.output = '"{output}"') execute function interfere()
+        create trigger interfere before update on pgflowq.runs
+        for each row when (new.output ->> 'echo' = '{output}') execute function interfere()
     """)
 
 
@@ -83,5 +83,5 @@ def test_a_result_outlasts_a_cause_that_is_not_its_own(database, sql, start_work
     assert [run.get(timeout=60) for run in others] == list(range(50))
     eventually(lambda: worker.log.count("could not record echo") > 3)
     assert "no space left" in eventually(lambda: stuck_workers(database))[0]
-    sql("drop trigger interfere on pgflowq.step_tasks")
+    sql("drop trigger interfere on pgflowq.runs")
     assert kept.get(timeout=60) == "kept"

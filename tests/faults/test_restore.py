@@ -23,8 +23,8 @@ other.task(name="part")(lambda: "goodbye")
 
 
 LOSE_EVERY_VERSION = """
-    truncate pgflowq.flow_versions, pgflowq.steps, pgflowq.runs, pgflowq.step_states,
-        pgflowq.step_tasks, pgmq.q_default restart identity cascade
+    truncate pgflowq.flow_versions, pgflowq.steps, pgflowq.runs, pgflowq.run_steps,
+        pgflowq.run_tasks, pgmq.q_default restart identity cascade
 """
 STARTED = """
     select flow_versions.flow_name from pgflowq.runs join pgflowq.flow_versions using (version_id)

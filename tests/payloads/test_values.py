@@ -131,14 +131,14 @@ def test_a_result_that_postgresql_refuses_fails_alone(url, sql, start_worker):
         create sequence batch_sizes minvalue 0;
         create function refuse() returns trigger language plpgsql as $$
         begin
-            if exists (select from written where output = '"poison"') then
+            if exists (select from written where output ->> 'same' = 'poison') then
                 perform setval('public.batch_sizes', greatest(count(*), min(last_value)))
                 from written, public.batch_sizes;
                 raise program_limit_exceeded using message = 'too much';
             end if;
             return null;
         end $$;
-        create trigger refuse after update on pgflowq.step_tasks referencing new table as written
+        create trigger refuse after update on pgflowq.runs referencing new table as written
         for each statement execute function refuse()
     """)
     app.configure(database_url=url)

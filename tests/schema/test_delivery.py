@@ -19,7 +19,8 @@ def jobs(database, sql):
 
 def lease(sql, wanted=1, seconds=30):
     return sql(
-        "select * from pgflowq.lease_messages('jobs', 'a', '-infinity', %s, %s * interval '1s')",
+        "select message_id, lease_token, lost_leases, body "
+        "from pgflowq.lease_messages('jobs', 'a', '-infinity', %s, %s * interval '1s')",
         wanted,
         seconds,
     )
@@ -69,7 +70,7 @@ def test_a_released_message_regains_its_place_and_fences_its_old_holder(sql, job
 def test_an_expired_lease_is_found_and_counted(sql, jobs):
     lease(sql, seconds=0)
     lease(sql, seconds=30)
-    assert sql("select * from pgflowq.lease_expired('jobs', 10, '30s')") == [(1, 2, 1, 1)]
+    assert sql("select * from pgflowq.lease_expired('jobs', 10, '30s')") == [(1, 2, 1, 1, None)]
 
 
 def test_renewal_answers_busy_or_gone_without_waiting(sql, url, jobs):

@@ -57,7 +57,7 @@ def test_a_migration_gives_way_before_a_callers_transaction_deadlocks(url, sql, 
 @pytest.mark.slow
 def test_a_migration_disturbs_no_live_producer_or_worker(url, flow, start_worker, next_release):
     worker = start_worker("tests.schema.upgrades.deployed_app:old", "-c", 2).ready()
-    tables = "step_tasks", "step_states", "runs", "steps"
+    tables = "run_tasks", "run_steps", "runs", "steps"
     next_release("".join(f"alter table pgflowq.{name} add column note text;" for name in tables))
     has_migrated, runs = threading.Event(), []
 

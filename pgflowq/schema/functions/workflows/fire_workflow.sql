@@ -31,7 +31,7 @@ begin
 
     select r.run_id, coalesce(r.retried_at, r.started_at) as started_at into unfinished
     from pgflowq.incomplete_runs i,
-        lateral (select * from pgflowq.runs where run_id = i.run_id offset 0) r
+        lateral (select * from pgflowq.runs where runs.run_id = i.run_id offset 0) r
     where i.workflow_name = workflow and i.status = 'started' and saved.overlap = 'skip'
     order by 2
     limit 1;
