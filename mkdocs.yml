@@ -72,6 +72,7 @@ nav:
   - Explanation:
       - explanation/guarantees.md
       - explanation/performance.md
+      - explanation/database-cost.md
       - explanation/comparison.md
       - explanation/pgmq.md
       - explanation/architecture.md

@@ -23,7 +23,8 @@ from pgflowq.definitions.environments import StepOverrides, make_declaration
 from pgflowq.definitions.flow import Outputs
 from pgflowq.definitions.limits import make_limit
 from pgflowq.definitions.options import (
-    FlowDefaults,
+    AppFlowOptions,
+    FlowOptions,
     TaskOptions,
     check_label,
     checked_options,
@@ -112,7 +113,7 @@ class App:
         living_clients.add(self._client)
 
     def flow(
-        self, name: str, *, step_queues: bool = False, **defaults: Unpack[FlowDefaults]
+        self, name: str, *, step_queues: bool = False, **options: Unpack[AppFlowOptions]
     ) -> Flow:
         """Define a flow, which is a graph of steps.
 
@@ -121,8 +122,9 @@ class App:
                 No other flow or task of the app may have it, in any case.
             step_queues: Give each step its own queue, `flow__step`. Otherwise the steps share a
                 queue that is named after the flow.
-            **defaults: Options for every step that does not set its own, such as `max_attempts`
-                and `timeout`. See `FlowDefaults`.
+            **options: `retention`, which is how long a completed run is kept: see `FlowOptions`.
+                The rest are for every step that does not set its own, such as `max_attempts` and
+                `timeout`. See `FlowDefaults`.
 
         Returns:
             A flow with no steps yet. Add them with `Flow.step` and `Flow.map`.
@@ -130,7 +132,7 @@ class App:
         Raises:
             DefinitionError: The name is invalid or taken, or an option is wrong.
         """
-        checked = checked_options(defaults, FlowDefaults, f'flow "{name}"')
+        checked = checked_options(options, AppFlowOptions, f'flow "{name}"')
         flow = self._definition.flows[name] = self._definition.new_flow(name, checked, step_queues)
         return Flow(self._client, flow)
 
@@ -143,7 +145,8 @@ class App:
         The decorator returns a `Task`, and raises `DefinitionError` if an option is wrong or the
         name is taken.
 
-        The options, which `TaskOptions`, `CronOptions` and `IntervalOptions` describe in full:
+        The options, which `TaskOptions`, `FlowOptions`, `CronOptions` and `IntervalOptions`
+        describe in full:
 
         - `name`: the task's name. The default is the function's.
         - `queue`: where its runs wait. The default is `"default"`.
@@ -154,6 +157,7 @@ class App:
         - `interruptible`: `False` lets it finish when its run is cancelled.
         - `limit`: the name of a limit that `App.limit` has declared.
         - `tags`: words by which steps are selected.
+        - `retention`: how long a completed run is kept. With 0, it is deleted within seconds.
         - `cron` and `timezone`, or `every`, with `overlap` and `catch_up`: run it on a schedule.
 
         Example:
@@ -404,11 +408,16 @@ class App:
         if not callable(function):
             raise DefinitionError(f"{function!r} is no function. To name a task, use name=.")
         name = options.get("name", getattr(function, "__name__", ""))
-        flow = self._definition.new_flow(name, {"queue": "default"})
-        refuse_unknown(options, [*TaskOptions.__annotations__, *SCHEDULE_OPTIONS], f'task "{name}"')
-        own = {key: value for key, value in options.items() if key not in SCHEDULE_OPTIONS}
-        step = flow.add_handler(function, "single", own, TaskOptions, takes_arguments=True)
-        if schedule := {key: options[key] for key in options.keys() - own.keys()}:
+        owner = f'task "{name}"'
+        groups = (FlowOptions.__annotations__, TaskOptions.__annotations__, SCHEDULE_OPTIONS)
+        refuse_unknown(options, [key for group in groups for key in group], owner)
+        of_flow, of_step, schedule = (
+            {key: value for key, value in options.items() if key in group} for group in groups
+        )
+        of_flow = checked_options(of_flow, FlowOptions, owner)
+        flow = self._definition.new_flow(name, {"queue": "default", **of_flow})
+        step = flow.add_handler(function, "single", of_step, TaskOptions, takes_arguments=True)
+        if schedule:
             self._definition.add_workflow(name, flow, schedule)
         self._definition.flows[name] = flow
         return Task(Flow(self._client, flow), step, function)

@@ -45,6 +45,7 @@ def set_(database: Database, name: str, value: str) -> None:
     pgflowq settings set retention 7d
     pgflowq settings set retention forever
     pgflowq settings set max_payload_bytes 64MB
+    pgflowq settings set disk_budget_bytes 200GB
     """
     _announce(change_setting(database, name, value))
 
@@ -59,7 +60,7 @@ def reset(database: Database, name: str) -> None:
 
 def _announce(setting: Setting) -> None:
     say(f"{setting.name} is {_written(setting, setting.value)}.")
-    if setting.name != "retention":
+    if setting.name.startswith("max_"):
         remark("Workers and applications read the limits when they start: restart them.")
 
 
@@ -71,7 +72,7 @@ def _written(setting: Setting, value: Value) -> str:
     if isinstance(value, timedelta):
         amount, units = value.total_seconds(), {"d": 86400, "h": 3600, "min": 60, "s": 1}
     elif setting.name.endswith("_bytes"):
-        amount, units = value, {"MB": 2**20, "kB": 2**10, "": 1}
+        amount, units = value, {"GB": 2**30, "MB": 2**20, "kB": 2**10, "": 1}
     else:
         return str(value)
     unit = next((unit for unit, size in units.items() if amount % size == 0), "s")

@@ -120,5 +120,7 @@ def _wait_and_print_many(client: Client, run_ids: list[str], timeout: float | No
         outcomes = read_model.outcomes(database, run_ids)
         for outcome in outcomes:
             print_json(outcome, one_line=True)
+        if deleted := len(run_ids) - len(outcomes):
+            remark(f"{deleted:,} runs have no line, since their retention has run out.")
     if unsuccessful := sum(outcome.status != "completed" for outcome in outcomes):
         raise Failure(f"{unsuccessful:,} of {len(run_ids):,} runs did not complete.")

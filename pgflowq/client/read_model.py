@@ -175,7 +175,9 @@ def found(rows: list[T], run_id: str) -> list[T]:
     """Return the rows that were read about a run, or raise RunNotFound if there are none."""
     if not rows:
         raise RunNotFound(
-            f"No run has the id {run_id}. It was pruned, or its transaction has not committed."
+            f"No run has the id {run_id}. It has ended and was pruned, or its transaction has not "
+            "committed. With retention=0, a run is pruned seconds after it completes: to read it "
+            "later, give its flow or task a longer retention."
         )
     return rows
 

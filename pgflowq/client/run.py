@@ -82,6 +82,7 @@ class Run(Generic[R]):
         Raises:
             RunFailed: The run failed.
             RunCancelled: The run was cancelled.
+            RunNotFound: The run has been deleted, since its retention has run out.
             WaitTimeout: The run has not ended in time. It goes on.
         """
         return self._result(*self._wait(_OUTCOME, timeout))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pgflowq.definitions import environments
 from pgflowq.definitions.binding import TaskBinding
@@ -47,7 +47,7 @@ class AppDefinition:
         """Rises whenever the graph of any flow changes."""
 
     def new_flow(
-        self, name: str, defaults: Mapping[str, Any], step_queues: bool = False
+        self, name: str, options: Mapping[str, Any], step_queues: bool = False
     ) -> FlowDefinition:
         """A flow with a name that is still free. The caller adds it to `flows` once it is valid."""
         folded = check_name(name, "flow or task").lower()
@@ -57,7 +57,7 @@ class AppDefinition:
                     f'The app already has a flow or task "{taken}". Give this one another name.'
                 )
         return FlowDefinition(
-            name, defaults, step_queues=step_queues, limit_names=self.limits, on_change=self._revise
+            name, options, step_queues=step_queues, limit_names=self.limits, on_change=self._revise
         )
 
     def add_workflow(self, name: str, flow: FlowDefinition, options: Mapping[str, Any]) -> None:
@@ -98,7 +98,8 @@ class AppDefinition:
                     step.spec["arguments"] = step.binding.signature
             elif step.spec["kind"] == "wait" and (schemas := payload_schemas(flow, step)):
                 step.spec["payload_schemas"] = schemas
-        graph: Graph = {"name": flow.name, "steps": [step.spec for step in flow.all_steps()]}
+        steps = [step.spec for step in flow.all_steps()]
+        graph = cast(Graph, {"name": flow.name, "steps": steps, **flow.options})
         if self.declared_environments:
             graph["environments"] = environments.overrides_of(flow, self.declared_environments)
         return graph

@@ -139,7 +139,9 @@ def overridden_queues(graph: Graph) -> set[str]:
 def derived_graph(graph: Graph, environment: str) -> Graph:
     changes = graph["environments"][environment]["steps"]
     steps = [_changed(step, changes.get(step["name"], {})) for step in graph["steps"]]
-    return {"name": graph["name"], "steps": steps, "environment": environment}
+    derived: Graph = {**graph, "steps": steps, "environment": environment}
+    del derived["environments"]
+    return derived
 
 
 def _changed(step: StepSpec, options: Mapping[str, Any]) -> StepSpec:

@@ -15,6 +15,7 @@ from pgflowq.definitions.limits import check_is_declared
 from pgflowq.definitions.options import (
     DEFAULTS,
     Dependency,
+    FlowOptions,
     GraphOptions,
     StepOptions,
     SubflowOptions,
@@ -39,20 +40,23 @@ class FlowDefinition:
     def __init__(
         self,
         name: str,
-        defaults: Mapping[str, Any],
+        options: Mapping[str, Any],
         *,
         step_queues: bool,
         limit_names: Collection[str],
         on_change: Callable[[], None],
     ) -> None:
         self.name = name
+        own = FlowOptions.__annotations__
+        self.options = {key: options[key] for key in own if options.get(key) is not None}
+        """Those of its `FlowOptions` that are set. The other options are its steps' defaults."""
         self.steps: dict[str, Step] = {}
         """Each comes after its dependencies. The failure handler is not among them."""
         self.failure_step: Step | None = None
         self.subflows: dict[str, FlowDefinition] = {}
         """The flows that its steps run, by the flows' names."""
         self._parents: set[FlowDefinition] = set()
-        self._defaults = defaults
+        self._defaults = {key: value for key, value in options.items() if key not in own}
         self._step_queues = step_queues
         self._limit_names = limit_names
         self._on_change = on_change

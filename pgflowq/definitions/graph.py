@@ -54,6 +54,8 @@ class Graph(TypedDict):
     name: str
     steps: list[StepSpec]
     """Each step comes after its dependencies."""
+    retention: NotRequired[float]
+    """Like every `FlowOptions`, it is left out unless it is set, so that versions stay the same."""
     environments: NotRequired[dict[str, Overrides]]
     environment: NotRequired[str]
     """Marks a graph that this environment's overrides have made of another."""

@@ -54,6 +54,18 @@ class HandlerOptions(TypedDict, total=False):
     """Words by which a start or a workflow can select the step."""
 
 
+class FlowOptions(TypedDict, total=False):
+    """The options of a flow or task as a whole, which no single step takes."""
+
+    retention: Duration | None
+    """How long a completed run is kept. The default is the database's `retention` setting.
+
+    With 0, a run is deleted a few seconds after it completes: a `get` that is waiting gets the
+    result, and a later one raises `RunNotFound`. Its idempotency key is then free again. Failed and
+    cancelled runs keep the database's retention, and a subflow's run is kept as long as its parent.
+    """
+
+
 class FlowDefaults(HandlerOptions, total=False):
     """The options of `App.flow`, which apply to each of its steps that does not set its own."""
 
@@ -61,6 +73,10 @@ class FlowDefaults(HandlerOptions, total=False):
     """What becomes of a step whose condition is not met. The default is `"skip"`."""
     when_exhausted: Mode
     """What becomes of a step that runs out of attempts. The default is `"fail"`."""
+
+
+class AppFlowOptions(FlowOptions, FlowDefaults):
+    """The options of `App.flow`: its own, and the defaults for its steps."""
 
 
 class GraphOptions(TypedDict, total=False):
@@ -166,7 +182,9 @@ def check_label(name: object, what: str) -> str:
 def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -> None:
     for option in given:
         if option not in known:
-            raise DefinitionError(f'{owner} has no option "{option}". {choices(option, known)}')
+            is_misplaced = option in FlowOptions.__annotations__
+            hint = "Give it to app.flow() or @app.task." if is_misplaced else choices(option, known)
+            raise DefinitionError(f'{owner} has no option "{option}". {hint}')
 
 
 def checked_options(given: Mapping[str, Any], allowed: type, owner: str) -> dict[str, Any]:
@@ -257,4 +275,5 @@ _CHECKS: Mapping[str, Callable[[Any, str], Any]] = {
     "when_unmet": _mode,
     "when_exhausted": _mode,
     "when_item_exhausted": one_of("fail", "skip"),
+    "retention": _optional_seconds,
 }

@@ -13,7 +13,14 @@ from typing import Any, Literal, Self, TypedDict
 from pydantic_core import to_json
 
 from pgflowq.cron import next_occurrence
-from pgflowq.definitions.options import Duration, TaskOptions, check_label, one_of, refuse_unknown
+from pgflowq.definitions.options import (
+    Duration,
+    FlowOptions,
+    TaskOptions,
+    check_label,
+    one_of,
+    refuse_unknown,
+)
 from pgflowq.definitions.recurrence import Recurrence, interval_seconds, interval_text
 from pgflowq.definitions.selection import Selection, plain_selection
 from pgflowq.errors import DefinitionError
@@ -65,11 +72,11 @@ class IntervalWorkflowOptions(RunOptions, IntervalOptions):
     """The options of `App.workflow` with an interval."""
 
 
-class CronTaskOptions(TaskOptions, CronOptions):
+class CronTaskOptions(TaskOptions, FlowOptions, CronOptions):
     """The options of `App.task` with a cron expression, or with no schedule."""
 
 
-class IntervalTaskOptions(TaskOptions, IntervalOptions):
+class IntervalTaskOptions(TaskOptions, FlowOptions, IntervalOptions):
     """The options of `App.task` with an interval."""
 
 

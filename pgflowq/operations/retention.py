@@ -41,7 +41,7 @@ def count_prunable_runs(
 
 
 def apply_retention(database: Database) -> RetentionBatch:
-    """Do one batch of what `settings.retention` asks for, unless none is due."""
+    """Delete one batch by the database's retention and the flows' own, unless none is due."""
     return RetentionBatch(*database.fetch_once("select * from pgflowq.apply_retention()")[0])
 
 

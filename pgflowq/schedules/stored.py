@@ -62,7 +62,7 @@ class WorkflowState:
         release: The id of the release that it is pinned to, or `"latest"`, if it is pinned.
         in_code: Whether an app's code defines it, rather than `pgflowq workflows create`.
         paused: Whether it is paused.
-        last_run_id: The id of its latest run, if it has one.
+        last_run_id: The id of its latest run, unless it has none or that has been deleted.
         last_status: That run's status.
         last_run_at: When that run started.
     """

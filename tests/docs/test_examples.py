@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 
 from pgflowq.db.url import URL_VARIABLE
-from pgflowq.definitions.options import MapOptions
+from pgflowq.definitions.options import FlowOptions, MapOptions
 from pgflowq.definitions.workflow import SCHEDULE_OPTIONS
 from tests.docs.pages import PAGES, blocks, name_of
 
@@ -42,7 +42,8 @@ def test_sessions_print_what_the_page_shows(page, jobs, start_worker, tmp_path):
 )
 def test_other_examples_run_or_name_only_what_exists(page):
     definers = {"flow", "task", "step", "map", "subflow", "wait_for", "on_failure"}
-    options = {*MapOptions.__annotations__, *SCHEDULE_OPTIONS, "step_queues", "over", "input"}
+    options = {*MapOptions.__annotations__, *FlowOptions.__annotations__, *SCHEDULE_OPTIONS}
+    options |= {"step_queues", "over", "input"}
     for code in blocks(page, "python"):
         # A docstring's example is a fragment, which leaves out its imports and its database.
         if "= App(" in code and page.name != "python.md":

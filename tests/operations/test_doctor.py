@@ -9,6 +9,10 @@ from pgflowq.operations.queues import pause_queue
 from tests.support.celery_site import pgflowq_url
 from tests.support.waiting import eventually
 
+BACKDATE_THE_CLAIM = """
+    update pgmq.q_default
+    set headers = jsonb_set(headers, '{leased,2}', to_jsonb(extract(epoch from now()) - 7200))"""
+
 
 @pytest.fixture
 def complaints(database):
@@ -107,18 +111,47 @@ def test_pinned_runs_need_a_worker_on_their_commit(sql, ping, puppet, new_puppet
     ("harm", "said"),
     [
         ("update pgmq.q_default set vt = now() - interval '1 minute'", "lost worker still holds 1"),
-        ("update pgflowq.step_tasks set started_at = now() - interval '2h'", "over an hour"),
+        (BACKDATE_THE_CLAIM, "over an hour"),
         ("select pgmq.purge_queue('default')", "message is missing for 1 task"),
         ("select pgmq.drop_queue('default')", "has been dropped"),
         ("update pgflowq.run_steps set expires_at = now() - interval '1h'", "1 waiting step"),
     ],
 )
-def test_stalls(sql, ping, puppet, complaints, harm, said):
+def test_stalls(app, sql, ping, puppet, complaints, harm, said):
+    flow = app.flow("expense")
+    flow.wait_for("approval", timeout=3600)
+    flow.start()
     ping.delay()
     puppet.beat().claim("default")
     sql(harm)
     for _ in range(2):  # Looking has mended nothing.
         assert said in complaints()["stalls"]
+
+
+def test_the_disk_budget_is_held_against_the_rate_and_each_retention(app, sql, ping, complaints):
+    sql("update pgflowq.settings set disk_budget_bytes = 10e6")
+    app.task(lambda: None, name="unkept", retention=0).delay_many([()] * 200)
+    assert "disk" not in complaints()
+
+    ping.delay_many([()] * 100)
+    assert 'over the disk budget of 9766 kB, and "ping" takes the most' in complaints()["disk"]
+    sql("update pgflowq.settings set retention = '1 day'")
+    assert "disk" not in complaints()
+    sql("update pgflowq.settings set retention = null")
+    assert "in a year" in complaints()["disk"]
+
+
+@pytest.mark.parametrize("pages", [10_000, 100])
+def test_the_projection_is_near_the_real_size(app, sql, ping, puppet, pages):
+    flow = app.flow("wide", queue="default")
+    flow.map(name="each")(lambda item: None)
+    flow.start_many([["x" * 500] * 5] * 500)
+    ping.delay_many([()] * 5000)
+    puppet.finish("default")
+    sql("update pgflowq.settings set retention = '1 hour'")
+    sql("vacuum full pgflowq.runs, pgflowq.run_steps, pgflowq.run_tasks")
+    ((present, projected, _),) = sql("select * from pgflowq.projected_size(%s::integer)", pages)
+    assert present / 2 < projected < present * 3
 
 
 def test_bloat_is_traced_to_the_open_transaction(url, sql, ping, complaints):

@@ -22,6 +22,7 @@ CHECKS: dict[str, Check] = {
     "tasks": work.unserved_tasks,
     "stalls": work.stalls,
     "bloat": server.bloat,
+    "disk": server.disk,
     "listener": server.listener,
 }
 """Each check by the name that the command prints, in the order in which they run."""

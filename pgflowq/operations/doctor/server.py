@@ -77,6 +77,21 @@ def bloat(database: Database) -> Iterator[Finding]:
         )
 
 
+def disk(database: Database) -> Iterator[Finding]:
+    """PostgreSQL does not tell how much of its disk is free, so a setting stands in for that."""
+    ((present, projected, budget, is_over, is_for_ever, flow),) = database.fetch(SQL["disk"])
+    when = "in a year, and are kept for ever" if is_for_ever else "before retention levels them off"
+    growth = f"Runs take {present}. At the last day's rate they will take about {projected} {when}"
+    if is_over:
+        yield warning(
+            f'{growth}. That is over the disk budget of {budget}, and "{flow}" takes the most.',
+            f'Give "{flow}" a shorter retention=, or run `pgflowq settings set retention AGE`. '
+            "If the disk has room, say how much: `pgflowq settings set disk_budget_bytes SIZE`.",
+        )
+    else:
+        yield ok(f"{growth}. The disk budget is {budget}.")
+
+
 def listener(database: Database) -> Iterator[Finding]:
     fix = (
         "Connect straight to PostgreSQL, or through a pooler in session mode. "

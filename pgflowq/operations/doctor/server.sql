@@ -10,6 +10,12 @@ from pg_stat_all_tables
 where schemaname in ('pgflowq', 'pgmq') and n_dead_tup >= greatest(%s, n_live_tup / 2)
 order by n_dead_tup desc;
 
+-- name: disk
+select pg_size_pretty(present_bytes), pg_size_pretty(projected_bytes),
+    pg_size_pretty(disk_budget_bytes), projected_bytes > disk_budget_bytes, retention is null,
+    largest_flow
+from pgflowq.projected_size(), pgflowq.settings;
+
 -- name: vacuum_holders
 -- A snapshot holds back vacuum in its own database, and a transaction that has written does so in
 -- all. The text of a query is left out: it may hold a password. Another role's times are hidden

@@ -135,6 +135,21 @@ where case
         and run_id <= (select uuid 'ffffffff-ffff-ffff-ffff-ffffffffffff')
 end;
 
+-- A flow's own retention, which is null for most. A run copies it from any step of its version,
+-- unless it is a subflow. Once it has completed, it is listed with others that are due together.
+alter table pgflowq.steps add column retention interval check (retention >= '0');
+alter table pgflowq.runs add column retention interval;
+create table pgflowq.pending_deletions (due_at timestamptz not null, run_ids uuid[] not null);
+create index pending_deletions_by_time on pgflowq.pending_deletions (due_at);
+alter table pgflowq.retention_pass
+    add column deletions_reached timestamptz not null default '-infinity',
+    add column first_batch_took interval not null default '0';
+drop function if exists pgflowq.prune_runs;
+alter table pgflowq.settings
+    add column disk_budget_bytes bigint not null default 10737418240 check (disk_budget_bytes > 0);
+comment on column pgflowq.settings.disk_budget_bytes is
+    'The disk space that runs may come to take';
+
 create type pgflowq.claim as (token bigint, worker_id uuid, claimed_at timestamptz);
 create type pgflowq.ended_claim as (
     run_id uuid, step_id integer, output jsonb, worker_id uuid, claimed_at timestamptz

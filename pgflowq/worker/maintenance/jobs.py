@@ -56,6 +56,7 @@ class Maintenance:
             "index the runs": self._advance_run_index,
             "read new versions": self._read_new_versions,
             "apply the retention": self._apply_retention,
+            "send the telemetry report": self._send_telemetry,
             # A burst worker fires its schedules in `catch_up`.
             **({} if self._worker.settings.burst else {"fire schedules": self._scheduler.fire}),
         }
@@ -104,7 +105,6 @@ class Maintenance:
         await self._queues.read_new_versions()
 
     async def _apply_retention(self) -> None:
-        """Prune one batch. After the last, send the telemetry report if it is on and is due."""
         began_at = time.monotonic()
         batch = await asyncio.to_thread(retention.apply_retention, self._worker.database)
         took = time.monotonic() - began_at
@@ -113,7 +113,10 @@ class Maintenance:
         if batch.goes_on:
             # Deleting gets at most half the time, and scanning the runs that stay far less.
             await asyncio.sleep(took if batch.deleted_runs else min(100 * took, 1.0))
-            return
+        else:
+            await asyncio.sleep(1 if batch.deleted_runs else 5)
+
+    async def _send_telemetry(self) -> None:
         if outcome := await asyncio.to_thread(telemetry.send_if_due, self._worker.database):
             logger.info("sent the daily telemetry report: %s", outcome)
         await asyncio.sleep(20)

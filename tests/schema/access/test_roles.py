@@ -190,7 +190,7 @@ def test_each_role_calls_only_its_own_functions(site):
     assert reader == {
         *("current_version", "workflow_states", "awaited_commit", "current_claim"),
         *("queue_figures", "stalled_tasks", "unserved_tasks"),
-        *("signals_of_failed_steps", "is_resumed_by_retry"),
+        *("signals_of_failed_steps", "is_resumed_by_retry", "projected_size"),
     }
 
 

@@ -14,7 +14,8 @@ declare
     }';
     reading constant name[] := '{current_claim, current_version, workflow_states, awaited_commit}';
     monitoring constant name[] := '{
-        queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry
+        queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
+        projected_size
     }';
     starting constant name[] := '{
         start_flow, start_runs, register_flows, ensure_queue, declare_workflows, start_slots,

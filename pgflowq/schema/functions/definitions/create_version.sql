@@ -55,6 +55,8 @@ begin
         where s.name = any (d.depends_on) and d.kind <> 'failure'
     ) as dependents (sole, shared, has_map);
 
+    update pgflowq.steps set retention = make_interval(secs => (graph -> 'retention')::float8)
+    where version_id = version and graph ? 'retention';
     update pgflowq.flow_versions set (first_steps, branch_ends) = (
         select array_agg(step_id order by position) filter (where depends_on = '{}'),
             count(*) filter (where sole_dependents = '{}')

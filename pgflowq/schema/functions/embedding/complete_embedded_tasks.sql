@@ -8,6 +8,7 @@ returns pgflowq.step_ending[]
 language plpgsql as $$
 declare
     ended pgflowq.ended_claim[];
+    with_retention uuid[];
 begin
     execute 'select pgflowq_queues.end_' || pgflowq.pgmq_name(queue) || '($1, $2)'
     into ended using reports, message_ids;
@@ -21,16 +22,23 @@ begin
         );
     end if;
 
-    update pgflowq.runs r
-    set status = 'completed',
-        output = jsonb_build_object(
-            (select step_name from pgflowq.steps where step_id = e.step_id), e.output
-        ),
-        worker_id = e.worker_id, claimed_at = e.claimed_at,
-        finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
-    from unnest(ended) e
-    where r.run_id = any (array[e.run_id]);
-    if found then
+    with completed as (
+        update pgflowq.runs r
+        set status = 'completed',
+            output = jsonb_build_object(
+                (select step_name from pgflowq.steps where step_id = e.step_id), e.output
+            ),
+            worker_id = e.worker_id, claimed_at = e.claimed_at,
+            finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
+        from unnest(ended) e
+        where r.run_id = any (array[e.run_id])
+        returning r.run_id, r.retention
+    )
+    select array_agg(run_id) into with_retention from completed where retention is not null;
+    if with_retention is not null then
+        perform pgflowq.schedule_deletions(with_retention);
+    end if;
+    if cardinality(ended) > 0 then
         delete from pgflowq.run_index i using unnest(ended) e where i.run_id = any (array[e.run_id]);
         perform pg_notify('pgflowq_runs', '');
     end if;

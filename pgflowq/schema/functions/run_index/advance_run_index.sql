@@ -16,10 +16,9 @@ declare
     incomplete uuid[];
     locked uuid[];
 begin
-    -- An idle database is not written to.
-    if not exists (
-        select from pgflowq.runs where run_id >= progress.indexed_below and run_id < next_goal
-    ) then
+    -- An idle database is not written to. Young runs count too: with a short retention there may
+    -- be no others, and readers would have to step over all that were deleted since the last move.
+    if not exists (select from pgflowq.runs where run_id >= progress.indexed_below) then
         return false;
     end if;
     select * into progress from pgflowq.run_index_progress for update skip locked;

@@ -10,6 +10,7 @@ declare
     branch_ends pgflowq.step_ref[];
     completed uuid[];
     subflow_runs uuid[];
+    with_retention uuid[];
 begin
     select array_agg((run_id, step_id)::pgflowq.step_ref) filter (where sole_dependents = '{}'),
         array_agg(run_id) filter (where status = 'failed')
@@ -46,13 +47,17 @@ begin
         )
         from (select run_id, count(step_id) as steps from unnest(branch_ends) group by run_id) e
         where r.run_id = any (array[e.run_id]) and r.finished_at is null
-        returning r.run_id, r.remaining_branches, r.parent_run_id
+        returning r.run_id, r.remaining_branches, r.parent_run_id, r.retention
     )
     select array_agg(run_id),
-        subflow_runs || array_agg(run_id) filter (where parent_run_id is not null)
-    into completed, subflow_runs
+        subflow_runs || array_agg(run_id) filter (where parent_run_id is not null),
+        array_agg(run_id) filter (where retention is not null)
+    into completed, subflow_runs, with_retention
     from counted where remaining_branches = 0;
 
+    if with_retention is not null then
+        perform pgflowq.schedule_deletions(with_retention);
+    end if;
     if completed is not null then
         delete from pgflowq.run_index where run_id = any (completed);
         perform pgflowq.notify_at_commit('pgflowq_runs');

@@ -22,10 +22,19 @@ begin
         limit 1
     ) scheduler on true
     left join lateral (
-        select r.run_id, r.status, r.started_at from pgflowq.runs r
-        where r.workflow_name = w.workflow_name
-        order by r.run_id desc
-        limit 1
+        -- A run that was fired and has been deleted leaves only its time. It still counts, or an
+        -- older failure, which is kept for longer, would pass for the latest run.
+        select r.run_id, r.status, coalesce(r.started_at, latest.fired_at) as started_at
+        from (
+            (
+                select run_id, null::timestamptz as fired_at from pgflowq.runs
+                where workflow_name = w.workflow_name order by run_id desc limit 1
+            )
+            union all
+            select run_id, fired_at from pgflowq.firings
+            where workflow_name = w.workflow_name and outcome = 'started'
+            order by run_id desc limit 1
+        ) latest left join pgflowq.runs r using (run_id)
     ) run on true
     left join lateral (
         select f.outcome, f.reason from pgflowq.firings f

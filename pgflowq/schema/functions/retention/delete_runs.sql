@@ -1,0 +1,84 @@
+-- Deletes those of the outermost runs in `run_ids` whose steps, tasks and subflows had all ended by
+-- `cutoff`. `examined` is how many of them it came to, in their order. `deleted` includes subflows.
+--
+-- A run and its subflows are deleted together or not at all, so it stops once it has met
+-- `task_budget` steps and tasks. A locked run is skipped, since whoever holds it is changing it.
+create or replace function pgflowq.delete_runs(
+    run_ids uuid[], cutoff timestamptz, dry_run boolean, task_budget integer,
+    out examined integer, out deleted integer
+)
+language plpgsql as $$
+declare
+    -- A cursor works out each run only when it is fetched, so none is read beyond the budget.
+    -- A stopped run's failure handler and uninterruptible tasks may end later than the run.
+    families no scroll cursor for
+        select c.run_id, c.position, f.*
+        from unnest(run_ids) with ordinality c (run_id, position), lateral (
+            select sum(greatest(s.count, t.count, s.items)) as tasks,
+                max(greatest(coalesce(r.finished_at, 'infinity'), s.ended_at, t.ended_at)) as ended_at
+            from (
+                    select run_id, finished_at from pgflowq.runs where run_id = c.run_id
+                    union all
+                    select run_id, finished_at from pgflowq.runs where root_run_id = c.run_id
+                ) r,
+                lateral (
+                    select count(*), max(coalesce(finished_at, 'infinity')) as ended_at,
+                        sum(total_tasks) as items
+                    from pgflowq.run_steps where run_id = r.run_id
+                ) s,
+                lateral (
+                    select count(*), max(coalesce(finished_at, 'infinity')) as ended_at
+                    from pgflowq.run_tasks where run_id = r.run_id
+                ) t
+        ) f
+        -- A run with an embedded task is that one row.
+        where (select message_id is null from pgflowq.runs where run_id = c.run_id);
+    unended uuid[] := '{}';
+    ended uuid[];
+    with_steps uuid[];
+begin
+    examined := cardinality(run_ids);
+    for family in families loop
+        if family.ended_at >= cutoff then
+            unended := unended || family.run_id;
+        end if;
+        task_budget := task_budget - family.tasks;
+        if task_budget <= 0 then
+            examined := family.position;
+            exit;
+        end if;
+    end loop;
+    ended := array(select unnest(run_ids[:examined]) except select unnest(unended));
+
+    if dry_run then
+        deleted := cardinality(ended)
+            + (select count(*) from pgflowq.runs where root_run_id = any (ended));
+        return;
+    end if;
+
+    -- The time is checked again under the lock, in case the run has just been retried.
+    with gone as (
+        delete from pgflowq.runs where run_id = any (array(
+            select run_id from pgflowq.runs where run_id = any (ended) and finished_at < cutoff
+            for update skip locked
+        ))
+        returning run_id, message_id
+    )
+    select count(*), array_agg(run_id) filter (where message_id is null) into deleted, with_steps
+    from gone;
+    if with_steps is null then
+        return;
+    end if;
+
+    with gone as (delete from pgflowq.runs where root_run_id = any (with_steps) returning run_id)
+    select deleted + count(*), with_steps || array_agg(run_id) into deleted, with_steps from gone;
+    delete from pgflowq.run_index where run_id = any (with_steps);
+    delete from pgflowq.run_steps where run_id = any (with_steps);
+    delete from pgflowq.run_tasks where run_id = any (with_steps);
+    delete from pgflowq.item_packs where run_id = any (with_steps);
+    delete from pgflowq.failed_attempts where run_id = any (with_steps);
+    delete from pgflowq.signals where run_id = any (with_steps);
+    delete from pgflowq.past_events where run_id = any (with_steps);
+    delete from pgflowq.stopped_runs_with_tasks where run_id = any (with_steps);
+end
+$$;
