@@ -25,7 +25,7 @@ begin
     present_bytes := (select sum(pg_total_relation_size(t)) from unnest(tables) t);
 
     -- Each constant is what a row takes besides its payloads, with its index entries and its share
-    -- of a page's free space.
+    -- of free space and dead rows. They err high, since a warning that comes late is the worse one.
     with sample (run_id, bytes) as (
         select run_id, (
             400 + pg_column_size(input) + coalesce(pg_column_size(output), 0)
