@@ -288,6 +288,18 @@ def test_a_commit_that_waits_for_a_deferred_check_holds_back_no_wake_up(url, sql
         assert isinstance(commit.exception(), psycopg.errors.UniqueViolation)
 
 
+def test_a_start_that_waits_for_its_key_holds_back_no_wake_up(url, sql, jobs, count_wake_ups):
+    with ThreadPoolExecutor() as threads, psycopg.connect(url) as holder:
+        holder.execute("select pgflowq.start_flow('job0', idempotency_key => 'once')")
+        waiting = threads.submit(jobs[0].apply_async, idempotency_key="once")
+        wait_until_blocked(sql)
+        sql(START)
+        assert count_wake_ups() == 1
+        holder.rollback()
+        waiting.result()
+    assert count_wake_ups() == 1
+
+
 def test_a_long_transaction_of_our_own_holds_back_no_wake_up(sql, database, count_wake_ups):
     with database.connection() as connection, connection.transaction():
         connection.execute(START)

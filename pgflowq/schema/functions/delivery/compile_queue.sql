@@ -14,13 +14,22 @@ begin
         declare
             sent_at timestamptz := clock_timestamp();
         begin
-            with sent as (
+            -- Most sends have one message, for which the plainer statement is cheaper.
+            if cardinality(bodies) = 1 then
                 insert into pgmq.q_%1$s (enqueued_at, vt, message, headers)
-                select sent_at, greatest(unnest(due_at), sent_at), unnest(bodies),
-                    jsonb_build_object('lane', unnest(lanes))
-                returning msg_id
-            )
-            select array_agg(msg_id) into message_ids from sent;
+                values (
+                    sent_at, greatest(due_at[1], sent_at), bodies[1], jsonb_build_object('lane', lanes[1])
+                )
+                returning array[msg_id] into message_ids;
+            else
+                with sent as (
+                    insert into pgmq.q_%1$s (enqueued_at, vt, message, headers)
+                    select sent_at, greatest(unnest(due_at), sent_at), unnest(bodies),
+                        jsonb_build_object('lane', unnest(lanes))
+                    returning msg_id
+                )
+                select array_agg(msg_id) into message_ids from sent;
+            end if;
             perform pgflowq.notify_at_commit('pgmq.q_%1$s');
         end
         $$;

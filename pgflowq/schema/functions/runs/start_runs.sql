@@ -13,6 +13,10 @@ begin
     if shared ? 'start_delay' then
         template.not_before := clock_timestamp() + (shared -> 'start_delay')::float8 * interval '1s';
     end if;
+    -- A start can wait for its key's holder after it has sent, so its commit may be a long way off.
+    if template.idempotency_key is not null and current_setting('pgflowq.autocommit', true) = 'on' then
+        perform set_config('pgflowq.autocommit', 'off', true);
+    end if;
     perform pgflowq.advance_runs(are_new => true, ready => pgflowq.insert_runs(
         array(select r from jsonb_populate_recordset(template, runs) r)
     ));
