@@ -20,7 +20,8 @@ _FINDINGS = """
     )
     from pg_proc routine
         left join pg_trigger t on t.tgfoid = routine.oid,
-        plpgsql_check_function_tb(routine.oid, coalesce(t.tgrelid, 0), fatal_errors => false) finding
+        plpgsql_check_function_tb(routine.oid, coalesce(t.tgrelid, 0), fatal_errors => false)
+            as finding
     where routine.pronamespace::regnamespace::text in ('pgflowq', 'pgflowq_queues')
         and routine.prolang = (select oid from pg_language where lanname = 'plpgsql')
         -- Two kinds of warning say nothing about our code: the checker takes an untyped literal

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import psycopg
 import pytest
@@ -37,10 +38,16 @@ def url(empty_url):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_killed_migration_is_run_again_and_nothing_is_lost(url, sql, released, start_worker):
+    @contextmanager
     def run(checkout, *arguments, **options):
+        """A process that is killed at the end of the block."""
         environment = os.environ | {"PGFLOWQ_DATABASE_URL": url}
         command = [sys.executable, "-m", *arguments]
-        return subprocess.Popen(command, cwd=checkout, env=environment, **options)
+        with subprocess.Popen(command, cwd=checkout, env=environment, **options) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def wait_for_more_work():
         ((last_id,),) = sql("select pgflowq.first_run_id_at(now())")
@@ -57,22 +64,22 @@ def test_a_killed_migration_is_run_again_and_nothing_is_lost(url, sql, released,
     with run(released, APP, **pipes) as first, run(released, APP, **pipes) as second:
         wait_for_more_work()
         sql(PAUSE_THE_MIGRATION)
-        with run(ROOT, "pgflowq", "migrate") as killed:
-            eventually(lambda: sql("select from pg_stat_activity where wait_event = 'advisory'"))
+        with run(ROOT, "pgflowq", "migrate"):
+            eventually(lambda: sql("select 1 from pg_stat_activity where wait_event = 'advisory'"))
             wait_until_blocked(sql, sessions=3)  # The migration, and the producers behind it.
-            killed.kill()
         sql("select pg_advisory_unlock(1)")
         wait_for_more_work()
         assert sql("select max(version) from pgflowq.migrations") == [(5,)]
 
-        assert run(ROOT, "pgflowq", "migrate").wait() == 0
+        with run(ROOT, "pgflowq", "migrate") as migration:
+            assert migration.wait() == 0
         assert sql("select max(version) from pgflowq.migrations") == [(migrator.code_version(),)]
         wait_for_more_work()
         start_worker(f"{APP}:app", "-c", 1).ready()
         wait_for_more_work()
         reports = [json.loads(producer.communicate()[0]) for producer in (first, second)]
 
-    eventually(lambda: not sql("select from pgflowq.incomplete_runs limit 1"))
+    eventually(lambda: not sql("select 1 from pgflowq.incomplete_runs limit 1"))
     assert old_worker.process.poll() is None
     run_ids = [run_id for report in reports for run_id in report["run_ids"]]
     outputs = "select output, count(*) from pgflowq.runs group by 1 order by 2"

@@ -5,8 +5,9 @@ import pytest
 from tests.schema.engine.driver import Driver, report, spec
 
 PUBLIC_ROWS = """
-    select task_index, flow_name, step_name, status::text, attempts, input, output, error, traceback,
-        queue_name, message_id, worker_id, child_run_id, queued_at, started_at, finished_at
+    select task_index, flow_name, step_name, status::text, attempts, input, output, error,
+        traceback, queue_name, message_id, worker_id, child_run_id, queued_at, started_at,
+        finished_at
     from pgflowq.step_tasks order by task_index
 """
 OWN_ROWS = "select task_index from pgflowq.run_tasks order by 1"
@@ -39,9 +40,8 @@ def test_packing_changes_nothing_that_a_reader_sees(engine, sql):
 
 def test_an_item_that_is_large_or_had_trouble_keeps_its_row(engine, sql):
     plain, large, failed, lost = start_map(engine, [0, 1, 2, 3])
-    engine.settle(
-        report(plain), report(large, output="x" * 1500), report(failed, "failed"), report(lost, "lost")
-    )  # fmt: skip
+    engine.settle(report(plain), report(large, output="x" * 1500))
+    engine.settle(report(failed, "failed"), report(lost, "lost"))
     while tasks := engine.claim(2):
         engine.settle(*map(report, tasks))
     assert sql(OWN_ROWS) == [(1,), (2,), (3,)]

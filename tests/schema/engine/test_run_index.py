@@ -1,4 +1,4 @@
-"""incomplete_runs shows exactly the runs that have not completed, wherever its index has come to."""
+"""incomplete_runs shows just the runs that have not completed, however far its index has come."""
 
 import time
 
@@ -33,7 +33,8 @@ def catch_up(sql):
     behind = """
         select pgflowq.advance_run_index(), exists (
             select from pgflowq.runs, pgflowq.run_index_progress
-            where run_id >= indexed_below and run_id < pgflowq.first_run_id_at(now() - interval '20s')
+            where run_id >= indexed_below
+                and run_id < pgflowq.first_run_id_at(now() - interval '20s')
         )"""
     while sql(behind)[0][1]:
         pass
