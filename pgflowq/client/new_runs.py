@@ -12,17 +12,18 @@ from pydantic_core import to_json
 from pgflowq.client import tracing
 from pgflowq.client.versions import Version
 from pgflowq.db.database import Database, Rows, fetch_rows
+from pgflowq.db.statements import Prepared
 from pgflowq.db.transaction import CallerTransaction
 from pgflowq.errors import DefinitionError
 
 # This returns no row, and starts nothing, if the database no longer has the version.
-_START = """
+_START = Prepared("""
     select pgflowq.start_runs(
         %s::jsonb, %s::jsonb || jsonb_build_object('version_id', version_id)
     )::text
     from pgflowq.flow_versions
     where version_id = %s and registered_at = coalesce(%s, registered_at)
-"""
+""")
 # A statement's arrays stay within the server's default work_mem.
 _RUNS_PER_STATEMENT = 2000
 _BYTES_PER_STATEMENT = 4_000_000

@@ -11,6 +11,7 @@ import os
 import re
 import secrets
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -27,7 +28,7 @@ from psycopg.rows import TupleRow
 from pgflowq import errors
 from pgflowq.db.failures import translated_errors
 from pgflowq.db.session_settings import read_times_in_our_styles, wanted_settings
-from pgflowq.db.statements import statements
+from pgflowq.db.statements import Prepared, statements
 from pgflowq.db.url import DatabaseUrl, parse_url
 
 T = TypeVar("T")
@@ -52,12 +53,14 @@ class Connection(psycopg.Connection[TupleRow]):
 
     It runs under our own settings and at read committed, since the engine locks a row and then
     reads what the lock's last holder wrote. A session that is ours alone gets them once. One
-    that a pooler may lend to others gets them in each transaction, and keeps none.
+    that a pooler may lend to others gets them in each transaction, and keeps none. Nor does that
+    one prepare a statement.
     """
 
     _url: DatabaseUrl
     _name: str
     _settings: dict[str, str]
+    _cursors: dict[Prepared, psycopg.Cursor[TupleRow]]
     _shares_session = False
     _timed_out = False
 
@@ -79,14 +82,21 @@ class Connection(psycopg.Connection[TupleRow]):
         return connection
 
     def _set_up(self, settings: dict[str, str]) -> None:
-        self._settings = settings
+        self._settings, self._cursors = settings, {}
         self.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         read_times_in_our_styles(self.adapters)
         for_session = json.dumps(settings | {"default_transaction_isolation": "read committed"})
         applied = self.execute(SQL["set_for_session"], [for_session, self.info.backend_pid])
         self._shares_session = not applied.rowcount
+        if not self._shares_session:
+            self.prepare_threshold = sys.maxsize  # Only what is `Prepared`.
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> psycopg.Cursor[TupleRow]:
+        if isinstance(query, Prepared) and not self._shares_session:
+            # A cursor that runs one statement again keeps its adapters, a quarter of the work.
+            if not (cursor := self._cursors.get(query)):
+                cursor = self._cursors[query] = self.cursor()
+            return cursor.execute(query, params, prepare=True)
         if not self._lacks_settings():
             return super().execute(query, params, **options)
         # A pipeline is one transaction and one round trip.

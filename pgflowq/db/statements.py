@@ -4,6 +4,14 @@ import re
 from pathlib import Path
 
 
+class Prepared(str):
+    """A statement that runs for every task, and so is parsed and planned once for a connection.
+
+    It suits a call of one of the engine's functions, whose plan does not depend on its parameters.
+    The types of its columns must be the same after a migration as before.
+    """
+
+
 def statements(module_file: str) -> dict[str, str]:
     """Read the statements of a module's `.sql` twin, each headed by a `-- name: x` line."""
     text = Path(module_file).with_suffix(".sql").read_text(encoding="utf-8")

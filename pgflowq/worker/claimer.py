@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Callable, Iterable
 
+from pgflowq.db.statements import Prepared
 from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
@@ -19,8 +20,14 @@ from pgflowq.worker.service import WorkerState
 _IF_VERSION_EXISTS = """
     where exists (select from pgflowq.flow_versions where version_id = %s and registered_at = %s)
 """
-_CLAIM = "pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s)"
-_SETTLE_AND_CLAIM = "pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s)"
+_CLAIM = Prepared(f"""
+    select {CLAIM_COLUMNS} from pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s)
+    {_IF_VERSION_EXISTS}
+""")
+_SETTLE_AND_CLAIM = Prepared(f"""
+    select {CLAIM_COLUMNS} from pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s)
+    {_IF_VERSION_EXISTS}
+""")
 
 _QUEUES_PER_CLAIM = 16
 _TASKS_PER_CLAIM = 1000
@@ -113,7 +120,7 @@ class Claimer:
         return True
 
     async def _claim(
-        self, function: str, reports: list[str], queues: list[str], budgets: list[int]
+        self, statement: str, reports: list[str], queues: list[str], budgets: list[int]
     ) -> bool:
         """Return whether the claim took place. A notification meanwhile makes a queue due again."""
         for queue in queues:
@@ -126,7 +133,6 @@ class Claimer:
             lease = f"{self._worker.settings.lease:f} s"
             wanted = [_array(queues), self._budget_of_step, _array(budgets), lease, *self._pin]
             params = [*reports, self._worker.id, *wanted, *self._catalog.newest_version]
-            statement = f"select {CLAIM_COLUMNS} from {function} {_IF_VERSION_EXISTS}"
             if not (rows := await self.connection.fetch(statement, params)):
                 self._catalog.on_outdated()
                 return False

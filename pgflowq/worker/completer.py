@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import psycopg
 
+from pgflowq.db.statements import Prepared
 from pgflowq.errors import DatabaseUnavailable, PayloadError, PgflowqError
 from pgflowq.worker.backlog import Backlog, Batch
 from pgflowq.worker.claimer import Claimer
@@ -19,6 +20,8 @@ from pgflowq.worker.execution.records import Result
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.logs import logger
 from pgflowq.worker.service import DedicatedConnection, WorkerState
+
+_SETTLE = Prepared("select token, status, retry_in from pgflowq.settle_promptly(%s::jsonb)")
 
 _LARGEST_BATCH_WITH_CLAIM = 2
 _WORTHWHILE_BATCH = 100
@@ -121,8 +124,7 @@ class Completer:
                 await self._retry_or_fail(connection, batch[0], error)
 
     async def _write(self, connection: DedicatedConnection, batch: Batch) -> None:
-        statement = "select * from pgflowq.settle_promptly(%s::jsonb)"
-        rows = await connection.fetch(statement, [encode_reports(batch)])
+        rows = await connection.fetch(_SETTLE, [encode_reports(batch)])
         self._forget(batch)
         _log(batch, {token: (status, retry_in) for token, status, retry_in in rows})
 

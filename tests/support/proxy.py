@@ -1,11 +1,15 @@
 """A TCP proxy on loopback that fails the way networks do."""
 
+import re
 import socket
 import threading
 from contextlib import suppress
 
 # PostgreSQL's ReadyForQuery with no transaction open: whatever came before it is committed.
 _READY_AND_IDLE = b"Z\0\0\0\x05I"
+# The messages that give a statement a name, and that run one by its name.
+_PARSE = re.compile(rb"P....(\w+)\0([^\0]*)", re.DOTALL)
+_BIND = re.compile(rb"B....\0(\w+)\0", re.DOTALL)
 
 
 class Proxy:
@@ -90,6 +94,7 @@ class _Link:
         self._client = client
         self._server = server
         self._cut = None
+        self._prepared = {}
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -97,7 +102,7 @@ class _Link:
         with suppress(OSError):
             while request := self._client.recv(65536):
                 if not self.is_silent:
-                    self._cut = self._cut or cut_for(request)
+                    self._cut = self._cut or cut_for(self._text_run_by(request))
                     self._server.sendall(request)
         self._pass_on_the_end()
 
@@ -115,6 +120,13 @@ class _Link:
         for end in (self._client, self._server):
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
+
+    def _text_run_by(self, request):
+        if parse := _PARSE.match(request):
+            self._prepared[parse[1]] = parse[2]
+            return b""
+        bind = _BIND.match(request)
+        return self._prepared.get(bind[1], request) if bind else request
 
     def _pass_on_the_end(self):
         if not self.is_silent:

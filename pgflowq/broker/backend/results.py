@@ -13,8 +13,9 @@ from typing import NamedTuple
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.celery.timeouts import Timeouts
 from pgflowq.db.database import Params, Rows
+from pgflowq.db.statements import Prepared
 
-_STORE = "select pgflowq.celery_store_result(%s, %s, %s, %s, %s, %s, %s, %s, %s)"
+_STORE = Prepared("select pgflowq.celery_store_result(%s, %s, %s, %s, %s, %s, %s, %s, %s)")
 _READ = "select * from pgflowq.celery_read_results(%s)"
 
 _CHANNELS = 512

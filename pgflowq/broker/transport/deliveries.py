@@ -18,6 +18,7 @@ from pgflowq.broker.transport.envelope import Envelope, unpack
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.topology import Queue
 from pgflowq.db.database import Rows
+from pgflowq.db.statements import Prepared
 from pgflowq.errors import DatabaseUnavailable, PayloadError
 
 logger = logging.getLogger("pgflowq.broker")
@@ -25,7 +26,12 @@ logger = logging.getLogger("pgflowq.broker")
 Outcome = Literal["done", "released", "set_aside", "lost"]
 """How a delivery ends, as celery_settle spells it. "set_aside" makes it a dead letter."""
 
-_TAKE = "select * from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s)"
+_TAKE = Prepared("""
+    select queue, store, message_id, lease_token, lost_leases, body, priority, expired, revoked,
+        due_in
+    from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s)
+""")
+_SETTLE = Prepared("select pgflowq.celery_settle(%s)")
 
 _SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
 _ADOPTION_BATCH = 500
@@ -116,7 +122,7 @@ class DeliveryTracker:
 
     def flush(self) -> None:
         if self._unsent:
-            self._send("select pgflowq.celery_settle(%s)")
+            self._send(_SETTLE)
 
     def recover(self, queue: Queue) -> float:
         """Put back what lost consumers held. Returns the seconds until there may be more."""

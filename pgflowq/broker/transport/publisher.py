@@ -16,7 +16,7 @@ from pgflowq.broker.transport.deduplication import DedupKey, dedup_key_for
 from pgflowq.broker.transport.envelope import Envelope, pack
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.topology import Topology
-from pgflowq.db.statements import statements
+from pgflowq.db.statements import Prepared, statements
 from pgflowq.db.transaction import caller_transaction
 
 SQL = statements(__file__)
@@ -25,6 +25,8 @@ logger = logging.getLogger("pgflowq.broker")
 ETA_LEAD = timedelta(seconds=5)
 """A worker gets a task this long before its ETA, shows it as scheduled and starts it on time."""
 
+_SEND = Prepared(SQL["send"])
+_ROUTE_AND_SEND = Prepared(SQL["route_and_send"])
 _TRANSIENT_DELIVERY = 1
 
 Route = tuple[str, int | None, timedelta | None]
@@ -106,7 +108,7 @@ class Publisher:
 
     def _send(self, message: OutgoingMessage, route: Route | None, dedup_key: DedupKey) -> int:
         if route and message.is_persistent:
-            self._database.fetch_once(SQL["send"], [*message.send_params(*route), *dedup_key])
+            self._database.fetch_once(_SEND, [*message.send_params(*route), *dedup_key])
             return 1
         params = {
             **dedup_key._asdict(),
@@ -119,13 +121,13 @@ class Publisher:
             "ttl": message.own_ttl,
             "persistent": message.is_persistent,
         }
-        return len(self._database.fetch_once(SQL["route_and_send"], params))
+        return len(self._database.fetch_once(_ROUTE_AND_SEND, params))
 
     def _sends(self, message: OutgoingMessage, route: Route | None) -> list[Send]:
         # Routes are read on our own connection: the caller's snapshot may predate the bindings.
         address = [message.exchange, message.key]
         routes = [route] if route else self._database.fetch(SQL["routes"], address)
-        return [(SQL["send"], [*message.send_params(*each), *DedupKey()]) for each in routes]
+        return [(_SEND, [*message.send_params(*each), *DedupKey()]) for each in routes]
 
     def _store_revokes(self, envelope: Envelope) -> None:
         """Keep what a remote-control command revokes, for the workers that do not hear it."""
