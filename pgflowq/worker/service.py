@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from pgflowq.client.client import Client
@@ -48,16 +50,24 @@ class WorkerState:
 
 
 class DedicatedConnection:
-    """One connection on a thread of its own, so that a service waits for nothing but itself."""
+    """One connection on a thread of its own, so that a service waits for nothing but itself.
+
+    It uses no executor, whose two futures for each call cost half as much again as the call.
+    """
 
     def __init__(self, database: Database, name: str) -> None:
         self.is_connected = False
         self._session = Session(database)
-        self._thread = ThreadPoolExecutor(1, f"pgflowq-{name}")
+        self._loop = asyncio.get_running_loop()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        threading.Thread(target=self._run, name=f"pgflowq-{name}", daemon=True).start()
 
     async def fetch(self, statement: str, params: Params = None) -> Rows:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._fetch, statement, params)
+        answer: asyncio.Future[Rows | Exception] = self._loop.create_future()
+        self._jobs.put(partial(self._fetch, statement, params, answer))
+        if isinstance(outcome := await answer, Exception):
+            raise outcome
+        return outcome
 
     async def connect(self) -> None:
         if not self.is_connected:
@@ -67,20 +77,34 @@ class DedicatedConnection:
         """Close the connection. The next use opens it again."""
         if self.is_connected:
             self.is_connected = False
-            self._thread.submit(self._session.close)
+            self._jobs.put(self._session.close)
 
     def close(self) -> None:
-        self._thread.submit(self._session.close)
-        self._thread.shutdown(wait=False)
+        self._jobs.put(None)
 
-    def _fetch(self, statement: str, params: Params) -> Rows:
+    def _run(self) -> None:
+        with closing(self._session):
+            while job := self._jobs.get():
+                job()
+
+    def _fetch(
+        self, statement: str, params: Params, answer: asyncio.Future[Rows | Exception]
+    ) -> None:
+        if answer.cancelled():
+            return
+        outcome: Rows | Exception
         try:
-            rows = self._session.fetch_once(statement, params)
-        except PgflowqError as error:
-            self.is_connected = not isinstance(error, DatabaseUnavailable)
-            raise
-        self.is_connected = True
-        return rows
+            outcome = self._session.fetch_once(statement, params)
+        except Exception as error:
+            outcome = error
+        self.is_connected = not isinstance(outcome, DatabaseUnavailable)
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(_deliver, answer, outcome)
+
+
+def _deliver(answer: asyncio.Future[Rows | Exception], outcome: Rows | Exception) -> None:
+    if not answer.cancelled():
+        answer.set_result(outcome)
 
 
 async def repeat(what: str, run_round: Round, on_failure: Callable[[Exception], None]) -> None:
