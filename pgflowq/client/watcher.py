@@ -98,6 +98,9 @@ class RunWatcher:
 
     def _check(self, watches: list[_Watch]) -> None:
         followed = {watch.run_id for watch in watches if watch.follows}
+        if len(watches) == 1 and not followed:  # Its own look costs less than this one.
+            watches[0].wake()
+            return
         runs = json.dumps({watch.run_id: watch.run_id in followed for watch in watches})
         try:
             latest: dict[str, int] = dict(self.database.fetch_once(SQL["latest_events"], [runs]))
