@@ -48,7 +48,10 @@ class Dispatcher:
         self._on_room = on_room
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[InFlightTask] = deque()
-        self._idle: list[ChildProcess] = []
+        # These two are sets that keep their order.
+        self._idle: dict[ChildProcess, None] = {}
+        self._finishing: dict[ChildProcess, None] = {}
+        """The children that are on their last task, if it is a short one. The oldest is first."""
         self._available: set[ChildProcess] = set()
         """The children that are ready and not retiring, whether idle or busy."""
         self._held_in_tier = dict.fromkeys([*TIERS, OVERLAPPING], 0)
@@ -65,11 +68,11 @@ class Dispatcher:
         """
         budgets, free = [], float(len(self._available))
         for tier in TIERS:
+            reserve = free * (tier.depth - 1)
             free -= self._held_in_tier[tier] / tier.depth
             room = int(free * tier.depth + 1e-6)
             # While half of what may be claimed ahead is still here, a larger claim can wait.
-            reserve = len(self._available) * (tier.depth - 1)
-            budgets.append(room if room > 0 and (room >= reserve / 2 or not self._waiting) else 0)
+            budgets.append(room if room > 0 and (room >= reserve / 2 or self._idle) else 0)
         overlap = sum(map(self._overlap_room, self._available)) if with_async else 0
         return [*budgets, overlap]
 
@@ -112,17 +115,28 @@ class Dispatcher:
         self._give_back(lambda task: True)
 
     def _dispatch(self) -> None:
-        """Hand waiting tasks to idle children, in batches of one tier and of a fair size."""
-        waiting, now = self._waiting, time.monotonic()
-        while waiting and self._idle:
-            share = math.ceil(len(waiting) / len(self._idle))
-            child = self._idle.pop()
-            batch = [waiting.popleft()]
-            size = min(share, batch[0].tier.batch, self._tasks_left(child))
-            while len(batch) < size and waiting[0].tier is batch[0].tier:
-                batch.append(waiting.popleft())
-            batch[0].began_at = now
-            child.run_sequentially(batch)
+        """Hand waiting tasks to idle children, and then short ones to those that soon will be.
+
+        A child that has its next task already need not wait for this process between the two.
+        """
+        while self._waiting and self._idle:
+            self._hand_batch(next(reversed(self._idle)), len(self._idle))
+        while self._waiting and self._finishing and _may_wait_in_child(self._waiting[0]):
+            self._hand_batch(next(iter(self._finishing)), len(self._finishing))
+
+    def _hand_batch(self, child: ChildProcess, sharers: int) -> None:
+        """Hand a child its share of the waiting tasks, all of one tier."""
+        waiting = self._waiting
+        size = min(
+            math.ceil(len(waiting) / sharers), waiting[0].tier.batch, self._tasks_left(child)
+        )
+        batch = [waiting.popleft()]
+        while len(batch) < size and waiting[0].tier is batch[0].tier:
+            batch.append(waiting.popleft())
+        if not child.queued:
+            batch[0].began_at = time.monotonic()
+        child.run_sequentially(batch)
+        self._update_availability(child)
 
     def _spread(self, tasks: list[InFlightTask]) -> None:
         """Share async tasks among the children, the least busy first."""
@@ -166,18 +180,21 @@ class Dispatcher:
         self._finish(finished)
 
     def _update_availability(self, child: ChildProcess) -> None:
-        """Put a child where its state says: idle, available, or on its way out."""
-        if child.is_retiring or (not child.queued and self._tasks_left(child) <= 0):
+        """Put a child where its state says: idle, finishing, available, or on its way out."""
+        self._idle.pop(child, None)
+        self._finishing.pop(child, None)
+        takes_more = self._tasks_left(child) > 0
+        if child.is_retiring or not (child.queued or takes_more):
             child.is_retiring = True
             self._available.discard(child)
-            if child in self._idle:
-                self._idle.remove(child)
             if not child.queued and not child.overlapping:
                 child.dismiss()
         elif child.is_ready:
             self._available.add(child)
-            if not child.queued and child not in self._idle:
-                self._idle.append(child)
+            if not child.queued:
+                self._idle[child] = None
+            elif takes_more and len(child.queued) == 1 and child.queued[0].tier is not ALONE:
+                self._finishing[child] = None
 
     def _finish(self, results: Iterable[tuple[InFlightTask, Result]]) -> None:
         finished = []
@@ -261,3 +278,7 @@ class Dispatcher:
         for request in requests:
             fetching = self._loop.run_in_executor(None, fetch_payload, self._database, *request)
             fetching.add_done_callback(reply)
+
+
+def _may_wait_in_child(task: InFlightTask) -> bool:
+    return task.tier is not ALONE and time.monotonic() < task.claimed_at + _LONGEST_WAIT_SECONDS

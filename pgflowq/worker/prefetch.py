@@ -26,7 +26,7 @@ ALONE = PrefetchTier(1, float("inf"), 0, 1, 1)
 """No prefetch: a task is claimed only for a child that is free."""
 TIERS = (
     ALONE,
-    PrefetchTier(2, 0.1, 4, 1.5, 1),
+    PrefetchTier(2, 0.1, 4, 2, 1),
     PrefetchTier(3, 0.02, 4, 4, 1),
     PrefetchTier(4, 0.0025, 6, 40, 10),
     PrefetchTier(5, 0.00025, 16, 500, 250),
