@@ -264,6 +264,8 @@ class _Fields:
         self._strict = strict
 
     def __call__(self, encoded: str | bytes) -> dict[str, Any]:
+        if self._rest and not self._taken:  # There is nothing to split off.
+            return dict(self._rest(encoded))
         values: dict[str, Any] = self._named(encoded)
         if self._rest:
             others = (text for key, text in members_as_text(encoded) if key not in self._taken)

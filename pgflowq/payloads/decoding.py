@@ -70,7 +70,7 @@ def decode(adapter: TypeAdapter[Any], encoded: str | bytes, what: str) -> Any:
     """Validate JSON by an annotation, or raise a PayloadError that names each wrong member."""
     try:
         # A field that has only a validation alias is written by its name.
-        return adapter.validate_json(encoded, by_name=True)
+        return adapter.validator.validate_json(encoded, by_name=True)
     except ValidationError as error:
         problems = [
             _describe(what, problem)

@@ -36,6 +36,8 @@ def encode(value: object, what: str, limits: PayloadLimits) -> bytes:
     """Return a value as JSON, or raise a PayloadError that names the wrong member of `what`."""
     if value is None:
         return b"null"
+    if type(value) is int and value.bit_length() <= 64:
+        return b"%d" % value
     if type(value) is JsonText:
         return _encode_text(value.text, what, limits)
     value = check_size(value, what, limits)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import json
 import time
 import traceback
@@ -16,6 +15,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
+from types import CoroutineType
 from typing import Any, cast
 
 from pydantic_core import from_json
@@ -32,6 +32,7 @@ from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
 
 _REMEMBERED_PAYLOADS = 16
 _SHARED_FROM_BYTES = 16_384
+_NO_HOOKS = nullcontext()
 _OWN_DIRECTORY = str(Path(__file__).parent)
 
 
@@ -105,7 +106,7 @@ class Attempt:
         with self._hooks():
             value = self.handler.function(*args, **kwargs)
             # An async handler under a sync decorator has not run yet.
-            return self._wait_for(value) if inspect.iscoroutine(value) else value
+            return self._wait_for(value) if type(value) is CoroutineType else value
 
     async def acall(self) -> Any:
         if not (arguments := self._arguments_without_fetching()):
@@ -207,7 +208,7 @@ class Attempt:
 
     def _hooks(self) -> AbstractContextManager[object]:
         if not self._execution.client.app.task_hooks:
-            return nullcontext()
+            return _NO_HOOKS
         with ExitStack() as stack:
             for hook in self._execution.client.app.task_hooks:
                 stack.enter_context(hook(self.context))
