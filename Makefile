@@ -82,10 +82,13 @@ $(DEVELOPING): pyproject.toml | $(BIN)/python
 
 # The benchmark's peers have a virtual environment of their own.
 BENCH := benchmarks/.venv
-.PHONY: bench bench-soak bench-docs
+.PHONY: bench bench-steady bench-soak bench-docs
 
 bench: $(BENCH)/.installed postgresql
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+bench-steady: $(BENCH)/.installed postgresql
+	$(BENCH)/bin/python -m benchmarks steady $(ARGS)
 
 bench-soak: $(BENCH)/.installed postgresql
 	$(BENCH)/bin/python -m benchmarks soak $(ARGS)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks import report, runner
-from benchmarks.plan import CASES, PARTS, SYSTEMS
+from benchmarks.plan import CASES, LONG_PARTS, PARTS, SYSTEMS
 from benchmarks.results import DEFAULT_PATH, Results
 
 
@@ -36,9 +36,20 @@ def _system_names(context: click.Context, option: click.Parameter, text: str | N
     default=DEFAULT_PATH,
     help="What is measured replaces its like in this file, and the rest stays.",
 )
-def main(parts: tuple[str, ...], systems: list[str], rounds: int, scale: float, path: Path) -> None:
-    """Measure the given parts or single cases; by default, all but the soak."""
-    wanted = set(parts) or set(PARTS) - {"soak"}
+@click.option("--report", "only_report", is_flag=True, help="Print the file, and measure nothing.")
+def main(
+    parts: tuple[str, ...],
+    systems: list[str],
+    rounds: int,
+    scale: float,
+    path: Path,
+    only_report: bool,
+) -> None:
+    """Measure the given parts or single cases; by default, all but soak and steady."""
+    if only_report:
+        click.echo(report.tables(Results.load(path)))
+        return
+    wanted = set(parts) or set(PARTS) - LONG_PARTS
     chosen = {
         name: present
         for name, case in CASES.items()

@@ -5,10 +5,8 @@ from __future__ import annotations
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-import psycopg
-
-from benchmarks.environment import SERVER_URL
 from benchmarks.ledger import expect
 from benchmarks.measuring import run_through, time_backlog
 from benchmarks.processes import running
@@ -18,10 +16,14 @@ from benchmarks.systems.on_pgflowq import LONG_CHAIN_STEPS, Pgflowq, task
 from benchmarks.workloads import drain, time_maps
 from pgflowq.db.statements import statements
 
+if TYPE_CHECKING:
+    from benchmarks.systems.on_pgflowq_parallel import Narrow
+
 SQL = statements(__file__)
 
 _DELAYED_FOR_EACH_DRAINED = 50
 _FINISHED_FOR_EACH_DRAINED = 100
+_PARALLEL_STEPS_FOR_EACH_RUN = 1000
 
 
 def map_of_map(driver: Pgflowq, size: int) -> Sample:
@@ -45,6 +47,13 @@ def long_flow(driver: Pgflowq, size: int) -> Sample:
         return time_backlog(driver, worker, driver.enqueue_long_chains, size, LONG_CHAIN_STEPS)
 
 
+def parallel_flow(driver: Narrow, size: int) -> Sample:
+    """Either flow has `size` runs at a time. The narrow one has more waves, for as many tasks."""
+    waves = _PARALLEL_STEPS_FOR_EACH_RUN // driver.steps
+    with running(driver.worker_commands()) as worker:
+        return time_backlog(driver, worker, driver.enqueue, size, driver.steps, waves, size)
+
+
 def delayed(driver: Pgflowq, size: int) -> Sample:
     def delay(count: int) -> None:
         task.delay_many([(0,)] * count, start_delay=timedelta(days=1))
@@ -52,6 +61,7 @@ def delayed(driver: Pgflowq, size: int) -> Sample:
     if not _count_runs(driver, "started"):
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(delay, [size] * _DELAYED_FOR_EACH_DRAINED))
+        _index_runs(driver)
         driver.connection.execute("vacuum")
     driver.overlook_existing_runs()
     sample = drain(driver, size)
@@ -64,7 +74,9 @@ def history(driver: Pgflowq, size: int) -> Sample:
     if not _count_runs(driver, "completed"):
         with running(driver.worker_commands()) as worker:
             run_through(driver, worker, driver.enqueue, 1)
-        _copy_run(driver.runs[0].id, finished)
+        _copy_run(driver, finished)
+        _index_runs(driver)
+        driver.connection.execute("vacuum")
         expect([_count_runs(driver, "completed")], [finished + 1])
     driver.overlook_existing_runs()
     return drain(driver, size)
@@ -75,13 +87,19 @@ def _count_runs(driver: Pgflowq, status: str) -> int:
     return int(count)
 
 
-def _copy_run(run_id: str, copies: int) -> None:
+def _copy_run(driver: Pgflowq, copies: int) -> None:
     an_hour_ago = int((time.time() - 3600) * 1000)
-    parameters = {"run_id": run_id, "from_ms": an_hour_ago - copies + 1, "to_ms": an_hour_ago}
+    driver.connection.execute(
+        SQL["copy_run"],
+        {"run_id": driver.runs[0].id, "from_ms": an_hour_ago - copies + 1, "to_ms": an_hour_ago},
+    )
 
-    def copy(table: str) -> None:
-        with psycopg.connect(SERVER_URL, autocommit=True) as connection:
-            connection.execute(SQL["copy_run"].format(table=table), parameters)
-            connection.execute(f"vacuum pgflowq.{table}")
 
-    copy("runs")
+def _index_runs(driver: Pgflowq) -> None:
+    """Do what a worker would long since have done, so that the trial's worker need not."""
+    ((newest,),) = driver.connection.execute(SQL["newest_run"])
+    while not driver.connection.execute(SQL["is_indexed"], [newest]).rowcount:
+        ((has_more,),) = driver.connection.execute("select pgflowq.advance_run_index()")
+        if not has_more:
+            # The index stays ten seconds behind.
+            time.sleep(0.5)

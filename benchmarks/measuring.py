@@ -10,15 +10,20 @@ from contextlib import contextmanager
 import psycopg
 
 from benchmarks.environment import SERVER_PID, SERVER_URL, ledger
+from benchmarks.footprint import Footprint
 from benchmarks.ledger import WrongResult, expect
 from benchmarks.processes import Tree
 from benchmarks.results import Sample
 from benchmarks.systems import Driver
+from pgflowq.db.statements import statements
+
+SQL = statements(__file__)
 
 Enqueue = Callable[[Sequence[int]], None]
 
 WARM_RUNS = 50
 _POLL_SECONDS = 0.005
+_ON_POSTGRESQL = SERVER_URL.startswith("postgresql:")
 
 
 class Meter:
@@ -84,27 +89,39 @@ def time_backlog(
 ) -> Sample:
     """Time a warm worker from when it is let loose on a backlog until the last task is settled."""
     run_through(driver, worker, enqueue, warm_runs, steps)
+    footprint = start_footprint()
     worker.wait_until_quiet()
     meter = Meter(worker)
     for wave in range(waves):
-        resume = worker.pause()
+        resume = _pause_between_transactions(worker)
         enqueue(range(0, runs * steps, steps))
-        if wave == 0:
-            _analyze()
+        if footprint and wave == 0:
+            # Autovacuum would do this within a minute, in some trials and not in others.
+            footprint.analyze()
         with meter.timing():
             resume()
             wait_for_tasks(driver, worker, runs * steps)
         check_runs(driver, runs, steps)
-    return meter.throughput(runs * steps * waves)
+    tasks = runs * steps * waves
+    return meter.throughput(tasks) | (footprint.after_vacuum(tasks) if footprint else {})
 
 
-def _analyze() -> None:
-    """Autovacuum would do this within a minute, in some trials and not in others."""
-    if SERVER_URL.startswith("postgresql:"):
-        _connection().execute("analyze (skip_locked)")
+def _pause_between_transactions(worker: Tree) -> Callable[[], None]:
+    """A worker that stopped inside a transaction could hold a lock that the enqueue needs."""
+    while True:
+        resume = worker.pause()
+        time.sleep(4 * _POLL_SECONDS)
+        if not _ON_POSTGRESQL or not connection().execute(SQL["open_transactions"]).rowcount:
+            return resume
+        resume()
+        time.sleep(4 * _POLL_SECONDS)
+
+
+def start_footprint() -> Footprint | None:
+    return Footprint(connection()) if _ON_POSTGRESQL else None
 
 
 @functools.cache
-def _connection() -> psycopg.Connection:
+def connection() -> psycopg.Connection:
     # It stays open: a backend that exits as the meter is read has its time counted as the trial's.
     return psycopg.connect(SERVER_URL, autocommit=True)

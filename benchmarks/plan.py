@@ -34,6 +34,8 @@ SYSTEMS = {
     "pgflowq": System("pgflowq", "on_pgflowq:Pgflowq"),
     "pgqueuer": System("PgQueuer", "on_pgqueuer:PgQueuer"),
     "pgqueuer-1": System("PgQueuer, one process", "on_pgqueuer:OnePgQueuer"),
+    "awa": System("Awa", "on_awa:Awa"),
+    "awa-1": System("Awa, one process", "on_awa:OneAwa"),
     "procrastinate": System("Procrastinate", "on_procrastinate:Procrastinate"),
     "dbos": System("DBOS", "on_dbos:Dbos"),
     "dramatiq": System("Dramatiq on Redis", "on_dramatiq:Dramatiq", "Redis"),
@@ -53,6 +55,8 @@ COMPARISONS = {
             "pgflowq": 20_000,
             "pgqueuer": 20_000,
             "pgqueuer-1": 12_000,
+            "awa": 15_000,
+            "awa-1": 12_000,
             "procrastinate": 1_000,
             "dramatiq": 10_000,
             "celery-pgflowq": 2_000,
@@ -113,6 +117,62 @@ def _queues(title: str, driver: str, workload: str) -> Case:
     return _ours(title, "growth", workload, 10_000, kept="queues", driver=driver)
 
 
+def _parallel(title: str, driver: str) -> Case:
+    driver = f"on_pgflowq_parallel:{driver}"
+    return _ours(title, "growth", "growth:parallel_flow", 2, driver=driver, timeout=120)
+
+
+def _application(title: str, workload: str) -> Case:
+    return Case(title, "application", workload, {"pgflowq": 4_800, "celery-pgflowq": 2_400})
+
+
+# Bytes hardly differ from round to round. The comparisons give those of a backlog.
+STORAGE = {
+    "paced": Case(
+        "Tasks enqueued one at a time",
+        "storage",
+        "workloads:paced",
+        {"pgflowq": 3_000, "celery-pgflowq": 1_000},
+        metric="stored_bytes",
+        once=True,
+    ),
+    "no-retention": _ours(
+        "Drain tasks with retention=0",
+        "storage",
+        "workloads:drain",
+        10_000,
+        metric="stored_bytes",
+        driver="on_pgflowq_retention:NoRetention",
+        once=True,
+    ),
+}
+
+GUEST = {
+    "application-sql": _application("Transactions that enqueue in SQL", "guest:application_in_sql"),
+    "application-python": _application(
+        "Transactions that call delay()", "guest:application_in_python"
+    ),
+    "snapshot": _ours(
+        "Enqueue to handler, behind a held snapshot",
+        "snapshot",
+        "guest:held_snapshot",
+        200_000,
+        metric="median_ms",
+        once=True,
+        timeout=300,
+    ),
+    # Its size is its length in seconds.
+    "steady": _ours(
+        "Database after ten minutes of steady load",
+        "steady",
+        "guest:steady",
+        600,
+        metric="size_mb",
+        once=True,
+        timeout=700,
+    ),
+}
+
 GROWTH = {
     "map-10k": _ours("Map of 10,000 items", "growth", "workloads:one_map", 10_000),
     "map-100k": _ours("Map of 100,000 items", "growth", "workloads:one_map", 100_000, timeout=120),
@@ -129,6 +189,8 @@ GROWTH = {
     "queues-all": _queues("200 queues, all busy", "AllBusy", "growth:many_queues"),
     "steps-10": _ours("Flow of 10 steps", "growth", "growth:short_flow", 100),
     "steps-200": _ours("Flow of 200 steps", "growth", "growth:long_flow", 100),
+    "parallel-100": _parallel("Flow of 100 parallel steps", "Narrow"),
+    "parallel-1000": _parallel("Flow of 1,000 parallel steps", "Wide"),
 }
 
 RESOURCES = {
@@ -150,6 +212,8 @@ RESOURCES = {
     ),
 }
 
-CASES = COMPARISONS | GROWTH | RESOURCES
+CASES = COMPARISONS | STORAGE | GUEST | GROWTH | RESOURCES
 
 PARTS = list(dict.fromkeys(case.part for case in CASES.values()))
+# These take ten minutes each, and run only when they are named.
+LONG_PARTS = {"soak", "steady"}

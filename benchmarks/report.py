@@ -10,17 +10,20 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.plan import CASES, SYSTEMS
-from benchmarks.results import Results, Series
-from benchmarks.targets import TARGETS, Figure, Target
+from benchmarks.results import BYTES, Results, Series
+from benchmarks.targets import TARGETS, Baseline, Figure, Target
 
-_UNITS = {"second": "/s", "ms": " ms", "mb": " MB", "percent": "%", "us": ""}
+_UNITS = {"second": "/s", "ms": " ms", "mb": " MB", "percent": "%", "us": "", "bytes": " B"}
 _ASIDES = {
     "p99_ms": "p99",
     "peak_mb": "supervisor's peak",
     "server_percent": "server",
     "start_mb": "from",
+    "without_per_second": "with no enqueue",
+    "before_median_ms": "earlier",
+    "before_size_mb": "earlier",
 }
-_SUMMARY_HEADER = ["Median", "Range", "Worker µs", "Server µs"]
+_SUMMARY_HEADER = ["Median", "Range", "Worker µs", "Server µs", *BYTES.values()]
 _OURS = {"pgflowq": "", "celery-pgflowq": ", with Celery"}
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -69,7 +72,7 @@ def _number(value: float) -> str:
 
 
 def _target_row(target: Target, results: Results) -> list[str]:
-    def figure(which: Figure | None) -> str:
+    def figure(which: Baseline | None) -> str:
         return quantity(which.median(results), which.metric) if which else ""
 
     def judged(bound: float | None) -> str:
@@ -105,13 +108,14 @@ def _series_cells(series: Series, metric: str) -> list[str]:
 
 
 def _summary_cells(series: Series, metric: str) -> list[str]:
-    """The median, the range, and the CPU time of a task in the worker and in the server."""
+    """The median, the range, and a task's CPU time in the worker and the server, and its bytes."""
     values = series.values(metric)
     return [
         "FAILED" if series.failure else quantity(series.median(metric), metric),
         f"{_number(min(values))} to {_number(max(values))}" if len(values) > 1 else "",
         _cost(series, "worker_us"),
         _cost(series, "server_us"),
+        *(quantity(series.median(each), each) for each in BYTES),
     ]
 
 

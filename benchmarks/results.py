@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
+import os
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 DEFAULT_PATH = Path(__file__).with_name("results.json")
 
 Sample = dict[str, float]
+
+# The metrics of a task's footprint in PostgreSQL, and their titles.
+BYTES = {"stored_bytes": "Stored", "allocated_bytes": "Allocated", "wal_bytes": "WAL"}
 
 
 @dataclass
@@ -46,6 +53,19 @@ class Results:
             for case, systems in stored["cases"].items()
         }
         return cls(stored["machine"], stored["versions"], cases)
+
+    @classmethod
+    @contextmanager
+    def updating(cls, path: Path) -> Iterator[Results]:
+        """Load, change and save under a lock, so that two runs can share a file."""
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            results = cls.load(path)
+            yield results
+            results.save(path)
+        finally:
+            os.close(directory)
 
     def save(self, path: Path) -> None:
         draft = path.with_suffix(".draft")

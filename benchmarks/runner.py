@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import date
@@ -24,7 +25,17 @@ from benchmarks.processes import Tree
 from benchmarks.results import Results, Sample, Series
 from benchmarks.servers import STARTERS, Server
 
-_PACKAGES = ("pgflowq", "celery", "kombu", "pgqueuer", "procrastinate", "dbos", "dramatiq", "pgmq")
+_PACKAGES = (
+    "pgflowq",
+    "celery",
+    "kombu",
+    "pgqueuer",
+    "awa-pg",
+    "procrastinate",
+    "dbos",
+    "dramatiq",
+    "pgmq",
+)
 
 
 class TrialFailed(Exception):
@@ -33,23 +44,22 @@ class TrialFailed(Exception):
 
 def run(chosen: Mapping[str, Sequence[str]], rounds: int, scale: float, path: Path) -> bool:
     """Measure the chosen systems of each case, saving as it goes. False if any trial failed."""
-    results = Results.load(path)
-    results.machine = _machine()
-    results.versions |= {package: version(package) for package in _PACKAGES}
+    versions = {package: version(package) for package in _PACKAGES}
     measured: dict[tuple[str, str], Series] = {}
     servers: dict[str, Server] = {}
+    seconds: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     with ExitStack() as stack:
         for round_number, case, system in _alternate(chosen, rounds):
             size = max(2, round(CASES[case].sizes[system] * scale))
             series = measured.setdefault((case, system), Series(size, scale))
             if series.failure:
                 continue
-            print(f"round {round_number}  {case:<18}{system:<17}", end="", flush=True)
+            print(f"round {round_number}  {case:<20}{system:<17}", end="", flush=True)
             started = time.monotonic()
             try:
                 if (name := SYSTEMS[system].server) not in servers:
                     servers[name] = stack.enter_context(STARTERS[name]())
-                    results.versions[name] = servers[name].version
+                    versions[name] = servers[name].version
                 sample = _trial(case, system, series, servers[name])
             except Exception as error:
                 series.failure = str(error).strip().partition("\n")[0] or repr(error)
@@ -58,8 +68,14 @@ def run(chosen: Mapping[str, Sequence[str]], rounds: int, scale: float, path: Pa
                 series.samples.append(sample)
                 figures = "  ".join(f"{metric}={value:,.1f}" for metric, value in sample.items())
                 print(f"{figures}  ({time.monotonic() - started:.0f} s)", flush=True)
-            results.replace(case, system, series)
-            results.save(path)
+            seconds[round_number][CASES[case].part] += time.monotonic() - started
+            with Results.updating(path) as results:
+                results.machine = _machine()
+                results.versions |= versions
+                results.replace(case, system, series)
+    for round_number, parts in seconds.items():
+        shares = ", ".join(f"{part} {spent:.0f}" for part, spent in parts.items())
+        print(f"round {round_number} took {sum(parts.values()):.0f} s: {shares}")
     return not any(series.failure for series in measured.values())
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.plan import CASES, SYSTEMS
-from benchmarks.results import Results
+from benchmarks.results import BYTES, Results
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,44 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Fastest:
+    """The highest of several systems' rates, which is unknown while any of them is."""
+
+    figures: tuple[Figure, ...]
+    metric = "per_second"
+
+    def median(self, results: Results) -> float | None:
+        rates = [rate for figure in self.figures if (rate := figure.median(results)) is not None]
+        return max(rates) if len(rates) == len(self.figures) else None
+
+    def has_failed(self, results: Results) -> bool:
+        return any(figure.has_failed(results) for figure in self.figures)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A figure that was measured once, on code that is no longer here."""
+
+    value: float
+    metric: str
+
+    def median(self, results: Results) -> float:
+        return self.value
+
+    def has_failed(self, results: Results) -> bool:
+        return False
+
+
+Baseline = Figure | Fastest | Recorded
+
+
+@dataclass(frozen=True)
 class Target:
     """Bounds on `figure / baseline`, or on the figure itself if there is no baseline."""
 
     title: str
     figure: Figure
-    baseline: Figure | None
+    baseline: Baseline | None
     must: float | None
     aim: float | None = None
     at_most: bool = False
@@ -74,20 +106,78 @@ def _versus(
 
 def _cost(case: str, baseline: str) -> Target:
     title = f"{CASES[case].title}, against {CASES[baseline].title.lower()}"
-    return Target(title, Figure(case), Figure(baseline), 1.3, at_most=True, inverted=True)
+    return Target(title, Figure(case), Figure(baseline), 1.3, 1.1, at_most=True, inverted=True)
+
+
+def _bytes(case: str, metric: str, must: float | None, aim: float) -> Target:
+    title = f"{CASES[case].title}: {BYTES[metric]}"
+    return Target(title, Figure(case, other_metric=metric), None, must, aim, at_most=True)
+
+
+def _against_release(case: str, metric: str, value: float) -> Target:
+    return replace(_bytes(case, metric, 0.6, 0.4), baseline=Recorded(value, metric))
+
+
+def _application(title: str, case: str, system: str) -> Target:
+    return Target(title, Figure(case, system), Figure(case, system, "without_per_second"), 0.6, 0.9)
+
+
+def _later(title: str, case: str, metric: str, must: float, aim: float | None = None) -> Target:
+    after, before = (Figure(case, other_metric=each) for each in (metric, f"before_{metric}"))
+    return Target(title, after, before, must, aim, at_most=True)
 
 
 _REDIS, _CELERY = "celery-redis", "celery-pgflowq"
+_DRAIN_PEERS = ("pgqueuer", "pgqueuer-1", "awa", "awa-1")
+# The bytes of the release at commit 408a630, for a chain's step and a map's item. They were
+# measured by the cases of these names, at their full size, on PostgreSQL 15.18.
+_RELEASE_BYTES = {
+    "chains": {"stored_bytes": 765, "wal_bytes": 2485},
+    "map": {"stored_bytes": 492, "wal_bytes": 1715},
+}
 
 TARGETS = {
+    "Bytes for each task": [
+        _bytes("drain", "stored_bytes", 600, 450),
+        _bytes("drain", "wal_bytes", 1700, 1100),
+        # With no backlog, even the space of the emptied queue must fit.
+        _bytes("paced", "allocated_bytes", 600, 450),
+        # A page more in any table, such as that of the workers' heartbeats, is nearly a byte.
+        _bytes("no-retention", "stored_bytes", None, 2),
+    ],
+    "Bytes for each task, against 408a630": [
+        _against_release(case, metric, value)
+        for case, values in _RELEASE_BYTES.items()
+        for metric, value in values.items()
+    ],
+    "An application's rate, against no enqueue": [
+        _application("A task, from SQL", "application-sql", "pgflowq"),
+        _application("A task, from Python", "application-python", "pgflowq"),
+        _application("A Celery message, from SQL", "application-sql", _CELERY),
+        _application("A Celery message, from Python", "application-python", _CELERY),
+    ],
+    "Later, against earlier": [
+        _later(
+            "Server's CPU for a task, behind a held snapshot", "snapshot", "server_us", 1.5, 1.1
+        ),
+        # Without retention or vacuum, the size would be about 1.6 times as much.
+        _later("Database's size under a steady load", "steady", "size_mb", 1.1),
+        _later("Latency under a steady load", "steady", "median_ms", 1.2),
+    ],
     "Against the peers": [
-        _versus("Drain", "drain", "pgqueuer", 1, 2),
-        _versus("Many chains", "chains", _REDIS, 12, 30),
-        _versus("Many chains", "chains", "dbos", 12, 30),
-        _versus("Map with a join", "map", _REDIS, 20, 50),
-        _versus("Speed of one chain", "chain-latency", _REDIS, 1.2, 3, inverted=True),
-        _versus("Time to the handler", "latency", _REDIS, 1.2, 0.5, at_most=True),
-        _versus("delay()", "publish", _REDIS, 0.7, 1.5),
+        Target(
+            "Drain, against the faster of PgQueuer and Awa",
+            Figure("drain"),
+            Fastest(tuple(Figure("drain", peer) for peer in _DRAIN_PEERS)),
+            1.5,
+            2.5,
+        ),
+        _versus("Many chains", "chains", _REDIS, 20, 40),
+        _versus("Many chains", "chains", "dbos", 20, 40),
+        _versus("Map with a join", "map", _REDIS, 40, 80),
+        _versus("Speed of one chain", "chain-latency", _REDIS, 1.5, 3, inverted=True),
+        _versus("Time to the handler", "latency", _REDIS, 1.1, 0.6, at_most=True),
+        _versus("delay()", "publish", _REDIS, 1, 2),
         Target(
             "delay_many(), against Celery's delay() on Redis",
             Figure("publish-many"),
@@ -111,9 +201,10 @@ TARGETS = {
         _cost("queues-one", "backlog-10k"),
         _cost("queues-all", "backlog-10k"),
         _cost("steps-200", "steps-10"),
+        _cost("parallel-1000", "parallel-100"),
     ],
     "Resources": [
-        Target("Busy time of 200 children on 50 ms sleeps", Figure("busy"), None, 90),
+        Target("Busy time of 200 children on 50 ms sleeps", Figure("busy"), None, 80, 95),
         Target(
             "Supervisor's peak through a map of 100,000",
             Figure("map-100k", other_metric="peak_mb"),

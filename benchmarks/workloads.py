@@ -6,15 +6,26 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from benchmarks.environment import ledger
+from benchmarks.footprint import Footprint
 from benchmarks.ledger import checksum, expect
-from benchmarks.measuring import Meter, time_backlog, wait_until
+from benchmarks.measuring import (
+    Meter,
+    connection,
+    run_through,
+    start_footprint,
+    time_backlog,
+    wait_for_tasks,
+    wait_until,
+)
 from benchmarks.processes import Tree, running
 from benchmarks.results import Sample
 from benchmarks.systems import CHAIN_STEPS, Driver
 
 _WARM_UP = 10
+_MOST_WAITING = 10
 
 
 def drain(driver: Driver, size: int) -> Sample:
@@ -25,6 +36,19 @@ def drain(driver: Driver, size: int) -> Sample:
 def chains(driver: Driver, size: int) -> Sample:
     with running(driver.worker_commands()) as worker:
         return time_backlog(driver, worker, driver.enqueue_chains, size, CHAIN_STEPS)
+
+
+def paced(driver: Driver, size: int) -> Sample:
+    """The footprint of tasks that are enqueued one at a time, no faster than they are handled."""
+    with running(driver.worker_commands()) as worker:
+        run_through(driver, worker, driver.enqueue, _WARM_UP)
+        footprint = Footprint(connection())
+        for number in range(size):
+            wait_until(partial(ledger.has_handled, max(0, number + 1 - _MOST_WAITING)), worker)
+            driver.delay(number)
+        wait_for_tasks(driver, worker, size)
+        ledger.close_account(size)
+        return footprint.after_vacuum(size)
 
 
 def one_map(driver: Driver, size: int) -> Sample:
@@ -45,29 +69,37 @@ def time_maps(
 
     with running(driver.worker_commands()) as worker:
         run_once(_WARM_UP, Meter(worker))
+        footprint = start_footprint()
         worker.wait_until_quiet()
-        return run_once(items, Meter(worker)) | {"peak_mb": worker.megabytes(peak=True)}
+        sample = run_once(items, Meter(worker)) | {"peak_mb": worker.megabytes(peak=True)}
+        return sample | (footprint.after_vacuum(items * maps) if footprint else {})
 
 
 def chain_latency(driver: Driver, size: int) -> Sample:
-    def once(index: int, worker: Tree) -> float:
+    def once(index: int) -> float:
         started = time.monotonic()
         result = driver.run_chain(index * CHAIN_STEPS)
         elapsed = time.monotonic() - started
         expect([result], [(index + 1) * CHAIN_STEPS])
         return elapsed
 
-    return _one_at_a_time(driver, once, size, CHAIN_STEPS)
+    with running(driver.worker_commands()) as worker:
+        return _one_at_a_time(worker, once, size, CHAIN_STEPS)
 
 
 def latency(driver: Driver, size: int) -> Sample:
-    def once(index: int, worker: Tree) -> float:
+    with running(driver.worker_commands()) as worker:
+        return time_to_handler(driver, worker, size)
+
+
+def time_to_handler(driver: Driver, worker: Tree, size: int) -> Sample:
+    def once(index: int) -> float:
         started = time.monotonic()
         driver.delay(index)
         wait_until(lambda: ledger.has_handled(index + 1), worker)
         return ledger.handled_at(index) - started
 
-    return _one_at_a_time(driver, once, size, 1)
+    return _one_at_a_time(worker, once, size, 1)
 
 
 def publish(driver: Driver, size: int) -> Sample:
@@ -91,21 +123,18 @@ def _time_publishing(driver: Driver, send: Callable[[Sequence[int]], None], size
     return meter.throughput(size)
 
 
-def _one_at_a_time(
-    driver: Driver, once: Callable[[int, Tree], float], size: int, steps: int
-) -> Sample:
+def _one_at_a_time(worker: Tree, once: Callable[[int], float], size: int, steps: int) -> Sample:
     # Uneven pauses keep the calls from falling into step with a system that polls.
     pauses = random.Random(0)
     times = []
-    with running(driver.worker_commands()) as worker:
-        for index in range(_WARM_UP):
-            once(index, worker)
-        worker.wait_until_quiet()
-        meter = Meter(worker)
-        with meter.timing():
-            for index in range(_WARM_UP, _WARM_UP + size):
-                time.sleep(pauses.uniform(0.004, 0.010))
-                times.append(once(index, worker) * 1000)
+    for index in range(_WARM_UP):
+        once(index)
+    worker.wait_until_quiet()
+    meter = Meter(worker)
+    with meter.timing():
+        for index in range(_WARM_UP, _WARM_UP + size):
+            time.sleep(pauses.uniform(0.004, 0.010))
+            times.append(once(index) * 1000)
     ledger.close_account((_WARM_UP + size) * steps)
     return {
         "median_ms": statistics.median(times),

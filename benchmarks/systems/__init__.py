@@ -7,9 +7,11 @@ A driver has the methods that its workloads need. Every task takes a number, pas
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
+
+import psycopg
 
 CHILDREN = 2
 CHAIN_STEPS = 10
@@ -30,6 +32,9 @@ class Driver(Protocol):
     def enqueue_chains(self, firsts: Sequence[int]) -> None: ...
 
     def delay(self, number: int) -> None: ...
+
+    def sql_enqueuer(self) -> Callable[[psycopg.Connection, int], object]:
+        """A function that enqueues a number on a connection, by a statement and no library."""
 
     def queued(self) -> list[int]:
         """The numbers of the tasks that wait."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
+from uuid import uuid4
 
 import psycopg
 import redis
@@ -109,3 +111,20 @@ class CeleryOnPostgresql(_Driver):
 
     def is_settled(self) -> bool:
         return not self._connection.execute("select from pgmq.q_celery limit 1").rowcount
+
+    def sql_enqueuer(self) -> Callable[[psycopg.Connection, int], object]:
+        # This is the transport's own statement. A plain `pgmq.send` would wake no worker.
+        headers, properties, (_, kwargs, embed), _ = app.amqp.as_task_v2("", task.name)
+
+        def enqueue(client: psycopg.Connection, number: int) -> None:
+            task_id = str(uuid4())
+            message = {
+                "body": json.dumps([[number], kwargs, embed]),
+                "content-type": "application/json",
+                "content-encoding": "utf-8",
+                "headers": headers | {"id": task_id, "root_id": task_id},
+                "properties": properties | {"correlation_id": task_id, "delivery_tag": task_id},
+            }
+            client.execute("select pgflowq.celery_send('celery', %s)", [json.dumps(message)])
+
+        return enqueue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -70,6 +70,8 @@ two_maps = _maps("two_maps", 2)
 
 
 class Pgflowq:
+    app_name = "app"
+
     def __init__(self) -> None:
         app.migrate()
         self.connection = psycopg.connect(SERVER_URL, autocommit=True)
@@ -77,22 +79,35 @@ class Pgflowq:
         self._since = UUID(int=0)
 
     def overlook_existing_runs(self) -> None:
-        """Keep `is_settled` from reading the runs that a growth case puts in the way."""
-        ((self._since,),) = self.connection.execute(SQL["newest_run"])
+        """Keep `is_settled` from reading the runs that there are now."""
+        for (newest,) in self.connection.execute(SQL["newest_run"]):
+            self._since = UUID(int=newest.int + 1)
 
     def worker_commands(self, children: int = CHILDREN) -> list[list[str]]:
         module = type(self).__module__
-        return [[program("pgflowq"), "worker", "-A", f"{module}:app", "-c", str(children)]]
+        return [
+            [program("pgflowq"), "worker", "-A", f"{module}:{self.app_name}", "-c", str(children)]
+        ]
 
     def is_settled(self) -> bool:
-        return not self.connection.execute(SQL["unfinished_run"], [self._since]).rowcount
+        # No index has a run's status, so each call goes on from where the last one stopped.
+        # A prepared plan could date from when the table was small, and read all of it.
+        found = self.connection.execute(SQL["first_unfinished_run"], [self._since], prepare=False)
+        if unfinished := found.fetchone():
+            (self._since,) = unfinished
+            return False
+        self.overlook_existing_runs()
+        return True
 
-    def results(self) -> list[int]:
+    def results(self) -> list[int] | None:
         outputs = self.connection.execute(SQL["outputs"], [[run.id for run in self.runs]])
         return [value for (output,) in outputs for value in output.values()]
 
     def delay(self, number: int) -> None:
         task.delay(number)
+
+    def sql_enqueuer(self) -> Callable[[psycopg.Connection, int], object]:
+        return lambda client, number: client.execute(SQL["start_task"], [task.name, number])
 
     def enqueue(self, numbers: Sequence[int]) -> None:
         self.runs = task.delay_many([(number,) for number in numbers])

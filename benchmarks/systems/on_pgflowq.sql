@@ -1,8 +1,11 @@
 -- name: newest_run
 select run_id from pgflowq.runs order by run_id desc limit 1
 
--- name: unfinished_run
-select from pgflowq.runs where status = 'started' and run_id > %s order by run_id desc limit 1
+-- name: first_unfinished_run
+select run_id from pgflowq.runs where status = 'started' and run_id >= %s order by run_id limit 1
+
+-- name: start_task
+select pgflowq.start_flow(%s, jsonb_build_object('number', %s::integer))
 
 -- name: outputs
 select output

@@ -21,7 +21,10 @@ def results():
         cases={
             "drain": {
                 "pgflowq": series("per_second", 9000, 6000, 100),
-                "pgqueuer": series("per_second", 4000, 4000, 4000),
+                "pgqueuer": series("per_second", 3000, 3000, 3000),
+                "pgqueuer-1": series("per_second", 2000),
+                "awa": series("per_second", 4000),
+                "awa-1": series("per_second", 1000),
             },
             "chains": {
                 "pgflowq": series("per_second", 9000),
@@ -34,6 +37,11 @@ def results():
             "latency": {"pgflowq": series("median_ms", 8), "celery-redis": series("median_ms", 4)},
             "map-10k": {"pgflowq": series("per_second", 9000)},
             "map-100k": {"pgflowq": series("per_second", 6000)},
+            "map": {"pgflowq": Series(100, samples=[{"per_second": 9000, "wal_bytes": 858}])},
+            "application-sql": {
+                "pgflowq": Series(100, samples=[{"per_second": 1500, "without_per_second": 2000}])
+            },
+            "steady": {"pgflowq": Series(600, samples=[{"size_mb": 50, "before_size_mb": 40}])},
             "idle": {"pgflowq": series("cpu_percent", 0)},
         },
     )
@@ -71,10 +79,13 @@ def test_wrong_missing_and_misplaced_results_fail_a_trial():
 @pytest.mark.parametrize(
     ("target", "ratio", "verdicts"),
     [
-        ("Drain, against PgQueuer", "1.50", ["met", "MISSED"]),
+        ("Drain, against the faster", "1.50", ["met", "MISSED"]),
         ("Speed of one chain", "2.00", ["met", "MISSED"]),
         ("Time to the handler", "2.00", ["MISSED", "MISSED"]),
-        ("Map of 100,000 items", "1.50", ["MISSED", ""]),
+        ("Map of 100,000 items", "1.50", ["MISSED", "MISSED"]),
+        ("Items of one map with a join: WAL", "0.50", ["met", "MISSED"]),
+        ("A task, from SQL", "0.75", ["met", "MISSED"]),
+        ("Database's size", "1.25", ["MISSED", ""]),
         ("Share of a core", "", ["met", ""]),
         ("Many chains, against DBOS", "", ["FAILED", "FAILED"]),
         ("Many chains, against Celery", "", ["not measured", "not measured"]),
