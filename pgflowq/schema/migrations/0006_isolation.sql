@@ -59,8 +59,7 @@ alter table pgflowq.workers add column stuck_since timestamptz, add column unabl
 
 -- These have other names now. Only the engine's own functions called them.
 drop function if exists pgflowq.record_setbacks, pgflowq.weigh_leaves, pgflowq.hand_on,
-    pgflowq.occupy_limit, pgflowq.free_limit_slots, pgflowq.create_runs, pgflowq.start_subflows,
-    pgflowq.set_messages_aside;
+    pgflowq.occupy_limit, pgflowq.free_limit_slots, pgflowq.start_subflows, pgflowq.set_messages_aside;
 
 -- These get other parameters or results.
 drop function if exists pgflowq.create_tasks, pgflowq.start_steps, pgflowq.complete_runs,

@@ -156,7 +156,6 @@ create type pgflowq.ended_claim as (
 );
 alter type pgflowq.leased_message add attribute claim_token bigint;
 alter type pgflowq.task_message add attribute claim_token bigint;
-alter type pgflowq.step_ending add attribute worker_id uuid, add attribute claimed_at timestamptz;
 
 drop function if exists pgflowq.start_lone_tasks, pgflowq.replace_message, pgflowq.lease_messages;
 do $$
@@ -324,4 +323,4 @@ deferrable initially deferred for each row execute function pgflowq.send_pending
 alter table pgflowq.pending_notifications enable always trigger send_at_commit;
 
 -- This gets another parameter.
-drop function if exists pgflowq.advance_runs;
+drop function if exists pgflowq.advance_runs, pgflowq.end_steps;

@@ -1,10 +1,10 @@
 -- Completes embedded tasks of one queue whose messages still hold their reports' claims, and
--- deletes those messages. Tasks that are whole runs complete their runs here. For tasks that are
--- embedded in steps, it returns the steps' endings, which record task and step in one write.
+-- deletes those messages. Tasks that are whole runs complete their runs here. Those that are
+-- embedded in steps are returned, for end_steps to record task and step in one write.
 create or replace function pgflowq.complete_embedded_tasks(
     queue text, reports pgflowq.report[], message_ids bigint[], are_whole_runs boolean
 )
-returns pgflowq.step_ending[]
+returns pgflowq.ended_claim[]
 language plpgsql as $$
 declare
     ended pgflowq.ended_claim[];
@@ -14,12 +14,7 @@ begin
     into ended using reports, message_ids;
 
     if not are_whole_runs then
-        return array(
-            select (
-                run_id, step_id, 'completed', output, null, null, null, false, worker_id, claimed_at
-            )::pgflowq.step_ending
-            from unnest(ended)
-        );
+        return ended;
     end if;
 
     with completed as (
@@ -42,6 +37,6 @@ begin
         delete from pgflowq.run_index i using unnest(ended) e where i.run_id = any (array[e.run_id]);
         perform pg_notify('pgflowq_runs', '');
     end if;
-    return '{}';
+    return null;
 end
 $$;

@@ -32,7 +32,7 @@ begin
     end if;
     if step_status = 'started' then
         perform pgflowq.advance_runs(array[
-            (run.run_id, waiting_step, 'completed', payload, null, null, null, false, null, null)
+            (run.run_id, waiting_step, 'completed', payload, null, null, null, false)
             ::pgflowq.step_ending
         ]);
     end if;

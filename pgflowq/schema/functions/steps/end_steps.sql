@@ -1,6 +1,8 @@
 -- Records the endings of steps that are still open, and returns those steps. The tasks of a step
 -- that did not complete are withdrawn, and a failed step stops its run.
-create or replace function pgflowq.end_steps(endings pgflowq.step_ending[])
+create or replace function pgflowq.end_steps(
+    endings pgflowq.step_ending[], embedded pgflowq.ended_claim[]
+)
 returns pgflowq.ended_step[]
 language plpgsql as $$
 declare
@@ -13,7 +15,12 @@ begin
     with ending as materialized (
         select e.*, d.step_name, d.sole_dependents, d.shared_dependents,
             e.status = 'completed' and d.feeds_map and jsonb_typeof(e.output) <> 'array' as is_no_array
-        from unnest(endings) e, lateral (
+        from (
+            select *, null::uuid as worker_id, null::timestamptz as claimed_at from unnest(endings)
+            union all
+            select run_id, step_id, 'completed', output, null, null, null, false, worker_id, claimed_at
+            from unnest(embedded)
+        ) e, lateral (
             select step_name, feeds_map, sole_dependents, shared_dependents
             from pgflowq.steps where step_id = e.step_id offset 0
         ) d

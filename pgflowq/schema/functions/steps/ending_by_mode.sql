@@ -5,6 +5,5 @@ create or replace function pgflowq.ending_by_mode(
 returns pgflowq.step_ending
 language sql immutable as $$
     select run_id, step_id, case mode when 'fail' then 'failed' else 'skipped' end, null::jsonb,
-        error, traceback, case when mode <> 'fail' then reason end, mode = 'skip-cascade',
-        null::uuid, null::timestamptz
+        error, traceback, case when mode <> 'fail' then reason end, mode = 'skip-cascade'
 $$;

@@ -21,7 +21,7 @@ begin
                         order by task_index
                     ) in_order
                 ),
-                null, null, null, false, null, null
+                null, null, null, false
             )::pgflowq.step_ending
         end
         from unnest(maps) m, lateral (

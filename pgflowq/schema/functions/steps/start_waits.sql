@@ -10,7 +10,7 @@ begin
     where s.run_id = any (array[w.run_id]) and s.step_id = w.step_id;
 
     return array(
-        select (w.run_id, w.step_id, 'completed', early.payload, null, null, null, false, null, null)
+        select (w.run_id, w.step_id, 'completed', early.payload, null, null, null, false)
             ::pgflowq.step_ending
         from unnest(waits) w, lateral (
             select payload from pgflowq.signals

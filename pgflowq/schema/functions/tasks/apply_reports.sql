@@ -6,7 +6,7 @@ language plpgsql as $$
 declare
     batch record;
     with_rows pgflowq.report[];
-    endings pgflowq.step_ending[] := '{}';
+    embedded pgflowq.ended_claim[];
     recorded record;
 begin
     for batch in
@@ -28,7 +28,7 @@ begin
         if batch.is_whole_run is null then
             with_rows := with_rows || batch.reports;
         elsif batch.is_usual then
-            endings := endings || pgflowq.complete_embedded_tasks(
+            embedded := embedded || pgflowq.complete_embedded_tasks(
                 batch.queue_name, batch.reports, batch.message_ids, batch.is_whole_run
             );
         else
@@ -36,17 +36,17 @@ begin
             perform pgflowq.separate_tasks(array(
                 select (run_id, step_id)::pgflowq.step_ref from unnest(batch.reports)
                 except
-                select (run_id, step_id)::pgflowq.step_ref from unnest(endings)
+                select (run_id, step_id)::pgflowq.step_ref from unnest(embedded)
             ));
         end if;
     end loop;
 
     if with_rows is null then
-        perform pgflowq.advance_runs(endings);
+        perform pgflowq.advance_runs(embedded => embedded);
         return null;
     end if;
     recorded := pgflowq.record_in_task_rows(with_rows);
-    perform pgflowq.advance_runs(endings || recorded.endings);
+    perform pgflowq.advance_runs(recorded.endings, embedded => embedded);
     if recorded.stopped_runs is not null then
         perform pgflowq.cancel_idle_steps(recorded.stopped_runs);
         perform pgflowq.start_failure_steps(recorded.stopped_runs);

@@ -35,7 +35,7 @@ begin
         select f.queue_name, array_agg(f.message_id) as message_ids, bool_or(f.is_item) as has_items,
             array_agg(f.run_id) filter (where f.spared) as spared_in,
             array_agg(
-                (f.run_id, f.step_id, 'completed', f.output, null, null, null, false, null, null)
+                (f.run_id, f.step_id, 'completed', f.output, null, null, null, false)
                 ::pgflowq.step_ending
             ) filter (where f.status = 'completed' and not f.is_item) as endings
         from unnest(finished) f
