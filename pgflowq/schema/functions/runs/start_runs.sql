@@ -1,12 +1,13 @@
 -- Starts runs. Each is an object with fields of pgflowq.new_run, and `shared` holds the fields
--- that they have in common. All runs name the same fields. The caller chooses the ids, so
--- repeating a call starts nothing twice.
+-- that they have in common. All runs name the same fields, and share their version and their
+-- selected steps. The caller chooses the ids, so repeating a call starts nothing twice.
 -- With an idempotency key, it returns the id of the run that has the key.
 create or replace function pgflowq.start_runs(runs jsonb, shared jsonb)
 returns uuid
 language plpgsql security definer as $$
 declare
     template pgflowq.new_run;
+    ready pgflowq.step_ref[];
     keyed_run uuid;
 begin
     template := jsonb_populate_record(null::pgflowq.new_run, shared);
@@ -17,9 +18,10 @@ begin
     if template.idempotency_key is not null and current_setting('pgflowq.autocommit', true) = 'on' then
         perform set_config('pgflowq.autocommit', 'off', true);
     end if;
-    perform pgflowq.advance_runs(are_new => true, ready => pgflowq.insert_runs(
-        array(select r from jsonb_populate_recordset(template, runs) r)
-    ));
+    ready := pgflowq.insert_runs(array(select r from jsonb_populate_recordset(template, runs) r));
+    if cardinality(ready) > 0 then
+        perform pgflowq.advance_runs(are_new => true, ready => ready);
+    end if;
     if template.idempotency_key is null then
         return null;
     end if;

@@ -5,6 +5,8 @@ returns pgflowq.step_ref[]
 language plpgsql as $$
 declare
     children pgflowq.new_run[];
+    of_one_version pgflowq.new_run[];
+    ready pgflowq.step_ref[] := '{}';
 begin
     with created as (
         insert into pgflowq.run_tasks (
@@ -29,6 +31,9 @@ begin
         lateral (select * from pgflowq.steps where step_id = t.step_id offset 0) d,
         lateral (select * from pgflowq.runs where run_id = t.run_id offset 0) r;
 
-    return pgflowq.insert_runs(children);
+    for of_one_version in select array_agg(c) from unnest(children) c group by c.version_id loop
+        ready := ready || pgflowq.insert_runs(of_one_version);
+    end loop;
+    return ready;
 end
 $$;
