@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Callable, Iterable
 
+from pgflowq.broker.bookmarks import Bookmarks
 from pgflowq.db.statements import Prepared
 from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
@@ -21,11 +22,11 @@ _IF_VERSION_EXISTS = """
     where exists (select from pgflowq.flow_versions where version_id = %s and registered_at = %s)
 """
 _CLAIM = Prepared(f"""
-    select {CLAIM_COLUMNS} from pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s)
+    select {CLAIM_COLUMNS} from pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s, %s)
     {_IF_VERSION_EXISTS}
 """)
 _SETTLE_AND_CLAIM = Prepared(f"""
-    select {CLAIM_COLUMNS} from pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s)
+    select {CLAIM_COLUMNS} from pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s, %s)
     {_IF_VERSION_EXISTS}
 """)
 
@@ -57,6 +58,7 @@ class Claimer:
         self._wake = asyncio.Event()
         # The queues to claim from next, in order, each with the budgets that it needs room in.
         self._due: dict[str, list[int]] = {}
+        self._bookmarks = Bookmarks()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._steps: dict[int, ServedStep] = {}
         self._tiers: dict[int, PrefetchTier] = {}
@@ -132,7 +134,8 @@ class Claimer:
             asked_at, tiers, steps = time.monotonic(), self._tiers, self._steps
             lease = f"{self._worker.settings.lease:f} s"
             wanted = [_array(queues), self._budget_of_step, _array(budgets), lease, *self._pin]
-            params = [*reports, self._worker.id, *wanted, *self._catalog.newest_version]
+            bookmarks = self._bookmarks.of(queues)
+            params = [*reports, self._worker.id, *wanted, bookmarks, *self._catalog.newest_version]
             if not (rows := await self.connection.fetch(statement, params)):
                 self._catalog.on_outdated()
                 return False
@@ -140,6 +143,7 @@ class Claimer:
             for claimed in map(ClaimedTask._make, rows):
                 if claimed.token is None:
                     del unvisited[claimed.queue_name]
+                    self._bookmarks.keep(claimed.queue_name, claimed.details)
                     self._plan_next_look(claimed)
                 else:
                     tier = ALONE if claimed.lost_leases else tiers[claimed.step_id]

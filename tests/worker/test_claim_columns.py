@@ -6,9 +6,11 @@ ADD_A_FIRST_COLUMN = [
     "create table pgflowq.wider_row (added_later text, like pgflowq.claim_row)",
     "alter function pgflowq.claim_tasks rename to claim_narrow_rows",
     """
-    create function pgflowq.claim_tasks(uuid, text[], jsonb, integer[], interval, text, boolean)
+    create function pgflowq.claim_tasks(
+        uuid, text[], jsonb, integer[], interval, text, boolean, jsonb
+    )
     returns setof pgflowq.wider_row language sql
-    as $$ select 'new', * from pgflowq.claim_narrow_rows($1, $2, $3, $4, $5, $6, $7) $$
+    as $$ select 'new', * from pgflowq.claim_narrow_rows($1, $2, $3, $4, $5, $6, $7, $8) $$
     """,
 ]
 

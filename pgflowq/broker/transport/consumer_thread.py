@@ -272,12 +272,14 @@ class ConsumerThread:
             return math.inf
         return subscription.fetched_at + _READ_AHEAD_EXPIRY_SECONDS
 
+    @property
+    def _poll_seconds(self) -> float:
+        for_each_queue = len(self._subscriptions) * _SECONDS_PER_POLLED_QUEUE
+        return max(self._options.polling_interval, for_each_queue)
+
     def _poll_at(self, due_in: float) -> float:
         """The time `due_in` seconds from now, or that of the next poll if it comes sooner."""
-        interval = max(
-            self._options.polling_interval, len(self._subscriptions) * _SECONDS_PER_POLLED_QUEUE
-        )
-        return time.monotonic() + min(max(due_in, _LINGER_SECONDS), interval)
+        return time.monotonic() + min(max(due_in, _LINGER_SECONDS), self._poll_seconds)
 
     def _maintain(self) -> None:
         """Renew transient queues, put back what lost consumers held, and sweep."""
@@ -288,7 +290,8 @@ class ConsumerThread:
         for subscription in list(self._subscriptions):
             if subscription.recover_at <= time.monotonic():
                 self._tracker.flush()
-                subscription.recover_at = self._poll_at(self._tracker.recover(subscription.queue))
+                pause = self._tracker.recover(subscription.queue, self._poll_seconds)
+                subscription.recover_at = time.monotonic() + max(pause, _LINGER_SECONDS)
             times.append(subscription.recover_at)
         self._database.sweep_if_due()
         with self._changed:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from pgflowq.broker.bookmarks import Bookmarks
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.leases import Lease, LeaseKeeper
 from pgflowq.broker.transport.envelope import Envelope, unpack
@@ -29,7 +30,7 @@ Outcome = Literal["done", "released", "set_aside", "lost"]
 _TAKE = Prepared("""
     select queue, store, message_id, lease_token, lost_leases, body, priority, expired, revoked,
         due_in
-    from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s)
+    from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s, %s)
 """)
 _SETTLE = Prepared("select pgflowq.celery_settle(%s)")
 
@@ -73,6 +74,7 @@ class DeliveryTracker:
         self._keeper = LeaseKeeper(database, options.lease_seconds, self._report_gone)
         self._unsent: deque[tuple[Lease, Outcome, str | None]] = deque()
         self._open: set[Lease] = set()
+        self._bookmarks = Bookmarks()
         self._adopt_at: dict[str, float] = {}
 
     @property
@@ -101,7 +103,10 @@ class DeliveryTracker:
         names = [queue.name for queue in queues]
         asked_at = time.monotonic()
         seconds = self._options.lease_seconds
-        rows = self._send(_TAKE, names, wanted, seconds, highest_first, takes_suspect)
+        bookmarks = self._bookmarks.of(names)
+        rows = self._send(_TAKE, names, wanted, seconds, highest_first, takes_suspect, bookmarks)
+        for name in names:
+            self._bookmarks.keep(name, None)
 
         leases = [Lease(*row[1:4]) for row in rows if row[2] is not None]
         self._keeper.hold(leases, asked_at)
@@ -110,7 +115,9 @@ class DeliveryTracker:
         more_in = dict.fromkeys(names, math.inf)
         for name, store, message_id, token, losses, stored, priority, expired, revoked, due in rows:
             lease = Lease(store, message_id, token)
-            if message_id is None:
+            if message_id is None and due is None:
+                self._bookmarks.keep(name, stored)
+            elif message_id is None:
                 more_in[name] = min(more_in[name], due)
             elif expired:
                 self.settle(lease, "done")
@@ -124,14 +131,14 @@ class DeliveryTracker:
         if self._unsent:
             self._send(_SETTLE)
 
-    def recover(self, queue: Queue) -> float:
-        """Put back what lost consumers held. Returns the seconds until there may be more."""
+    def recover(self, queue: Queue, poll_seconds: float = 0.0) -> float:
+        """Put back what lost consumers held. Returns the seconds until it is worth repeating."""
         if not self._keeper.may_recover:
-            return 1.0
+            return min(1.0, poll_seconds)
         if self._options.key_prefix and not queue.transient and self._adopt(queue):
             return 0.0
-        seconds = self._database.call("celery_recover", queue.name, self._options.max_lost_leases)
-        return math.inf if seconds is None else float(seconds)
+        most_losses = self._options.max_lost_leases
+        return float(self._database.call("celery_recover", queue.name, most_losses, poll_seconds))
 
     def close(self) -> None:
         self._keeper.close()

@@ -164,12 +164,20 @@ declare
 begin
     for compiled in
         select oid from pg_proc
-        where pronamespace = 'pgflowq_queues'::regnamespace and proname ~ '^(lease|replace)_'
+        where pronamespace = 'pgflowq_queues'::regnamespace and proname ~ '^(lanes|lease|replace)_'
     loop
         execute 'drop function ' || compiled;
     end loop;
 end
 $$;
+
+-- Claims take bookmarks. The calls of earlier versions fit the new parameters.
+create type pgflowq.lane_head as (lane text, due_at timestamptz, message_id bigint);
+drop function if exists pgflowq.claim_tasks, pgflowq.settle_and_claim, pgflowq.claim_lane,
+    pgflowq.advance_chain, pgflowq.servable_lanes, pgflowq.celery_take_from, pgflowq.celery_recover,
+    pgflowq.find_lost_tasks, pgflowq.next_lease_expiry;
+drop index pgflowq.limit_slots_limit_name_idx;
+create index limit_permits_by_expiry on pgflowq.limit_permits (limit_name, expires_at);
 
 -- The views need these three to exist. Their bodies come with the other functions.
 create function pgflowq.current_claim(queue text, message_id bigint) returns pgflowq.claim

@@ -9,7 +9,8 @@ class ClaimedTask(NamedTuple):
     """The columns of a `pgflowq.claim_row` that the worker reads.
 
     A claim returns one row for each task, and one without a `token` for each queue that it has
-    visited, in which `look_again_in` and `awaited_budgets` say when to claim from it again.
+    visited, in which `look_again_in` and `awaited_budgets` say when to claim from it again,
+    and `details` is its bookmark.
     A payload (`item`, `input` or `outputs`) of None was left out, and is fetched if it is needed.
     """
 

@@ -38,6 +38,7 @@ class Maintenance:
         self._new_versions = asyncio.Event()
         worker.database.listener.subscribe("pgflowq_versions", on_loop(self._new_versions.set))
         self._queues = QueueMonitor(worker, leases, claimer.look_at)
+        self._repair_seconds = 0.0
         self._heartbeat = Heartbeat(worker)
         self._scheduler = Scheduler(worker)
 
@@ -92,8 +93,11 @@ class Maintenance:
             self._dispatcher.stop("lease", self._leases.running_out())
 
     async def _repair_queues(self) -> None:
+        """Pause longer once two rounds running are slow, as when a snapshot keeps dead rows."""
+        began_at, before = time.monotonic(), self._repair_seconds
         await self._queues.repair()
-        await asyncio.sleep(5)
+        self._repair_seconds = time.monotonic() - began_at
+        await asyncio.sleep(min(max(5, 50 * min(before, self._repair_seconds)), 60))
 
     async def _advance_run_index(self) -> None:
         statement = "select pgflowq.advance_run_index()"

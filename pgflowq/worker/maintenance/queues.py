@@ -14,7 +14,8 @@ from pgflowq.worker.service import WorkerState
 
 _POLLED_PER_ROUND = 8
 _FIND_LOST_TASKS = """
-    select reports::text, leased_queues from pgflowq.find_lost_tasks(%s, make_interval(secs => %s))
+    select reports::text, leased_queues, pauses
+    from pgflowq.find_lost_tasks(%s, make_interval(secs => %s))
 """
 _REPAIR = """
     select pgflowq.resend_missing_messages(),
@@ -38,6 +39,8 @@ class QueueMonitor:
         self._active: set[str] = set()
         """The queues that have been notified since the last round, or had leases in it."""
         self._active_before: set[str] = set()
+        self._search_at: dict[str, float] = {}
+        """When to search a queue for lost tasks again, if dead rows made the last search dear."""
         self._subscribe()
 
     async def sweep(self) -> None:
@@ -73,13 +76,15 @@ class QueueMonitor:
 
     async def _recover_lost_tasks(self, polled: list[str]) -> None:
         # A lease may follow its notification by a moment, so a queue is looked at in two rounds.
-        queues = sorted({*polled, *self._active, *self._active_before})
+        wanted, now = {*polled, *self._active, *self._active_before}, time.monotonic()
+        postponed = {queue for queue in wanted if self._search_at.get(queue, 0.0) > now}
         active, self._active = self._active, set()
         self._active_before |= active
-        params = [queues, self._lease_seconds]
-        ((reports, leased),) = await self._connection.fetch(_FIND_LOST_TASKS, params)
+        params = [sorted(wanted - postponed), self._lease_seconds]
+        ((reports, leased, pauses),) = await self._connection.fetch(_FIND_LOST_TASKS, params)
         self._active_before = active
-        self._active.update(leased)
+        self._active.update(leased, postponed)
+        self._search_at.update((queue, now + pause) for queue, pause in pauses.items())
         # The search may itself have been held up by an outage.
         if reports != "[]" and self._leases.may_recover:
             statement = "select pgflowq.settle_lost_tasks(%s::jsonb)"

@@ -10,6 +10,7 @@ WORKER_ID = str(uuid.uuid4())
 EVERY_STEP = """(
     select jsonb_object_agg(id, 1) from pgflowq.steps_step_id_seq, generate_series(1, last_value) id
 )"""
+BOOKMARKS = "bookmarks => %s"
 
 
 def spec(name, depends_on=(), kind="single", **options):
@@ -31,8 +32,9 @@ def spec(name, depends_on=(), kind="single", **options):
 
 
 class Driver:
-    def __init__(self, sql):
+    def __init__(self, sql, keeps_bookmarks=False):
         self.sql = sql
+        self.bookmarks = {} if keeps_bookmarks else None
 
     def register(self, *graphs):
         return self.sql("select pgflowq.register_flows(%s)", json.dumps(graphs))[0][0][-1]
@@ -46,18 +48,18 @@ class Driver:
     def claim(self, count=1, queues=("q",), lease="1h"):
         rows = self.sql(
             f"select {CLAIM_COLUMNS} "
-            f"from pgflowq.claim_tasks(%s, %s, {EVERY_STEP}, %s::integer[], %s)",
-            *(WORKER_ID, list(queues), [count], lease),
+            f"from pgflowq.claim_tasks(%s, %s, {EVERY_STEP}, %s::integer[], %s, {BOOKMARKS})",
+            *(WORKER_ID, list(queues), [count], lease, self._bookmarks_json()),
         )
-        return _claimed_tasks(rows)
+        return self._claimed_tasks(rows)
 
     def settle_and_claim(self, report, count=1, queues=("q",)):
         rows = self.sql(
-            f"select {CLAIM_COLUMNS} "
-            f"from pgflowq.settle_and_claim(%s, %s, %s, {EVERY_STEP}, %s::int[], '1h')",
-            *(json.dumps([report]), WORKER_ID, list(queues), [count]),
+            f"select {CLAIM_COLUMNS} from pgflowq.settle_and_claim("
+            f"%s, %s, %s, {EVERY_STEP}, %s::int[], '1h', {BOOKMARKS})",
+            *(json.dumps([report]), WORKER_ID, list(queues), [count], self._bookmarks_json()),
         )
-        return _claimed_tasks(rows)
+        return self._claimed_tasks(rows)
 
     def settle(self, *reports):
         return self.sql("select * from pgflowq.settle_tasks(%s)", json.dumps(reports))
@@ -69,9 +71,17 @@ class Driver:
                 (select coalesce(sum(queue_length), 0) from pgmq.metrics_all())
         """)[0]
 
+    def _bookmarks_json(self):
+        return None if self.bookmarks is None else json.dumps(self.bookmarks)
 
-def _claimed_tasks(rows):
-    return [task for task in map(ClaimedTask._make, rows) if task.token is not None]
+    def _claimed_tasks(self, rows):
+        rows = [ClaimedTask._make(row) for row in rows]
+        for row in rows:
+            if row.token is None and self.bookmarks is not None:
+                self.bookmarks.pop(row.queue_name, None)
+                if row.details:
+                    self.bookmarks[row.queue_name] = json.loads(row.details)
+        return [row for row in rows if row.token is not None]
 
 
 def driver_on(connection):

@@ -2,10 +2,11 @@
 -- commit. The best priority goes first whichever queue has it, and a tie goes to the queue that is
 -- listed first. Besides the messages, it returns a row without one for each lane that has any
 -- waiting, which says how long until the first of them is due, and likewise for each queue to which
--- a message is being committed.
+-- a message is being committed. A row with only a queue and a `body` has that queue's bookmark, to
+-- pass back under its name in `bookmarks`.
 create or replace function pgflowq.celery_take_from(
     settlements jsonb, queues text[], wanted integer, lease_seconds float8,
-    highest_first boolean, takes_suspect boolean
+    highest_first boolean, takes_suspect boolean, bookmarks jsonb default null
 )
 returns table (
     queue text, store text, message_id bigint, lease_token integer, lost_leases integer, body text,
@@ -32,14 +33,24 @@ begin
     end loop;
 
     for head in
-        select q.name, place.store, l.lane, l.due_at, own.lane as own_lane
+        select q.name, place.store, l.lane, l.due_at, l.message_id, own.lane as own_lane,
+            lanes.bookmark
         from unnest(queues) with ordinality as q (name, position),
             pgflowq.celery_place(q.name) place,
-            pgflowq.waiting_lanes(place.store, place.prefix) l,
+            pgflowq.read_lanes(place.store, place.prefix, bookmarks -> q.name) lanes,
+            -- The bookmark's row has no lane.
+            unnest(lanes.heads || case when lanes.bookmark is not null
+                then array[null::pgflowq.lane_head]
+            end) l,
             substr(l.lane, length(place.prefix) + 1) as own (lane)
         order by l.lane <> 'suspect', case when highest_first then own.lane end collate "C" desc,
             own.lane collate "C", q.position
     loop
+        if head.lane is null then
+            return query select head.name, null, null::bigint, null::integer, null::integer,
+                head.bookmark::text, null::integer, null::boolean, null::boolean, null::float8;
+            continue;
+        end if;
         continue when head.lane = 'suspect' and not takes_suspect;
         if room > 0 and head.due_at <= clock_timestamp() then
             return query
@@ -52,7 +63,7 @@ begin
             from pgflowq.lease_messages(
                 head.store, head.lane, head.due_at,
                 case head.lane when 'suspect' then 1 else room end,
-                make_interval(secs => lease_seconds)
+                make_interval(secs => lease_seconds), null, head.message_id
             ) m;
             get diagnostics taken = row_count;
             room := room - taken;

@@ -34,28 +34,67 @@ begin
         end
         $$;
 
-        create or replace function pgflowq_queues.lanes_%1$s(prefix text)
-        returns table (lane text, due_at timestamptz)
+        create or replace function pgflowq_queues.lanes_%1$s(
+            prefix text, from_lane text, most integer, out heads pgflowq.lane_head[]
+        )
         language plpgsql set search_path = pg_catalog, pg_temp as $$
         declare
-            from_lane text := prefix;
+            head pgflowq.lane_head;
         begin
+            heads := '{}';
             loop
-                select coalesce(headers ->> 'lane', '') collate "C", vt into lane, due_at
+                select coalesce(headers ->> 'lane', '') collate "C", vt, msg_id into head
                 from pgmq.q_%1$s
                 where headers -> 'leased' is null
                     and coalesce(headers ->> 'lane', '') collate "C" >= from_lane
-                order by 1, 2
+                order by 1, 2, 3
                 limit 1;
-                exit when not found or not starts_with(lane, prefix);
-                return next;
-                from_lane := lane || chr(1);
+                exit when not found or not starts_with(head.lane, prefix);
+                heads := heads || head;
+                exit when cardinality(heads) = most;
+                from_lane := head.lane || chr(1);
             end loop;
         end
         $$;
 
+        -- The same, for the lanes that had messages before, or have some with ids above a given one.
+        create or replace function pgflowq_queues.resume_%1$s(
+            prefix text, old_heads jsonb, read_up_to bigint
+        )
+        returns pgflowq.lane_head[]
+        language plpgsql set search_path = pg_catalog, pg_temp as $$
+        begin
+            return array(
+                select (place.lane, head.vt, head.msg_id)::pgflowq.lane_head
+                from (
+                    select lane, min(due_at) as due_at, min(message_id) as message_id
+                    from (
+                        select * from jsonb_populate_recordset(null::pgflowq.lane_head, old_heads)
+                        union all
+                        select coalesce(headers ->> 'lane', ''), vt, msg_id
+                        from (
+                            select headers, vt, msg_id from pgmq.q_%1$s
+                            where msg_id > read_up_to offset 0
+                        ) recent
+                        where headers -> 'leased' is null
+                    ) known
+                    where starts_with(lane, prefix)
+                    group by lane
+                ) place, lateral (
+                    select vt, msg_id from pgmq.q_%1$s
+                    where headers -> 'leased' is null
+                        and coalesce(headers ->> 'lane', '') collate "C" = place.lane
+                        and (vt, msg_id) >= (place.due_at, place.message_id)
+                    order by vt, msg_id
+                    limit 1
+                ) head
+            );
+        end
+        $$;
+
         create or replace function pgflowq_queues.lease_%1$s(
-            lane text, first_due_at timestamptz, wanted integer, lease interval, worker uuid
+            lane text, first_due_at timestamptz, first_message_id bigint, wanted integer,
+            lease interval, worker uuid
         )
         returns setof pgflowq.leased_message
         language plpgsql set search_path = pg_catalog, pg_temp as $$
@@ -74,7 +113,7 @@ begin
                 from pgmq.q_%1$s
                 where headers -> 'leased' is null
                     and coalesce(headers ->> 'lane', '') collate "C" = lane
-                    and vt between first_due_at and leased_at
+                    and (vt, msg_id) >= (first_due_at, first_message_id) and vt <= leased_at
                 order by vt, msg_id
                 limit wanted
                 for update skip locked
@@ -148,7 +187,7 @@ begin
 
         revoke all on function pgflowq_queues.send_%1$s, pgflowq_queues.lanes_%1$s,
             pgflowq_queues.lease_%1$s, pgflowq_queues.delete_%1$s, pgflowq_queues.end_%1$s,
-            pgflowq_queues.replace_%1$s from public;
+            pgflowq_queues.replace_%1$s, pgflowq_queues.resume_%1$s from public;
         $functions$,
         pgflowq.pgmq_name(queue)
     );

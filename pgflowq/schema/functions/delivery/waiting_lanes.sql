@@ -4,12 +4,7 @@
 create or replace function pgflowq.waiting_lanes(queue text, prefix text default '')
 returns table (lane text, due_at timestamptz)
 language plpgsql as $$
-declare
-    short_name text;
 begin
-    select pgmq_name into short_name from pgflowq.queues where queue_name = queue and not paused;
-    if found then
-        return query execute 'select * from pgflowq_queues.lanes_' || short_name || '($1)' using prefix;
-    end if;
+    return query select h.lane, h.due_at from unnest((pgflowq.read_lanes(queue, prefix, null)).heads) h;
 end
 $$;

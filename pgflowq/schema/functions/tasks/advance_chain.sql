@@ -3,13 +3,14 @@
 -- and returns no row unless both tasks are embedded, and nothing else is due in the queue.
 create or replace function pgflowq.advance_chain(
     report pgflowq.report, worker uuid, queue text, budget_of_step jsonb, budgets integer[],
-    lease interval
+    lease interval, bookmark jsonb default null
 )
 returns setof pgflowq.claim_row
 language plpgsql as $$
 declare
     result constant jsonb := coalesce(report.output, 'null');
     link record;
+    lanes record;
     old_message_id bigint;
     handed_on_at timestamptz;
     new_message_id bigint;
@@ -41,14 +42,16 @@ begin
     end if;
 
     outlook.look_again_in := pgflowq.look_again_for_commits(pgflowq.queue_table(queue));
+    lanes := pgflowq.read_lanes(queue, '', bookmark);
     select queue,
         least(outlook.look_again_in, extract(epoch from min(due_at) - clock_timestamp())), '{}', (
             select message_id from pgflowq.run_steps
             where run_id = report.run_id and step_id = report.step_id and finished_at is null
         )
     into outlook.queue_name, outlook.look_again_in, outlook.awaited_budgets, old_message_id
-    from pgflowq.waiting_lanes(queue);
-    if outlook.look_again_in <= 0 or old_message_id is null then
+    from unnest(lanes.heads);
+    outlook.details := lanes.bookmark;
+    if outlook.look_again_in <= 0 or lanes.is_sample or old_message_id is null then
         return;
     end if;
 

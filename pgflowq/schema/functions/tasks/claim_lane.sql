@@ -3,14 +3,15 @@
 -- back. Small payloads come along, and a null one is fetched when it is needed.
 create or replace function pgflowq.claim_lane(
     worker uuid, queue text, lane_name text, lane_priority integer, first_due_at timestamptz,
-    step pgflowq.steps, wanted integer, lease interval
+    first_message_id bigint, step pgflowq.steps, wanted integer, lease interval
 )
 returns pgflowq.claim_row[]
 language plpgsql as $$
 declare
     messages pgflowq.task_message[] := pgflowq.read_task_messages(array(
         select m from pgflowq.lease_messages(
-            queue, lane_name, first_due_at, wanted, lease, case step.kind when 'single' then worker end
+            queue, lane_name, first_due_at, wanted, lease, case step.kind when 'single' then worker end,
+            first_message_id
         ) m
     ));
     claimed pgflowq.claim_row[] := '{}';

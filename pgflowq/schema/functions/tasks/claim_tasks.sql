@@ -2,15 +2,20 @@
 --
 -- `budget_of_step` maps each step that the worker can run to one of its `budgets`. The first is
 -- for tasks that get a child to themselves, as any task does that has lost a lease.
+--
+-- Each queue that was visited gets a row without a task, which says when to look again. Its
+-- `details` are the queue's bookmark, to pass back under the queue's name in `bookmarks`.
 create or replace function pgflowq.claim_tasks(
     worker uuid, queues text[], budget_of_step jsonb, budgets integer[], lease interval,
-    own_commit text default null, pinned_only boolean default false
+    own_commit text default null, pinned_only boolean default false, bookmarks jsonb default null
 )
 returns setof pgflowq.claim_row
 language plpgsql security definer as $$
 declare
     queue text;
+    lanes record;
     head record;
+    budgets_before integer[];
     step pgflowq.steps;
     budget integer;
     wanted integer;
@@ -26,9 +31,11 @@ begin
         next_look := pgflowq.look_again_for_commits(pgflowq.queue_table(queue));
         awaited := '{}';
         starved_priority := 0;
+        budgets_before := budgets;
+        lanes := pgflowq.read_lanes(queue, '', bookmarks -> queue);
 
         for head in
-            select * from pgflowq.servable_lanes(queue, budget_of_step, own_commit, pinned_only) l
+            select * from pgflowq.servable_lanes(lanes.heads, budget_of_step, own_commit, pinned_only) l
             order by l.priority desc nulls first, random()
         loop
             wait := extract(epoch from head.due_at - clock_timestamp());
@@ -39,7 +46,9 @@ begin
 
             if head.priority is null then
                 perform pgflowq.return_messages(queue, pgflowq.read_task_messages(array(
-                    select m from pgflowq.lease_messages(queue, head.lane, head.due_at, 100, lease) m
+                    select m from pgflowq.lease_messages(
+                        queue, head.lane, head.due_at, 100, lease, null, head.message_id
+                    ) m
                 )));
                 next_look := least(next_look, 0.02);
                 continue;
@@ -65,7 +74,8 @@ begin
             end if;
 
             claimed := pgflowq.claim_lane(
-                worker, queue, head.lane, head.priority, head.due_at, step, wanted, lease
+                worker, queue, head.lane, head.priority, head.due_at, head.message_id, step, wanted,
+                lease
             );
             if cardinality(claimed) = 0 then
                 -- Someone else has them locked, and will most likely take them.
@@ -86,7 +96,22 @@ begin
             return query select * from unnest(claimed);
         end loop;
 
+        if lanes.is_sample then
+            if budgets = budgets_before and awaited = '{}' then
+                -- Lanes that cannot be taken from must not hide the others.
+                return query select * from pgflowq.claim_tasks(
+                    worker, array[queue], budget_of_step, budgets, lease, own_commit, pinned_only, '{}'
+                );
+                return;
+            end if;
+            next_look := least(next_look, case budgets when budgets_before then 0.02 else 0 end);
+        elsif cardinality(lanes.heads) > 32 and lanes.bookmark is null and bookmarks is not null then
+            select jsonb_build_object('after_lane', '') into lanes.bookmark
+            from unnest(lanes.heads) h where h.due_at <= clock_timestamp() having count(*) > 32;
+        end if;
+
         outlook.queue_name := queue;
+        outlook.details := lanes.bookmark;
         outlook.look_again_in := next_look;
         outlook.awaited_budgets := awaited;
         return next outlook;

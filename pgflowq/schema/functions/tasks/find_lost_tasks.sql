@@ -1,20 +1,26 @@
 -- Takes over the expired leases of queues, and returns the reports that settle their tasks. That
 -- is left to another transaction, since this one has locked messages before runs. If it never
--- comes, the leases expire again. Also returns the queues that still have leases to watch.
+-- comes, the leases expire again. Also returns the queues that still have leases to watch,
+-- and for each queue whose search was dear, the seconds for which to leave it alone.
 create or replace function pgflowq.find_lost_tasks(
-    queues text[], lease interval, out reports jsonb, out leased_queues text[]
+    queues text[], lease interval, out reports jsonb, out leased_queues text[], out pauses jsonb
 )
 language plpgsql security definer as $$
 declare
     queue text;
     expires_at timestamptz;
+    pause interval;
     lost jsonb;
     others pgflowq.task_message[];
 begin
     reports := '[]';
     leased_queues := '{}';
+    pauses := '{}';
     foreach queue in array queues loop
-        expires_at := pgflowq.next_lease_expiry(queue);
+        select * into expires_at, pause from pgflowq.next_lease_expiry(queue);
+        if pause is not null and (expires_at <= clock_timestamp()) is not true then
+            pauses := pauses || jsonb_build_object(queue, extract(epoch from pause));
+        end if;
         continue when expires_at is null;
         leased_queues := leased_queues || queue;
         continue when expires_at > clock_timestamp();

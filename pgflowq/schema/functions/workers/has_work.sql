@@ -18,7 +18,9 @@ begin
             pgflowq.queue_table(queue)
         ) into is_running using steps;
         if is_running or exists (
-            select from pgflowq.servable_lanes(queue, steps, own_commit, pinned_only)
+            select from pgflowq.servable_lanes(
+                (pgflowq.read_lanes(queue, '', null)).heads, steps, own_commit, pinned_only
+            )
             where due_at <= clock_timestamp()
         ) then
             return true;

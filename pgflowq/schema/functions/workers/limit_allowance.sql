@@ -8,6 +8,7 @@ create or replace function pgflowq.limit_allowance(
 )
 language plpgsql as $$
 declare
+    counted_at constant timestamptz := clock_timestamp();
     rule pgflowq.limits;
     late double precision;
 begin
@@ -19,11 +20,10 @@ begin
     end if;
 
     if rule.concurrency is not null then
-        delete from pgflowq.limit_permits where token = any (array(
-            select token from pgflowq.limit_permits
-            where limit_name = name and expires_at <= clock_timestamp() for update skip locked
-        ));
-        allowed := rule.concurrency - count(*) from pgflowq.limit_permits where limit_name = name;
+        -- Lapsed permits are left to prune_leftovers. Looking for them here would step over every
+        -- permit that was freed since the last vacuum.
+        allowed := rule.concurrency - count(*) from pgflowq.limit_permits
+        where limit_name = name and expires_at > counted_at;
         -- A freed permit is announced. This is for one that lapses.
         wait := 1;
     end if;

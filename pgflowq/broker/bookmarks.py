@@ -1,0 +1,24 @@
+"""Where a consumer's last claim left off in each queue. The schema's README explains bookmarks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+
+class Bookmarks:
+    """Only the database reads a bookmark. Most queues have none, and losing one costs only time."""
+
+    def __init__(self) -> None:
+        self._by_queue: dict[str, str] = {}
+
+    def keep(self, queue: str, bookmark: str | None) -> None:
+        if bookmark is None:
+            self._by_queue.pop(queue, None)
+        else:
+            self._by_queue[queue] = bookmark
+
+    def of(self, queues: Iterable[str]) -> str:
+        """The JSON object that a claim from these queues takes."""
+        known = self._by_queue
+        return "{" + ",".join(f"{json.dumps(q)}:{known[q]}" for q in queues if q in known) + "}"
