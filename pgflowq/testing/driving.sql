@@ -28,7 +28,7 @@ update pgflowq.limits set next_start_at = now() where limit_name = %s;
 
 -- name: waits
 select s.run_id::text, s.flow_name, s.step_name, s.expires_at is not null
-from pgflowq.runs r join pgflowq.step_states s using (run_id) join pgflowq.steps d on d.step_id = s.step_id
+from pgflowq.runs r join pgflowq.step_states s using (run_id) join pgflowq.steps d using (step_id)
 where %(run)s in (r.run_id, r.root_run_id) and s.status = 'started' and d.kind = 'wait'
 order by s.expires_at nulls last, s.run_id, s.step_id;
 
@@ -47,7 +47,7 @@ select step, error, traceback from (
     union all
     select s.step_name, s.error, s.traceback, s.finished_at
     from pgflowq.runs r join pgflowq.step_states s using (run_id)
-        join pgflowq.steps d on d.step_id = s.step_id
+        join pgflowq.steps d using (step_id)
     where %(run)s in (r.run_id, r.root_run_id) and s.status = 'failed' and d.kind = 'failure'
 ) as failure (step, error, traceback, finished_at)
 order by finished_at nulls first;

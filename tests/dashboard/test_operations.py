@@ -29,7 +29,7 @@ def test_the_overview_counts_runs_failures_and_waits(client, start_worker, sql):
     start_worker("tests.dashboard.shop:app", "-c", 1, "-Q", "default", "--burst").wait()
     shop.stranded.delay()
     sql("update pgflowq.run_tasks set queued_at = started_at - interval '10 min'")
-    sql("update pgflowq.runs set started_at = coalesce(claimed_at, now()) - interval '10 min'")
+    sql("update pgflowq.runs set started_at = coalesce(task_claimed_at, now()) - interval '10m'")
 
     for span in ("5m", "1h", "24h", "7d"):
         response = client.get("/", params={"span": span})

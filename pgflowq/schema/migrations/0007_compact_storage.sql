@@ -52,8 +52,9 @@ alter table pgflowq.run_steps
     add column message_id bigint, add column worker_id uuid, add column claimed_at timestamptz,
     set (fillfactor = 85);
 alter table pgflowq.runs
-    add column step_id integer, add column message_id bigint, add column worker_id uuid,
-    add column claimed_at timestamptz,
+    -- The prefix keeps a column of step_tasks unambiguous in a user's join with this table.
+    add column task_step_id integer, add column task_message_id bigint,
+    add column task_worker_id uuid, add column task_claimed_at timestamptz,
     -- How many of the steps that could be its last have yet to end. See complete_runs.
     add column remaining_branches integer,
     -- Only earlier versions wrote this.
@@ -188,9 +189,9 @@ create function pgflowq.insert_into_step_tasks() returns trigger language plpgsq
 -- The engine's own views of the tasks that have not finished.
 
 create view pgflowq.embedded_tasks as
-select run_id, step_id, message_id, greatest(started_at, not_before) as queued_at,
-    true as is_whole_run
-from pgflowq.runs where message_id is not null and finished_at is null
+select run_id, task_step_id as step_id, task_message_id as message_id,
+    greatest(started_at, not_before) as queued_at, true as is_whole_run
+from pgflowq.runs where task_message_id is not null and finished_at is null
 union all
 select run_id, step_id, message_id, started_at, false
 from pgflowq.run_steps where message_id is not null and finished_at is null;
@@ -207,16 +208,16 @@ from pgflowq.embedded_tasks t;
 
 create view pgflowq.step_states as
 select r.run_id, d.step_id, d.flow_name, d.step_name,
-    coalesce(s.status, case when r.message_id is null then 'created' else r.status end)
+    coalesce(s.status, case when r.task_message_id is null then 'created' else r.status end)
         ::pgflowq.step_status as status,
     d.is_leaf, coalesce(s.remaining_deps, cardinality(d.depends_on)) as remaining_deps,
     s.total_tasks, s.remaining_tasks, s.output_bytes,
-    case when r.message_id is null then s.started_at else r.started_at end as started_at,
-    case when r.message_id is null then s.finished_at else r.finished_at end as finished_at,
-    case when r.message_id is null then s.started_event else r.started_event + 1 end
+    case when r.task_message_id is null then s.started_at else r.started_at end as started_at,
+    case when r.task_message_id is null then s.finished_at else r.finished_at end as finished_at,
+    case when r.task_message_id is null then s.started_event else r.started_event + 1 end
         as started_event,
-    case when r.message_id is null then s.ended_event else r.ended_event - 1 end as ended_event,
-    case when r.message_id is null then s.output else r.output -> d.step_name end as output,
+    case when r.task_message_id is null then s.ended_event else r.ended_event - 1 end as ended_event,
+    case when r.task_message_id is null then s.output else r.output -> d.step_name end as output,
     s.error, s.traceback, s.skip_reason, coalesce(s.cascades, false) as cascades, s.expires_at
 from pgflowq.runs r
     join pgflowq.steps d on d.version_id = r.version_id
@@ -245,8 +246,9 @@ select t.run_id, t.step_id, 0, d.flow_name, d.step_name,
     t.finished_at, null, case when t.is_whole_run then t.output -> d.step_name else t.output end,
     null, null
 from (
-        select run_id, step_id, message_id, worker_id, greatest(started_at, not_before) as queued_at,
-            claimed_at, finished_at, output, true as is_whole_run
+        select run_id, task_step_id as step_id, task_message_id as message_id,
+            task_worker_id as worker_id, greatest(started_at, not_before) as queued_at,
+            task_claimed_at as claimed_at, finished_at, output, true as is_whole_run
         from pgflowq.runs
         union all
         select run_id, step_id, message_id, worker_id, started_at, claimed_at, finished_at, output,

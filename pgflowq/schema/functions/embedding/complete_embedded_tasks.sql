@@ -23,7 +23,7 @@ begin
             output = jsonb_build_object(
                 (select step_name from pgflowq.steps where step_id = e.step_id), e.output
             ),
-            worker_id = e.worker_id, claimed_at = e.claimed_at,
+            task_worker_id = e.worker_id, task_claimed_at = e.claimed_at,
             finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
         from unnest(ended) e
         where r.run_id = any (array[e.run_id])

@@ -33,7 +33,7 @@ begin
             lateral (select (claims[t.ordinality]).*) c;
 
         with separated as (
-            update pgflowq.runs r set step_id = null, message_id = null
+            update pgflowq.runs r set task_step_id = null, task_message_id = null
             from unnest(batch.tasks) t
             where r.run_id = any (array[t.run_id]) and t.is_whole_run
             returning t.run_id, t.step_id, r.started_at, r.started_event

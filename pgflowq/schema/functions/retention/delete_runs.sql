@@ -32,7 +32,7 @@ declare
                 ) t
         ) f
         -- A run with an embedded task is that one row.
-        where (select message_id is null from pgflowq.runs where run_id = c.run_id);
+        where (select task_message_id is null from pgflowq.runs where run_id = c.run_id);
     unended uuid[] := '{}';
     ended uuid[];
     with_steps uuid[];
@@ -62,9 +62,9 @@ begin
             select run_id from pgflowq.runs where run_id = any (ended) and finished_at < cutoff
             for update skip locked
         ))
-        returning run_id, message_id
+        returning run_id, task_message_id
     )
-    select count(*), array_agg(run_id) filter (where message_id is null) into deleted, with_steps
+    select count(*), array_agg(run_id) filter (where task_message_id is null) into deleted, with_steps
     from gone;
     if with_steps is null then
         return;

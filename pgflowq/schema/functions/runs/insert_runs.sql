@@ -39,7 +39,7 @@ begin
             run_id, flow_name, version_id, priority, input, idempotency_key, not_before,
             selected_steps, workflow_name, scheduled_for, environment, release_id,
             pinned_commit, trace_context, root_run_id, parent_run_id, parent_step_id,
-            parent_task_index, remaining_branches, retention, step_id, message_id
+            parent_task_index, remaining_branches, retention, task_step_id, task_message_id
         )
         select run_id, step.flow_name, version_id, coalesce(priority, 0), coalesce(input, 'null'),
             idempotency_key, not_before, selected_steps, workflow_name, scheduled_for,

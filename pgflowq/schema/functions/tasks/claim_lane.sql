@@ -27,8 +27,8 @@ begin
             )::pgflowq.claim_row
             from unnest(messages) m,
                 lateral (select * from pgflowq.runs where run_id = m.run_id offset 0) r
-            where r.finished_at is null and m.message_id = case r.step_id
-                when step.step_id then r.message_id
+            where r.finished_at is null and m.message_id = case r.task_step_id
+                when step.step_id then r.task_message_id
                 else (
                     select message_id from pgflowq.run_steps
                     where run_id = m.run_id and step_id = step.step_id and finished_at is null
