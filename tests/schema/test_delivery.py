@@ -20,7 +20,8 @@ def jobs(database, sql):
 def lease(sql, wanted=1, seconds=30):
     return sql(
         "select message_id, lease_token, lost_leases, body "
-        "from pgflowq.lease_messages('jobs', 'a', '-infinity', %s, %s * interval '1s')",
+        "from unnest("
+        "pgflowq.lease_messages('jobs', 'a', '-infinity', %s, %s * interval '1s'))",
         wanted,
         seconds,
     )

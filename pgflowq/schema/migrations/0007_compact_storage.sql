@@ -176,7 +176,7 @@ $$;
 create type pgflowq.lane_head as (lane text, due_at timestamptz, message_id bigint);
 drop function if exists pgflowq.claim_tasks, pgflowq.settle_and_claim, pgflowq.claim_lane,
     pgflowq.advance_chain, pgflowq.servable_lanes, pgflowq.celery_take_from, pgflowq.celery_recover,
-    pgflowq.find_lost_tasks, pgflowq.next_lease_expiry;
+    pgflowq.find_lost_tasks, pgflowq.next_lease_expiry, pgflowq.small_outputs;
 drop index pgflowq.limit_slots_limit_name_idx;
 create index limit_permits_by_expiry on pgflowq.limit_permits (limit_name, expires_at);
 

@@ -44,9 +44,8 @@ begin
             using prefix;
             bookmark := null;
         end if;
-        sweep_at := clock_timestamp() + pgflowq.sweep_interval(
-            pg_stat_get_xact_tuples_returned(lanes_index) - entries - cardinality(heads)
-        );
+        entries := pg_stat_get_xact_tuples_returned(lanes_index) - entries - cardinality(heads);
+        sweep_at := clock_timestamp() + pgflowq.sweep_interval(entries);
         if sweep_at is null then
             return;
         end if;

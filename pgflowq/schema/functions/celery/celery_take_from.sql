@@ -60,11 +60,11 @@ begin
                     and m.body -> 'expires_at' < to_jsonb(extract(epoch from now())),
                 has_revokes and pgflowq.celery_is_revoked(head.store, m.message_id, m.body),
                 null::float8
-            from pgflowq.lease_messages(
+            from unnest(pgflowq.lease_messages(
                 head.store, head.lane, head.due_at,
                 case head.lane when 'suspect' then 1 else room end,
                 make_interval(secs => lease_seconds), null, head.message_id
-            ) m;
+            )) m;
             get diagnostics taken = row_count;
             room := room - taken;
             takes_suspect := takes_suspect and not (head.lane = 'suspect' and taken > 0);

@@ -94,35 +94,38 @@ begin
 
         create or replace function pgflowq_queues.lease_%1$s(
             lane text, first_due_at timestamptz, first_message_id bigint, wanted integer,
-            lease interval, worker uuid
+            lease interval, worker uuid, out messages pgflowq.leased_message[]
         )
-        returns setof pgflowq.leased_message
         language plpgsql set search_path = pg_catalog, pg_temp as $$
         declare
             leased_at timestamptz := clock_timestamp();
         begin
-            return query
-            update pgmq.q_%1$s m
-            set vt = leased_at + lease, read_ct = m.read_ct + 1,
-                headers = case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
-                    || case when worker is null then '{"leased": true}'
-                        else jsonb_build_object('leased', pgflowq.new_claim(worker, leased_at))
-                    end
-            from (
-                select ctid
-                from pgmq.q_%1$s
-                where headers -> 'leased' is null
-                    and coalesce(headers ->> 'lane', '') collate "C" = lane
-                    and (vt, msg_id) >= (first_due_at, first_message_id) and vt <= leased_at
-                order by vt, msg_id
-                limit wanted
-                for update skip locked
-            ) due
-            where m.ctid = due.ctid
-            returning m.msg_id, m.read_ct,
-                case when m.headers ->> 'lost' ~ '^[0-9]{1,9}$' then (m.headers ->> 'lost')::integer
-                    else 0 end,
-                m.message, (m.headers #> '{leased,0}')::bigint;
+            with leased as (
+                update pgmq.q_%1$s m
+                set vt = leased_at + lease, read_ct = m.read_ct + 1,
+                    headers = case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
+                        || case when worker is null then '{"leased": true}'
+                            else jsonb_build_object('leased', pgflowq.new_claim(worker, leased_at))
+                        end
+                from (
+                    select ctid
+                    from pgmq.q_%1$s
+                    where headers -> 'leased' is null
+                        and coalesce(headers ->> 'lane', '') collate "C" = lane
+                        and (vt, msg_id) >= (first_due_at, first_message_id) and vt <= leased_at
+                    order by vt, msg_id
+                    limit wanted
+                    for update skip locked
+                ) due
+                where m.ctid = due.ctid
+                returning (
+                    m.msg_id, m.read_ct,
+                    case when m.headers ->> 'lost' ~ '^[0-9]{1,9}$' then (m.headers ->> 'lost')::integer
+                        else 0 end,
+                    m.message, (m.headers #> '{leased,0}')::bigint
+                )::pgflowq.leased_message as message
+            )
+            select array_agg(message) into messages from leased;
         end
         $$;
 

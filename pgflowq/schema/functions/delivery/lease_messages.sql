@@ -3,14 +3,12 @@
 -- With a `worker`, each message also gets that worker's claim on the flow task that it names.
 create or replace function pgflowq.lease_messages(
     queue text, lane text, first_due_at timestamptz, wanted integer, lease interval,
-    worker uuid default null, first_message_id bigint default 0
+    worker uuid default null, first_message_id bigint default 0,
+    out messages pgflowq.leased_message[]
 )
-returns setof pgflowq.leased_message
 language plpgsql as $$
 begin
-    return query
-    execute 'select * from pgflowq_queues.lease_' || pgflowq.pgmq_name(queue)
-        || '($1, $2, $3, $4, $5, $6)'
-    using lane, first_due_at, first_message_id, wanted, lease, worker;
+    execute 'select pgflowq_queues.lease_' || pgflowq.pgmq_name(queue) || '($1, $2, $3, $4, $5, $6)'
+    into messages using lane, first_due_at, first_message_id, wanted, lease, worker;
 end
 $$;

@@ -10,14 +10,15 @@ language plpgsql as $$
 declare
     grace_ends_at constant timestamptz := pg_postmaster_start_time() + interval '10s';
     leases_index constant oid := to_regclass('pgmq.leased_' || pgflowq.pgmq_name(queue));
-    entries constant bigint := pg_stat_get_xact_tuples_returned(leases_index);
+    entries bigint := pg_stat_get_xact_tuples_returned(leases_index);
     spans_restart boolean;
 begin
     execute format(
         $first$ select vt from %s where headers -> 'leased' is not null order by vt limit 1 $first$,
         pgflowq.queue_table(queue)
     ) into expires_at;
-    ask_again_in := pgflowq.sweep_interval(pg_stat_get_xact_tuples_returned(leases_index) - entries);
+    entries := pg_stat_get_xact_tuples_returned(leases_index) - entries;
+    ask_again_in := pgflowq.sweep_interval(entries);
 
     if expires_at < grace_ends_at and clock_timestamp() < grace_ends_at then
         execute format(

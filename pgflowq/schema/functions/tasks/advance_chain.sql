@@ -19,29 +19,32 @@ declare
     old_claimed_at timestamptz;
     outlook pgflowq.claim_row;
 begin
-    select ended.step_name as ended_name, next.step_id, r.priority,
+    select ended.step_name as ended_name, next.step_id, r.priority, q.pgmq_name,
         pgflowq.task_lane(r.priority, next.step_id, null, r.pinned_commit) as lane,
         pgflowq.small_text(r.input) as input,
         pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status, null, null, null)
             as details
     into link
     from pgflowq.steps ended,
-        lateral (select * from pgflowq.steps where step_id = ended.sole_dependents[1] offset 0) next,
-        pgflowq.runs r
+        lateral (
+            select step_id from pgflowq.steps
+            where step_id = ended.sole_dependents[1] and kind = 'single' and queue_name = queue
+                and num_nonnulls(limit_name, if_pattern, if_not_pattern, start_delay) = 0
+            offset 0
+        ) next,
+        pgflowq.queues q, pgflowq.runs r
     where ended.step_id = report.step_id and report.outcome = 'completed'
         and cardinality(ended.sole_dependents) = 1 and ended.shared_dependents = '{}'
         and ended.queue_name = queue and ended.limit_name is null
-        and next.kind = 'single' and next.queue_name = queue
-        and num_nonnulls(next.limit_name, next.if_pattern, next.if_not_pattern, next.start_delay) = 0
         and budgets[(budget_of_step -> next.step_id::text)::integer] > 0
-        and not (select paused from pgflowq.queues where queue_name = queue)
+        and q.queue_name = queue and not q.paused
         and r.run_id = report.run_id and num_nonnulls(r.root_run_id, r.selected_steps) = 0
     for no key update of r;
     if not found then
         return;
     end if;
 
-    outlook.look_again_in := pgflowq.look_again_for_commits(pgflowq.queue_table(queue));
+    outlook.look_again_in := pgflowq.look_again_for_commits('pgmq.q_' || link.pgmq_name);
     lanes := pgflowq.read_lanes(queue, '', bookmark);
     select queue,
         least(outlook.look_again_in, extract(epoch from min(due_at) - clock_timestamp())), '{}', (
@@ -58,8 +61,7 @@ begin
     handed_on_at := clock_timestamp();
     -- The new message is leased from the start, so nobody is woken for it. Whoever watched the
     -- queue for the end of the old lease sees the new one.
-    execute 'select * from pgflowq_queues.replace_' || pgflowq.pgmq_name(queue)
-        || '($1, $2, $3, $4, $5, $6)'
+    execute 'select * from pgflowq_queues.replace_' || link.pgmq_name || '($1, $2, $3, $4, $5, $6)'
     into new_message_id, new_token, old_worker, old_claimed_at
     using old_message_id, report.token, pgflowq.task_body(report.run_id, link.step_id, 0), link.lane,
         lease, worker;

@@ -16,7 +16,9 @@ begin
             r.outcome = 'completed' and coalesce(pg_column_size(r.output), 0) < 65536
                 and (not d.feeds_map or jsonb_typeof(r.output) = 'array') is true as is_usual
         from unnest(reports) r
-            cross join lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d
+            cross join lateral (
+                select queue_name, kind, feeds_map from pgflowq.steps where step_id = r.step_id offset 0
+            ) d
             left join lateral (
                 select * from pgflowq.embedded_tasks
                 where d.kind = 'single' and run_id = r.run_id and step_id = r.step_id limit 1
@@ -42,7 +44,9 @@ begin
     end loop;
 
     if with_rows is null then
-        perform pgflowq.advance_runs(embedded => embedded);
+        if embedded is not null then
+            perform pgflowq.advance_runs(embedded => embedded);
+        end if;
         return null;
     end if;
     recorded := pgflowq.record_in_task_rows(with_rows);

@@ -8,11 +8,9 @@ create or replace function pgflowq.claim_lane(
 returns pgflowq.claim_row[]
 language plpgsql as $$
 declare
-    messages pgflowq.task_message[] := pgflowq.read_task_messages(array(
-        select m from pgflowq.lease_messages(
-            queue, lane_name, first_due_at, wanted, lease, case step.kind when 'single' then worker end,
-            first_message_id
-        ) m
+    messages pgflowq.task_message[] := pgflowq.read_task_messages(pgflowq.lease_messages(
+        queue, lane_name, first_due_at, wanted, lease, case step.kind when 'single' then worker end,
+        first_message_id
     ));
     claimed pgflowq.claim_row[] := '{}';
 begin
@@ -21,7 +19,9 @@ begin
             select (
                 queue, null, null, lane_priority, m.message_id, m.lease_token, m.run_id::text,
                 step.step_id, 0, m.claim_token, 1, 0, null, pgflowq.small_text(r.input),
-                case when step.depends_on <> '{}' then pgflowq.small_outputs(r.run_id, step.depends_on) end,
+                case when step.depends_on <> '{}'
+                    then (select * from pgflowq.small_text_of_outputs(r.run_id, step.depends_on))
+                end,
                 pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
                     r.failed_step, r.error, r.traceback)
             )::pgflowq.claim_row
@@ -64,7 +64,7 @@ begin
             step.step_id, t.task_index, t.token, t.attempts + 1, t.lost_leases, t.item,
             case when step.kind <> 'map' then pgflowq.small_text(r.input) end,
             case when step.kind <> 'map' and step.depends_on <> '{}'
-                then pgflowq.small_outputs(t.run_id, step.depends_on)
+                then (select * from pgflowq.small_text_of_outputs(t.run_id, step.depends_on))
             end,
             pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
                 r.failed_step, r.error, r.traceback)

@@ -45,11 +45,9 @@ begin
             end if;
 
             if head.priority is null then
-                perform pgflowq.return_messages(queue, pgflowq.read_task_messages(array(
-                    select m from pgflowq.lease_messages(
-                        queue, head.lane, head.due_at, 100, lease, null, head.message_id
-                    ) m
-                )));
+                perform pgflowq.return_messages(queue, pgflowq.read_task_messages(
+                    pgflowq.lease_messages(queue, head.lane, head.due_at, 100, lease, null, head.message_id)
+                ));
                 next_look := least(next_look, 0.02);
                 continue;
             end if;
