@@ -23,7 +23,6 @@ SQL = statements(__file__)
 
 _DELAYED_FOR_EACH_DRAINED = 50
 _FINISHED_FOR_EACH_DRAINED = 100
-_PARALLEL_STEPS_FOR_EACH_RUN = 1000
 
 
 def map_of_map(driver: Pgflowq, size: int) -> Sample:
@@ -48,10 +47,9 @@ def long_flow(driver: Pgflowq, size: int) -> Sample:
 
 
 def parallel_flow(driver: Narrow, size: int) -> Sample:
-    """Either flow has `size` runs at a time. The narrow one has more waves, for as many tasks."""
-    waves = _PARALLEL_STEPS_FOR_EACH_RUN // driver.steps
+    """Both flows run equally often, since a step is prefetched only once it has run a few times."""
     with running(driver.worker_commands()) as worker:
-        return time_backlog(driver, worker, driver.enqueue, size, driver.steps, waves, size)
+        return time_backlog(driver, worker, driver.enqueue, size, driver.steps, warm_runs=1)
 
 
 def delayed(driver: Pgflowq, size: int) -> Sample:

@@ -111,7 +111,7 @@ def _pause_between_transactions(worker: Tree) -> Callable[[], None]:
     while True:
         resume = worker.pause()
         time.sleep(4 * _POLL_SECONDS)
-        if not _ON_POSTGRESQL or not connection().execute(SQL["open_transactions"]).rowcount:
+        if not _ON_POSTGRESQL or not connection().execute(SQL["open_writes"]).rowcount:
             return resume
         resume()
         time.sleep(4 * _POLL_SECONDS)

@@ -1,5 +1,6 @@
--- name: open_transactions
--- A long poll, as kombu's pgmq:// makes, is nearly always running, and ends by itself.
+-- name: open_writes
+-- Transactions that have locked a table in order to change it, and now wait for their client.
 select from pg_stat_activity
-where datname = current_database() and pid <> pg_backend_pid()
-    and (state = 'idle in transaction' or state = 'active' and wait_event_type = 'Client')
+join pg_locks using (pid)
+where datname = current_database() and wait_event_type = 'Client'
+    and locktype = 'relation' and mode <> 'AccessShareLock'

@@ -45,6 +45,8 @@ SYSTEMS = {
     "celery-pgmq": System("Celery on kombu's pgmq://", "on_celery:CeleryOnPostgresql"),
     "pgmq": System("Raw PGMQ (the ceiling)", "on_pgmq:Pgmq"),
 }
+# The drain is judged against the fastest of these.
+DRAIN_PEERS = ["pgqueuer", "pgqueuer-1", "awa", "awa-1"]
 
 COMPARISONS = {
     "drain": Case(

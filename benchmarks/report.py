@@ -11,7 +11,7 @@ from rich.table import Table
 
 from benchmarks.plan import CASES, SYSTEMS
 from benchmarks.results import BYTES, Results, Series
-from benchmarks.targets import TARGETS, Baseline, Figure, Target
+from benchmarks.targets import TARGETS, Baseline, Target
 
 _UNITS = {"second": "/s", "ms": " ms", "mb": " MB", "percent": "%", "us": "", "bytes": " B"}
 _ASIDES = {
@@ -21,10 +21,10 @@ _ASIDES = {
     "start_mb": "from",
     "without_per_second": "with no enqueue",
     "before_median_ms": "earlier",
+    "before_server_us": "server's µs earlier",
     "before_size_mb": "earlier",
 }
-_SUMMARY_HEADER = ["Median", "Range", "Worker µs", "Server µs", *BYTES.values()]
-_OURS = {"pgflowq": "", "celery-pgflowq": ", with Celery"}
+SUMMARY_HEADER = ["Median", "Range", "Worker µs", "Server µs"]
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -34,7 +34,7 @@ def tables(results: Results, only: Collection[str] = CASES) -> str:
     for heading, targets in TARGETS.items():
         if rows := [_target_row(each, results) for each in targets if each.figure.case in only]:
             header = [heading, "Measured", "Baseline", "Ratio", "Must reach", "Aim"]
-            parts.append(_table(header, rows))
+            parts.append(table(header, rows))
     rows = []
     for name, case in CASES.items():
         measured = [s for s in case.sizes if name in only and results.series(name, s)]
@@ -42,29 +42,17 @@ def tables(results: Results, only: Collection[str] = CASES) -> str:
             title = case.title if system == measured[0] else ""
             cells = _series_cells(results.cases[name][system], case.metric)
             rows.append([title, SYSTEMS[system].title, *cells])
-    header = ["Workload", "System", "Size", "Rounds", *_SUMMARY_HEADER, "Client µs", "Also"]
-    return "\n\n".join([*parts, _table(header, rows)])
-
-
-def summary(results: Results) -> str:
-    """The manual's table: each workload on pgflowq, beside Celery on Redis, and what failed."""
-    rows, failures = [], []
-    for name, case in CASES.items():
-        measured = results.cases.get(name, {})
-        redis = Figure(name, "celery-redis").median(results)
-        for system, series in measured.items():
-            if series.failure:
-                failures.append(f"{case.title}: {SYSTEMS[system].title} failed ({series.failure}).")
-        for system, suffix in _OURS.items():
-            if system in measured:
-                cells = _summary_cells(measured[system], case.metric)
-                rows.append([case.title + suffix, *cells, quantity(redis, case.metric)])
-    header = ["Workload on pgflowq", *_SUMMARY_HEADER, "Celery on Redis"]
-    return "\n\n".join([_table(header, rows), *failures])
+    header = ["Workload", "System", "Size", "Rounds", *SUMMARY_HEADER, "Client µs"]
+    header += [*BYTES.values(), "Also"]
+    return "\n\n".join([*parts, table(header, rows)])
 
 
 def quantity(value: float | None, metric: str) -> str:
     return "" if value is None else _number(value) + _UNITS[metric.rpartition("_")[2]]
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else _number(value) + _TIMES
 
 
 def _number(value: float) -> str:
@@ -81,12 +69,11 @@ def _target_row(target: Target, results: Results) -> list[str]:
         unit = _TIMES if target.baseline else _UNITS[target.figure.metric.rpartition("_")[2]]
         return f"{'≤' if target.at_most else '≥'} {bound:g}{unit}: {target.verdict(bound, results)}"
 
-    ratio = target.value(results) if target.baseline else None
     return [
         target.title,
         figure(target.figure),
         figure(target.baseline),
-        "" if ratio is None else _number(ratio) + _TIMES,
+        ratio(target.value(results) if target.baseline else None),
         judged(target.must),
         judged(target.aim),
     ]
@@ -101,32 +88,36 @@ def _series_cells(series: Series, metric: str) -> list[str]:
     return [
         f"{series.size:,}" + ("" if series.scale == 1 else " (scaled)"),
         str(len(series.values(metric))),
-        *_summary_cells(series, metric),
+        *summary_cells(series, metric),
         _cost(series, "client_us"),
+        *byte_cells(series),
         series.failure[:80].replace("|", "\\|") if series.failure else ", ".join(asides),
     ]
 
 
-def _summary_cells(series: Series, metric: str) -> list[str]:
-    """The median, the range, and a task's CPU time in the worker and the server, and its bytes."""
+def summary_cells(series: Series, metric: str) -> list[str]:
+    """The median, the range, and a task's CPU time in the worker and in the server."""
     values = series.values(metric)
     return [
         "FAILED" if series.failure else quantity(series.median(metric), metric),
         f"{_number(min(values))} to {_number(max(values))}" if len(values) > 1 else "",
         _cost(series, "worker_us"),
         _cost(series, "server_us"),
-        *(quantity(series.median(each), each) for each in BYTES),
     ]
+
+
+def byte_cells(series: Series) -> list[str]:
+    return [quantity(series.median(metric), metric) for metric in BYTES]
 
 
 def _cost(series: Series, metric: str) -> str:
     return quantity(series.median(metric) or None, metric)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    table = Table(*header, box=box.MARKDOWN)
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    drawn = Table(*header, box=box.MARKDOWN)
     for row in rows:
-        table.add_row(*row)
+        drawn.add_row(*row)
     text = io.StringIO()
-    Console(file=text, width=400, color_system=None, markup=False, emoji=False).print(table)
+    Console(file=text, width=400, color_system=None, markup=False, emoji=False).print(drawn)
     return text.getvalue().strip()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks.plan import CASES, SYSTEMS
+from benchmarks.plan import CASES, DRAIN_PEERS, SYSTEMS
 from benchmarks.results import BYTES, Results
 
 
@@ -128,7 +128,6 @@ def _later(title: str, case: str, metric: str, must: float, aim: float | None = 
 
 
 _REDIS, _CELERY = "celery-redis", "celery-pgflowq"
-_DRAIN_PEERS = ("pgqueuer", "pgqueuer-1", "awa", "awa-1")
 # The bytes of the release at commit 408a630, for a chain's step and a map's item. They were
 # measured by the cases of these names, at their full size, on PostgreSQL 15.18.
 _RELEASE_BYTES = {
@@ -168,7 +167,7 @@ TARGETS = {
         Target(
             "Drain, against the faster of PgQueuer and Awa",
             Figure("drain"),
-            Fastest(tuple(Figure("drain", peer) for peer in _DRAIN_PEERS)),
+            Fastest(tuple(Figure("drain", peer) for peer in DRAIN_PEERS)),
             1.5,
             2.5,
         ),

@@ -1,3 +1,7 @@
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -7,6 +11,7 @@ from benchmarks import publish, report
 from benchmarks.ledger import Ledger, WrongResult, checksum, expect
 from benchmarks.results import Results, Series
 
+TIMES = "\N{MULTIPLICATION SIGN}"
 MACHINE = dict.fromkeys(["date", "cores", "processor", "memory", "system", "python"], "x")
 
 
@@ -98,11 +103,30 @@ def test_targets_are_judged_by_medians_in_the_right_direction(results, target, r
     assert [cell.rpartition(": ")[2] for cell in (must, aim)] == verdicts
 
 
-def test_publishing_replaces_only_the_generated_block_and_refuses_scaled_runs(results, tmp_path):
-    path, page = tmp_path / "results.json", tmp_path / "performance.md"
-    arguments = ["--results", str(path), "--page", str(page)]
-    original = publish.PAGE.read_text()
-    page.write_text(original)
+def prose(text):
+    return re.sub(r"<!-- Generated.*?to here -->", "", text, flags=re.DOTALL)
+
+
+def rows(text):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+
+
+def test_runs_that_share_a_results_file_keep_each_others_cases(results, tmp_path):
+    path = tmp_path / "results.json"
+
+    def add(case):
+        with Results.updating(path) as saved:
+            saved.cases[case] = results.cases[case]
+
+    with ThreadPoolExecutor(len(results.cases)) as threads:
+        list(threads.map(add, results.cases))
+    assert Results.load(path).cases == results.cases
+
+
+def test_publishing_replaces_only_the_generated_blocks_and_refuses_scaled_runs(results, tmp_path):
+    path = tmp_path / "results.json"
+    page, readme = (Path(shutil.copy(file, tmp_path)) for file in (publish.PAGE, publish.README))
+    arguments = ["--results", str(path), "--page", str(page), "--readme", str(readme)]
     results.save(path)
 
     assert CliRunner().invoke(publish.main, arguments).exit_code == 0
@@ -110,8 +134,14 @@ def test_publishing_replaces_only_the_generated_block_and_refuses_scaled_runs(re
     assert "100 to 9,000" in written
     assert "no result in 60 s" in written
     assert "MISSED" not in written
-    assert written.split(publish.BEGIN)[0] == original.split(publish.BEGIN)[0]
-    assert written.split(publish.END)[1:] == original.split(publish.END)[1:]
+    assert ["Items of one map with a join", "pgflowq", "", "", "858 B"] in rows(written)
+    assert ["Transactions that enqueue in SQL", "2,000/s", "1,500/s", f"0.75{TIMES}"] in rows(
+        written
+    )
+    assert ["Largest size of the database", "40.0 MB", "50.0 MB", f"1.25{TIMES}"] in rows(written)
+    assert ["Queued tasks", "6,000/s", "4,000/s, Awa"] in rows(readme.read_text())
+    assert prose(written) == prose(publish.PAGE.read_text())
+    assert prose(readme.read_text()) == prose(publish.README.read_text())
     drawn = ElementTree.parse(page.with_suffix(".svg"))
     ours, peer = (drawn.find(f".//*[@class='{kind}']").get("width") for kind in ("ours", "peer"))
     assert float(ours) / float(peer) == pytest.approx(1.5, abs=0.01)
