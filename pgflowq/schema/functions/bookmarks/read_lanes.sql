@@ -2,10 +2,10 @@
 -- It keeps the `bookmark` and passes it back. That is null, unless reading every lane from its
 -- start has become dear. README.md explains why, under "Bookmarks".
 --
--- With `is_sample`, these are only the next few of many lanes, the highest priorities first.
+-- With `is_sample`, these are only the next of many lanes, enough to fill the `budgets`.
 create or replace function pgflowq.read_lanes(
-    queue text, prefix text, inout bookmark jsonb, out heads pgflowq.lane_head[],
-    out is_sample boolean
+    queue text, prefix text, inout bookmark jsonb, budgets integer[] default null,
+    out heads pgflowq.lane_head[], out is_sample boolean
 )
 language plpgsql as $$
 declare
@@ -37,7 +37,9 @@ begin
         entries := pg_stat_get_xact_tuples_returned(lanes_index);
         if bookmark ? 'after_lane' then
             select * into heads, bookmark
-            from pgflowq.sample_lanes(short_name, bookmark ->> 'after_lane');
+            from pgflowq.sample_lanes(
+                short_name, bookmark ->> 'after_lane', (select max(b) from unnest(budgets) b)
+            );
             is_sample := bookmark is not null;
         else
             execute 'select pgflowq_queues.lanes_' || short_name || '($1, $1, null)' into heads

@@ -1,11 +1,13 @@
 -- The next few lanes of a flow queue that has many, and the bookmark from which to go on. That is
 -- null if these are all. Higher priorities come first, and the lanes of each take turns.
 create or replace function pgflowq.sample_lanes(
-    short_name text, after_lane text, out heads pgflowq.lane_head[], out bookmark jsonb
+    short_name text, after_lane text, wanted integer,
+    out heads pgflowq.lane_head[], out bookmark jsonb
 )
 language plpgsql as $$
 declare
-    size constant integer := 16;
+    -- Each lane may have only one task.
+    size constant integer := greatest(16, wanted);
 begin
     execute format(
         $sample$

@@ -32,7 +32,7 @@ begin
         awaited := '{}';
         starved_priority := 0;
         budgets_before := budgets;
-        lanes := pgflowq.read_lanes(queue, '', bookmarks -> queue);
+        lanes := pgflowq.read_lanes(queue, '', bookmarks -> queue, budgets);
 
         for head in
             select * from pgflowq.servable_lanes(lanes.heads, budget_of_step, own_commit, pinned_only) l
