@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from pgflowq.broker.bookmarks import Bookmarks
-from pgflowq.db.statements import Prepared
+from pgflowq.db.statements import Prepared, array_literal
 from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
@@ -133,7 +133,13 @@ class Claimer:
         try:
             asked_at, tiers, steps = time.monotonic(), self._tiers, self._steps
             lease = f"{self._worker.settings.lease:f} s"
-            wanted = [_array(queues), self._budget_of_step, _array(budgets), lease, *self._pin]
+            wanted = [
+                array_literal(queues),
+                self._budget_of_step,
+                array_literal(budgets),
+                lease,
+                *self._pin,
+            ]
             bookmarks = self._bookmarks.of(queues)
             params = [*reports, self._worker.id, *wanted, bookmarks, *self._catalog.newest_version]
             if not (rows := await self.connection.fetch(statement, params)):
@@ -206,8 +212,3 @@ class Claimer:
             self._budget_of_step = json.dumps(self._catalog.with_decline_markers(budgets))
             self._budgets_in_use = {tier.budget for tier in (ALONE, *self._tiers.values())}
             self._due = {queue: [] for queue in self._due}
-
-
-def _array(values: list[str] | list[int]) -> str:
-    """A PostgreSQL array of numbers or printable names, in a tenth of psycopg's time."""
-    return "{" + json.dumps(values, ensure_ascii=False)[1:-1] + "}"

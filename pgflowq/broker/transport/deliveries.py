@@ -19,7 +19,7 @@ from pgflowq.broker.transport.envelope import Envelope, unpack
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.topology import Queue
 from pgflowq.db.database import Rows
-from pgflowq.db.statements import Prepared
+from pgflowq.db.statements import Prepared, array_literal
 from pgflowq.errors import DatabaseUnavailable, PayloadError
 
 logger = logging.getLogger("pgflowq.broker")
@@ -35,6 +35,8 @@ _TAKE = Prepared("""
 _SETTLE = Prepared("select pgflowq.celery_settle(%s)")
 
 _SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
+_DRAINED_SECONDS = 0.03
+"""When to look at a drained lane again, for delayed messages. New ones are announced."""
 _ADOPTION_BATCH = 500
 _ADOPTION_SHARE = 0.01
 """The most of its time that a consumer spends on looking for messages to adopt."""
@@ -104,7 +106,9 @@ class DeliveryTracker:
         asked_at = time.monotonic()
         seconds = self._options.lease_seconds
         bookmarks = self._bookmarks.of(names)
-        rows = self._send(_TAKE, names, wanted, seconds, highest_first, takes_suspect, bookmarks)
+        rows = self._send(
+            _TAKE, array_literal(names), wanted, seconds, highest_first, takes_suspect, bookmarks
+        )
         for name in names:
             self._bookmarks.keep(name, None)
 
@@ -118,7 +122,8 @@ class DeliveryTracker:
             if message_id is None and due is None:
                 self._bookmarks.keep(name, stored)
             elif message_id is None:
-                more_in[name] = min(more_in[name], due)
+                is_drained = due <= 0 and len(leases) < wanted
+                more_in[name] = min(more_in[name], _DRAINED_SECONDS if is_drained else due)
             elif expired:
                 self.settle(lease, "done")
             elif envelope := self._unpack(lease, stored):

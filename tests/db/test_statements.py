@@ -1,7 +1,9 @@
-"""The statements that run for every task are prepared, on a session that is ours alone."""
+"""How the statements that run for every task are sent."""
+
+import pytest
 
 from pgflowq.db.database import fetch_rows
-from pgflowq.db.statements import Prepared
+from pgflowq.db.statements import Prepared, array_literal
 
 _COUNT = "select count(*) from pg_prepared_statements"
 
@@ -23,3 +25,8 @@ def test_a_prepared_statement_outlasts_a_migration_that_adds_a_column(database, 
         sql("drop function public.pair")
         sql(function.format("out new text, out a integer, out b integer", "null, 3, 4"))
         assert fetch_rows(connection, statement, None) == [(4,)]
+
+
+@pytest.mark.parametrize("values", [[], [""], ["NULL", 'a "b", {c}', "\\", "\n é"]])
+def test_an_array_literal_arrives_unchanged(database, values):
+    assert database.fetch("select %s::text[]", [array_literal(values)]) == [(values,)]
