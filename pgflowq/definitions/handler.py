@@ -31,6 +31,8 @@ class Handler:
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
             type(function).__call__
         )
+        self.readers: list[TypedDecoder] = []
+        """Those that have been made for its parameters and its result."""
         self._signature = inspect.signature(function)
         self._scopes = _scopes_around(function)
         self._names_at_definition = _local_names(self._scopes)
@@ -54,7 +56,9 @@ class Handler:
         return annotation
 
     def reader(self, annotation: Any, what: str) -> TypedDecoder:
-        return TypedDecoder(annotation, self.adapter(annotation), what)
+        reader = TypedDecoder(annotation, self.adapter(annotation), what)
+        self.readers.append(reader)
+        return reader
 
     def adapter(self, annotation: Any) -> TypeAdapter[Any]:
         try:

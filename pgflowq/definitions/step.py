@@ -74,6 +74,13 @@ class Step:
             reader.refuse_changes(result, arrived)
         return encoded
 
+    def warm_up(self) -> None:
+        """Do the few milliseconds of work on annotations that would fall to the first task."""
+        if self.handler:
+            _ = self.binding, self._result_reader
+            for reader in self.handler.readers:
+                reader.warm_up()
+
     @cached_property
     def _result_reader(self) -> TypedDecoder:
         assert self.handler

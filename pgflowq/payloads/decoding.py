@@ -53,6 +53,10 @@ class TypedDecoder:
             for keys, change in changes([self._annotation], sent, arrived):
                 raise PayloadError(f"{path_to(self._what, keys)} {change}.")
 
+    def warm_up(self) -> None:
+        """Study the annotation now, and not at the first call."""
+        _ = self.can_change, self._has_decimals, self._has_unread_aliases
+
     @cached_property
     def can_change(self) -> bool:
         return can_change(self._annotation)

@@ -119,7 +119,8 @@ class _Child:
             token = int.from_bytes(ticket)
             while True:  # Tasks whose tickets were taken back are passed over.
                 if not inbox:
-                    inbox.extend(entry for batch in self._work.receive() for entry in batch)
+                    for batch in self._work.receive():
+                        inbox += batch
                 row, facts = inbox.popleft()
                 if (claimed := ClaimedTask._make(row)).token == token:
                     break

@@ -44,6 +44,7 @@ class ForkServer:
         self._app_reference = app_reference
         self._requests, requests = socket.socketpair()
         self.events, events = socket.socketpair()
+        _warm_up(client)
         empty_pools()
         sys.stdout.flush()
         gc.freeze()  # A collection would copy the pages of all that is imported into each child.
@@ -120,6 +121,14 @@ class ForkServer:
         ]
         os.environ[ARGUMENTS_VARIABLE] = json.dumps(arguments)
         os.execv(sys.executable, [sys.executable, "-m", "pgflowq.worker.process.spawned"])
+
+
+def _warm_up(client: Client) -> None:
+    """Do once what each child would otherwise do for itself."""
+    for flow in client.app.flows.values():
+        for step in flow.all_steps():
+            with suppress(Exception):  # Registration, or the step's first task, reports it.
+                step.warm_up()
 
 
 def kill_group(pid: int) -> None:
