@@ -48,7 +48,10 @@ create table pgflowq.settings (
     max_error_length integer not null default 16000,
     -- How long finished runs are kept.
     retention interval default '30 days'::interval,
+    -- The disk space that runs may come to take.
+    disk_budget_bytes bigint not null default '10737418240'::bigint,
     constraint settings_pkey primary key (only_row),
+    constraint settings_disk_budget_bytes_check check (disk_budget_bytes > 0),
     constraint settings_max_error_length_check check (max_error_length >= 200),
     constraint settings_max_joined_bytes_check check (max_joined_bytes >= 1024 and max_joined_bytes <= 250000000),
     constraint settings_max_map_width_check check (max_map_width > 0),
@@ -130,6 +133,7 @@ create table pgflowq.steps (
     limit_name text,
     is_lone_task boolean not null,
     is_leaf boolean generated always as (kind <> 'failure'::text and sole_dependents = '{}'::integer[] and shared_dependents = '{}'::integer[]) stored,
+    retention interval,
     constraint steps_pkey primary key (step_id),
     constraint steps_version_id_step_name_key unique (version_id, step_name),
     constraint steps_child_version_id_fkey foreign key (child_version_id) references pgflowq.flow_versions(version_id),
@@ -138,7 +142,8 @@ create table pgflowq.steps (
     constraint only_handlers_have_queues check ((queue_name is null) = (kind = 'wait'::text or child_version_id is not null)),
     constraint steps_backoff_check check (backoff = any (array['exponential'::text, 'fixed'::text])),
     constraint steps_kind_check check (kind = any (array['single'::text, 'map'::text, 'wait'::text, 'failure'::text])),
-    constraint steps_max_attempts_check check (max_attempts > 0)
+    constraint steps_max_attempts_check check (max_attempts > 0),
+    constraint steps_retention_check check (retention >= '00:00:00'::interval)
 );
 create index steps_by_limit on pgflowq.steps (limit_name) where limit_name is not null;
 
@@ -172,11 +177,12 @@ create table pgflowq.runs (
     parent_step_id integer,
     parent_task_index integer,
     retried_at timestamptz,
-    step_id integer,
-    message_id bigint,
-    worker_id uuid,
-    claimed_at timestamptz,
+    task_step_id integer,
+    task_message_id bigint,
+    task_worker_id uuid,
+    task_claimed_at timestamptz,
     remaining_branches integer,
+    retention interval,
     constraint runs_pkey primary key (run_id),
     constraint finished_runs_say_when check ((status::text = 'started'::text) = (finished_at is null))
 ) with (fillfactor=85);
@@ -315,7 +321,7 @@ create table pgflowq.limit_permits (
     expires_at timestamptz not null,
     constraint limit_slots_pkey primary key (token)
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=1000);
-create index limit_slots_limit_name_idx on pgflowq.limit_permits (limit_name);
+create index limit_permits_by_expiry on pgflowq.limit_permits (limit_name, expires_at);
 
 create table pgflowq.message_audit (
     only_row boolean not null default true,
@@ -474,6 +480,8 @@ create table pgflowq.retention_pass (
     only_row boolean not null default true,
     reached uuid,
     rested_since timestamptz not null default '-infinity'::timestamptz,
+    deletions_reached timestamptz not null default '-infinity'::timestamptz,
+    first_batch_took interval not null default '00:00:00'::interval,
     constraint retention_pass_pkey primary key (only_row),
     constraint retention_pass_only_row_check check (only_row)
 );
@@ -495,15 +503,30 @@ create table pgflowq.telemetry_reports (
     constraint telemetry_reports_pkey primary key (report_id)
 );
 
+create table pgflowq.stopped_runs_with_tasks (
+    run_id uuid not null,
+    constraint stopped_runs_with_tasks_pkey primary key (run_id)
+);
+
 create table pgflowq.ended_dashboard_sessions (
     session_id text not null,
     expires_at timestamptz not null,
     constraint ended_dashboard_sessions_pkey primary key (session_id)
 );
 
-create table pgflowq.stopped_runs_with_tasks (
+create table pgflowq.item_packs (
     run_id uuid not null,
-    constraint stopped_runs_with_tasks_pkey primary key (run_id)
+    step_id integer not null,
+    pack_number integer not null,
+    task_indexes integer[] not null,
+    message_ids bigint[] not null,
+    worker_ids uuid[] not null,
+    queued_at timestamptz[] not null,
+    started_at timestamptz[] not null,
+    finished_at timestamptz[] not null,
+    inputs jsonb[] not null,
+    outputs jsonb[] not null,
+    constraint item_packs_pkey primary key (run_id, step_id, pack_number)
 );
 
 create table pgflowq.run_index (
@@ -526,6 +549,18 @@ create table pgflowq.run_index_progress (
     constraint run_index_progress_pkey primary key (only_row),
     constraint run_index_progress_only_row_check check (only_row)
 );
+
+create table pgflowq.pending_deletions (
+    due_at timestamptz not null,
+    run_ids uuid[] not null
+);
+alter table pgflowq.pending_deletions replica identity full;
+create index pending_deletions_by_time on pgflowq.pending_deletions (due_at);
+
+create unlogged table pgflowq.pending_notifications (
+    channel text not null,
+    constraint send_at_commit trigger deferrable initially deferred
+) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000);
 
 create type pgflowq.leased_message as (
     message_id bigint,
@@ -576,9 +611,7 @@ create type pgflowq.step_ending as (
     error text,
     traceback text,
     skip_reason text,
-    cascades boolean,
-    worker_id uuid,
-    claimed_at timestamptz
+    cascades boolean
 );
 
 create type pgflowq.ended_step as (
@@ -675,6 +708,12 @@ create type pgflowq.ended_claim as (
     claimed_at timestamptz
 );
 
+create type pgflowq.lane_head as (
+    lane text,
+    due_at timestamptz,
+    message_id bigint
+);
+
 -- A view calls this. Its body is with the other functions.
 create function pgflowq.current_claim(queue text, message_id bigint) returns pgflowq.claim
 language plpgsql as 'begin end';
@@ -707,6 +746,12 @@ create view pgflowq.dead_letters as
     set_aside.body, set_aside.headers, set_aside.reason, set_aside.set_aside_at as created_at
    from pgflowq.set_aside;
 
+create view pgflowq.packed_items as
+ select p.run_id, p.step_id, i.task_index, i.message_id, i.worker_id, i.queued_at, i.started_at,
+    i.finished_at, i.input, i.output
+   from pgflowq.item_packs p,
+    lateral unnest(p.task_indexes, p.message_ids, p.worker_ids, p.queued_at, p.started_at, p.finished_at, p.inputs, p.outputs) i(task_index, message_id, worker_id, queued_at, started_at, finished_at, input, output);
+
 create view pgflowq.incomplete_runs as
  select r.run_id, r.status, r.flow_name, r.workflow_name, r.finished_at
    from ( select run_index.run_id, run_index.status, run_index.flow_name, run_index.workflow_name,
@@ -725,10 +770,10 @@ create view pgflowq.incomplete_runs as
         end;
 
 create view pgflowq.embedded_tasks as
- select runs.run_id, runs.step_id, runs.message_id,
+ select runs.run_id, runs.task_step_id as step_id, runs.task_message_id as message_id,
     greatest(runs.started_at, runs.not_before) as queued_at, true as is_whole_run
    from pgflowq.runs
-  where runs.message_id is not null and runs.finished_at is null
+  where runs.task_message_id is not null and runs.finished_at is null
 union all
  select run_steps.run_id, run_steps.step_id, run_steps.message_id, run_steps.started_at as queued_at,
     false as is_whole_run
@@ -752,29 +797,29 @@ create view pgflowq.step_states as
  select r.run_id, d.step_id, d.flow_name, d.step_name,
     coalesce(s.status::text,
         case
-            when r.message_id is null then 'created'::text
+            when r.task_message_id is null then 'created'::text
             else r.status::text
         end)::pgflowq.step_status as status,
     d.is_leaf, coalesce(s.remaining_deps, cardinality(d.depends_on)) as remaining_deps,
     s.total_tasks, s.remaining_tasks, s.output_bytes,
         case
-            when r.message_id is null then s.started_at
+            when r.task_message_id is null then s.started_at
             else r.started_at
         end as started_at,
         case
-            when r.message_id is null then s.finished_at
+            when r.task_message_id is null then s.finished_at
             else r.finished_at
         end as finished_at,
         case
-            when r.message_id is null then s.started_event
+            when r.task_message_id is null then s.started_event
             else r.started_event + 1
         end as started_event,
         case
-            when r.message_id is null then s.ended_event
+            when r.task_message_id is null then s.ended_event
             else r.ended_event - 1
         end as ended_event,
         case
-            when r.message_id is null then s.output
+            when r.task_message_id is null then s.output
             else r.output -> d.step_name
         end as output,
     s.error, s.traceback, s.skip_reason, coalesce(s.cascades, false) as cascades, s.expires_at
@@ -818,6 +863,14 @@ create view pgflowq.step_tasks as
    from pgflowq.run_tasks t
      left join pgflowq.steps d on d.step_id = t.step_id
 union all
+ select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name,
+    'completed'::text::pgflowq.task_status as status, 1 as attempts, 0 as lost_leases,
+    null::bigint as token, false as spared, d.queue_name, t.message_id, null::text as lane,
+    t.worker_id, null::uuid as child_run_id, t.queued_at, t.started_at, t.finished_at, t.input,
+    t.output, null::text as error, null::text as traceback
+   from pgflowq.packed_items t
+     join pgflowq.steps d on d.step_id = t.step_id
+union all
  select t.run_id, t.step_id, 0 as task_index, d.flow_name, d.step_name,
         case
             when t.finished_at is not null then 'completed'::text
@@ -833,9 +886,10 @@ union all
             else t.output
         end as output,
     null::text as error, null::text as traceback
-   from ( select runs.run_id, runs.step_id, runs.message_id, runs.worker_id,
-            greatest(runs.started_at, runs.not_before) as queued_at, runs.claimed_at,
-            runs.finished_at, runs.output, true as is_whole_run
+   from ( select runs.run_id, runs.task_step_id as step_id, runs.task_message_id as message_id,
+            runs.task_worker_id as worker_id,
+            greatest(runs.started_at, runs.not_before) as queued_at,
+            runs.task_claimed_at as claimed_at, runs.finished_at, runs.output, true as is_whole_run
            from pgflowq.runs
         union all
          select run_steps.run_id, run_steps.step_id, run_steps.message_id, run_steps.worker_id,
