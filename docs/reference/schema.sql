@@ -558,8 +558,7 @@ alter table pgflowq.pending_deletions replica identity full;
 create index pending_deletions_by_time on pgflowq.pending_deletions (due_at);
 
 create unlogged table pgflowq.pending_notifications (
-    channel text not null,
-    constraint send_at_commit trigger deferrable initially deferred
+    channel text not null
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000);
 
 create type pgflowq.leased_message as (

@@ -73,7 +73,8 @@ def test_a_tasks_input_is_its_arguments_by_name_and_its_result_is_typed(engine, 
 
 def test_the_short_cut_for_a_lone_task_writes_what_the_general_path_does(sql):
     short, general = send.delay("a"), send.apply_async(["a"], priority=0)
-    varying = "{run_id,started_at,started_event,queued_at,message_id,msg_id,vt,enqueued_at}"
+    ids = ["run_id", "started_event", "task_message_id", "message_id", "msg_id"]
+    varying = [*ids, "started_at", "queued_at", "vt", "enqueued_at"]
     for table in ("pgflowq.runs", "pgflowq.step_states", "pgflowq.step_tasks", "pgmq.q_q"):
         rows = sql(
             f"select (to_jsonb(t) #- '{{message,run_id}}') - %s::text[] from {table} t", varying

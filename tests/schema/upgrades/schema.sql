@@ -1,5 +1,5 @@
 -- name: definitions
--- Everything in the schema but its functions, in an order in which it can be created.
+-- Everything in the schema but its functions and their triggers, in an order in which it can be created.
 with relation as (
     select oid, relkind, relpersistence, relreplident, reloptions from pg_class
     where relnamespace = 'pgflowq'::regnamespace
@@ -23,7 +23,7 @@ line as (
     select conrelid, 10000 + row_number() over (order by strpos('pufc', contype::text), conname),
         format('constraint %I %s', conname, pg_get_constraintdef(oid, true))
     from pg_constraint
-    where conrelid in (select oid from relation) and contype <> 'n'
+    where conrelid in (select oid from relation) and contype not in ('n', 't')
 ),
 body as (
     select relation, E'(\n    ' || string_agg(definition, E',\n    ' order by place) || E'\n)' as text
@@ -99,7 +99,7 @@ select case when oid in (select refobjid from pg_depend where classid = 'pg_rewr
         'create or replace function %s(%s) returns %s language plpgsql as ''begin end''',
         oid::regproc, pg_get_function_arguments(oid), pg_get_function_result(oid)
     )
-    else format('drop routine %s cascade', oid::regprocedure)
+    else format('drop routine if exists %s cascade', oid::regprocedure)
 end
 from pg_proc where pronamespace = 'pgflowq'::regnamespace;
 
