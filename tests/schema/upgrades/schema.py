@@ -39,8 +39,8 @@ def pg_dump(url, *options):
     return _UNPORTABLE.sub("", subprocess.check_output(command, encoding="utf-8"))
 
 
-def dumped_schema(url):
-    return pg_dump(url, "--schema-only", "--schema=pgflowq", "--no-comments")
+def dumped_schema(url, *options):
+    return pg_dump(url, "--schema-only", "--schema=pgflowq", "--no-comments", *options)
 
 
 def drop_functions(url):

@@ -21,7 +21,9 @@ def test_the_migrations_add_up_to_the_readable_schema(url, empty_url):
     with psycopg.connect(empty_url) as connection:
         connection.execute(READABLE_SCHEMA.read_text(encoding="utf-8"))
     drop_functions(url)
-    assert dumped_schema(url) == dumped_schema(empty_url), "Run `make schema`."
+    # The readable schema describes the objects, and leaves out who may use them.
+    migrated, readable = dumped_schema(url, "--no-acl"), dumped_schema(empty_url, "--no-acl")
+    assert migrated == readable, "Run `make schema`."
 
 
 def test_what_is_released_stays_as_it_is():
