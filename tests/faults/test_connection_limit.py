@@ -44,7 +44,7 @@ def test_a_worker_that_cannot_renew_claims_nothing_and_says_why(url, sql, role):
         # Of an idle worker's connections, only the lease keeper's goes on sending this.
         keeper = """
             select pg_terminate_backend(pid) from pg_stat_activity
-            where usename = %s and query = 'select;'
+            where usename = %s and query = 'select'
         """
         eventually(lambda: sql(keeper, role))
         worker.wait_for_log("could not open the connections")
