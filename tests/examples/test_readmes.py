@@ -14,6 +14,8 @@ import pytest
 from pgflowq.db.cluster import free_port
 from tests.support.workers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def follow_readme(tmp_path, empty_url):

@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.workers import ROOT
 
 
+@pytest.mark.slow
 def test_nothing_is_lost():
     size = ["--tasks=1000", "--rounds=1", "--flow-workers=2"]
     with subprocess.Popen([sys.executable, "-m", "tests.faults.chaos", *size], cwd=ROOT) as run:
