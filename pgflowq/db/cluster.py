@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import fcntl
 import hashlib
 import os
@@ -28,6 +29,9 @@ _VERSIONED_DIRECTORIES = (
     "opt/homebrew/opt/postgresql*/bin",
     "usr/local/opt/postgresql*/bin",
 )
+
+# Below the ports that Linux and macOS give to outgoing connections.
+_SERVER_PORTS = range(20_000, 30_000)
 
 
 class Cluster:
@@ -83,7 +87,14 @@ class Cluster:
         result = self._try(program, *arguments)
         if result.returncode:
             output = (result.stderr or result.stdout).strip()
-            raise ConfigurationError(f"{program} failed: {output}\nThe server's log is {self.log}.")
+            raise ConfigurationError(f"{program} failed: {output}{self._end_of_log()}")
+
+    def _end_of_log(self) -> str:
+        """The server's last words, since a temporary cluster's log is deleted with it."""
+        if not self.log.exists():
+            return ""
+        last_lines = self.log.read_text(errors="replace").splitlines()[-10:]
+        return "\n".join([f"\nThe server's log, {self.log}, ends with:", *last_lines])
 
     def _try(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
         owner = unprivileged_user()
@@ -144,8 +155,23 @@ def temporary_cluster(
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """A TCP port on loopback that stays free for a server of ours until this process ends.
+
+    A port that the kernel picks would not: while the server is being set up or restarted, the
+    kernel can give it to any outgoing connection, or to another process that calls this.
+    """
+    for port in _SERVER_PORTS:
+        # The UDP port with the same number is the reservation, which other processes can see.
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            reservation.close()
+        else:
+            atexit.register(reservation.close)
+            return port
+    raise ConfigurationError(f"No port from {_SERVER_PORTS[0]} to {_SERVER_PORTS[-1]} is free.")
 
 
 def find_binaries() -> Path:

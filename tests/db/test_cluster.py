@@ -1,5 +1,8 @@
 import shutil
+import socket
 import stat
+import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +11,7 @@ import psycopg
 import pytest
 
 from pgflowq import ConfigurationError
-from pgflowq.db.cluster import BINARIES_VARIABLE, Cluster, find_binaries
+from pgflowq.db.cluster import BINARIES_VARIABLE, Cluster, find_binaries, free_port
 
 
 @pytest.fixture
@@ -44,3 +47,19 @@ def test_named_binaries_are_never_replaced_by_others(tmp_path, monkeypatch):
     for program in ("initdb", "postgres"):
         (tmp_path / program).touch()
     assert find_binaries() == tmp_path
+
+
+def test_a_port_is_given_to_no_other_process_before_its_server_has_started():
+    ours = [free_port() for _ in range(3)]
+    program = "from pgflowq.db.cluster import free_port; print(free_port())"
+    theirs = int(subprocess.check_output([sys.executable, "-c", program]))
+    assert len({*ours, theirs}) == 4
+    with socket.create_server(("127.0.0.1", 0)) as chosen_by_the_kernel:
+        assert max(ours) < chosen_by_the_kernel.getsockname()[1]
+
+
+def test_a_server_that_cannot_start_says_why(unborn):
+    unborn.port = free_port()
+    with socket.create_server(("127.0.0.1", unborn.port)):
+        with pytest.raises(ConfigurationError, match="Address already in use"):
+            unborn.start()
