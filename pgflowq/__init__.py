@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from pgflowq import cron as cron
     from pgflowq.api.app import App
     from pgflowq.api.flow import Flow
+    from pgflowq.api.limit import Limit
     from pgflowq.api.task import Task
     from pgflowq.api.workflow import Workflow
     from pgflowq.client.run import Run
@@ -45,6 +46,7 @@ __all__ = [
     "Fail",
     "Flow",
     "Input",
+    "Limit",
     "PayloadError",
     "PgflowqError",
     "QueueError",
@@ -68,6 +70,7 @@ _MODULES = {
     "Context": "pgflowq.definitions.context",
     "Flow": "pgflowq.api.flow",
     "Input": "pgflowq.definitions.context",
+    "Limit": "pgflowq.api.limit",
     "Run": "pgflowq.client.run",
     "Task": "pgflowq.api.task",
     "Workflow": "pgflowq.api.workflow",

@@ -24,6 +24,8 @@ create sequence pgflowq.claim_tokens;
 
 create sequence pgflowq.celery_transient_ids;
 
+create sequence pgflowq.places;
+
 create table pgflowq.migrations (
     version integer not null,
     name text not null,
@@ -74,6 +76,7 @@ create table pgflowq.queues (
     face pgflowq.queue_kind not null,
     paused boolean not null default false,
     created_at timestamptz not null default now(),
+    has_turns boolean not null default false,
     constraint queues_pkey primary key (queue_name),
     constraint queues_pgmq_name_key unique (pgmq_name),
     constraint queues_queue_name_check check (queue_name <> ''::text)
@@ -134,6 +137,9 @@ create table pgflowq.steps (
     is_lone_task boolean not null,
     is_leaf boolean generated always as (kind <> 'failure'::text and sole_dependents = '{}'::integer[] and shared_dependents = '{}'::integer[]) stored,
     retention interval,
+    run_keys jsonb,
+    lane_keys jsonb,
+    batch_size integer,
     constraint steps_pkey primary key (step_id),
     constraint steps_version_id_step_name_key unique (version_id, step_name),
     constraint steps_child_version_id_fkey foreign key (child_version_id) references pgflowq.flow_versions(version_id),
@@ -141,11 +147,11 @@ create table pgflowq.steps (
     constraint steps_version_id_fkey foreign key (version_id) references pgflowq.flow_versions(version_id),
     constraint only_handlers_have_queues check ((queue_name is null) = (kind = 'wait'::text or child_version_id is not null)),
     constraint steps_backoff_check check (backoff = any (array['exponential'::text, 'fixed'::text])),
+    constraint steps_batch_size_check check (batch_size > 0),
     constraint steps_kind_check check (kind = any (array['single'::text, 'map'::text, 'wait'::text, 'failure'::text])),
     constraint steps_max_attempts_check check (max_attempts > 0),
     constraint steps_retention_check check (retention >= '00:00:00'::interval)
 );
-create index steps_by_limit on pgflowq.steps (limit_name) where limit_name is not null;
 
 create table pgflowq.runs (
     run_id uuid not null,
@@ -183,6 +189,8 @@ create table pgflowq.runs (
     task_claimed_at timestamptz,
     remaining_branches integer,
     retention interval,
+    labels jsonb,
+    key_fields jsonb,
     constraint runs_pkey primary key (run_id),
     constraint finished_runs_say_when check ((status::text = 'started'::text) = (finished_at is null))
 ) with (fillfactor=85);
@@ -308,7 +316,11 @@ create table pgflowq.limits (
     slack_seconds double precision generated always as (least(rate_seconds / 20::double precision, 0.05::double precision)) stored,
     spacing_seconds double precision generated always as ((rate_seconds + least(rate_seconds / 20::double precision, 0.05::double precision)) / rate_count::double precision) stored,
     next_start_at timestamptz not null default now(),
+    per text[],
+    burst integer,
+    paused_until timestamptz,
     constraint limits_pkey primary key (limit_name),
+    constraint limits_burst_check check (burst > 0),
     constraint limits_check check ((rate_count is null) = (rate_seconds is null)),
     constraint limits_concurrency_check check (concurrency > 0),
     constraint limits_rate_count_check check (rate_count > 0),
@@ -319,9 +331,11 @@ create table pgflowq.limit_permits (
     token bigint not null,
     limit_name text not null,
     expires_at timestamptz not null,
-    constraint limit_slots_pkey primary key (token)
+    key text not null default ''::text,
+    cost double precision not null default 1,
+    constraint limit_permits_pkey primary key (token, limit_name)
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=1000);
-create index limit_permits_by_expiry on pgflowq.limit_permits (limit_name, expires_at);
+create index limit_permits_by_key on pgflowq.limit_permits (limit_name, key, expires_at);
 
 create table pgflowq.message_audit (
     only_row boolean not null default true,
@@ -561,6 +575,56 @@ create unlogged table pgflowq.pending_notifications (
     channel text not null
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000);
 
+create table pgflowq.turns (
+    queue_name text not null,
+    line text not null,
+    lane text not null,
+    due_at timestamptz not null,
+    held_by text
+) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000, autovacuum_vacuum_cost_delay=0, vacuum_index_cleanup=on, vacuum_truncate=off);
+alter table pgflowq.turns replica identity full;
+create index turns_in_line on pgflowq.turns (queue_name, line, due_at);
+create index turns_by_lane on pgflowq.turns (lane);
+create index turns_held_back on pgflowq.turns (held_by, due_at) where held_by is not null;
+
+create table pgflowq.keyed_runs (
+    run_id uuid not null,
+    unique_key text,
+    lane text,
+    place bigint not null,
+    due_at timestamptz,
+    deadline timestamptz,
+    queue_name text,
+    begins_alone boolean not null default false,
+    constraint keyed_runs_pkey primary key (run_id)
+) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000, vacuum_truncate=off);
+create unique index keyed_runs_by_key on pgflowq.keyed_runs (unique_key) where unique_key is not null;
+create index keyed_runs_in_lane on pgflowq.keyed_runs (lane, place) where lane is not null;
+
+create table pgflowq.step_limits (
+    step_id integer not null,
+    "position" integer not null,
+    limit_name text not null,
+    is_per_key boolean not null,
+    cost double precision,
+    cost_field text,
+    constraint step_limits_pkey primary key (step_id, "position"),
+    constraint step_limits_step_id_fkey foreign key (step_id) references pgflowq.steps(step_id),
+    constraint one_cost check (num_nonnulls(cost, cost_field) = 1)
+);
+create index step_limits_by_limit on pgflowq.step_limits (limit_name);
+
+create table pgflowq.limit_keys (
+    limit_name text not null,
+    key text not null,
+    next_start_at timestamptz,
+    paused_until timestamptz,
+    reserved_for text,
+    reserved_until timestamptz,
+    expires_at timestamptz not null,
+    constraint limit_keys_pkey primary key (limit_name, key)
+) with (fillfactor=50);
+
 create type pgflowq.leased_message as (
     message_id bigint,
     lease_token integer,
@@ -586,7 +650,9 @@ create type pgflowq.new_run as (
     root_run_id uuid,
     parent_run_id uuid,
     parent_step_id integer,
-    parent_task_index integer
+    parent_task_index integer,
+    labels jsonb,
+    key_fields jsonb
 );
 
 create type pgflowq.run_stop as (
@@ -711,6 +777,43 @@ create type pgflowq.lane_head as (
     lane text,
     due_at timestamptz,
     message_id bigint
+);
+
+create type pgflowq.candidate as (
+    lane text,
+    message_id bigint,
+    due_at timestamptz,
+    body jsonb
+);
+
+create type pgflowq.charge as (
+    place integer,
+    lane text,
+    message_id bigint,
+    limit_name text,
+    is_per_key boolean,
+    key text,
+    cost double precision,
+    refusal text,
+    may_reserve boolean
+);
+
+create type pgflowq.limit_state as (
+    free_permits double precision,
+    first_permit_lapses_at timestamptz,
+    next_start_at timestamptz,
+    spacing_seconds double precision,
+    slack_seconds double precision,
+    burst integer,
+    paused_until timestamptz,
+    reserved_for text,
+    reserved_until timestamptz
+);
+
+create type pgflowq.held_lane as (
+    lane text,
+    held_by text,
+    due_at timestamptz
 );
 
 -- A view calls this. Its body is with the other functions.

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from pgflowq.api.flow import Flow
+from pgflowq.api.limit import Limit
 from pgflowq.api.task import Task
 from pgflowq.api.workflow import Workflow
 from pgflowq.client.client import Client
@@ -25,6 +26,7 @@ from pgflowq.definitions.limits import make_limit
 from pgflowq.definitions.options import (
     AppFlowOptions,
     FlowOptions,
+    Key,
     TaskOptions,
     check_label,
     checked_options,
@@ -122,9 +124,9 @@ class App:
                 No other flow or task of the app may have it, in any case.
             step_queues: Give each step its own queue, `flow__step`. Otherwise the steps share a
                 queue that is named after the flow.
-            **options: `retention`, which is how long a completed run is kept: see `FlowOptions`.
-                The rest are for every step that does not set its own, such as `max_attempts` and
-                `timeout`. See `FlowDefaults`.
+            **options: Those of the flow as a whole, such as `retention`, `labels`, `fair_by` and
+                `ordered_by`: see `FlowOptions`. The rest are for every step that does not set its
+                own, such as `max_attempts` and `timeout`: see `FlowDefaults`.
 
         Returns:
             A flow with no steps yet. Add them with `Flow.step` and `Flow.map`.
@@ -155,7 +157,11 @@ class App:
         - `timeout`: the seconds that one attempt may take. The default is no limit.
         - `start_delay`: holds the first attempt back.
         - `interruptible`: `False` lets it finish when its run is cancelled.
-        - `limit`: the name of a limit that `App.limit` has declared.
+        - `limit`: a limit that `App.limit` has declared, a list of them, or a dict of their costs.
+        - `labels`: the arguments that become labels of its runs.
+        - `fair_by`, `ordered_by` and `unique_by`: an argument whose values take turns, go one at
+          a time, or have one unfinished run each.
+        - `debounce`, `debounce_by` and `debounce_max`: run it once, when the starts have stopped.
         - `tags`: words by which steps are selected.
         - `retention`: how long a completed run is kept. With 0, it is deleted within seconds.
         - `cron` and `timezone`, or `every`, with `overlap` and `catch_up`: run it on a schedule.
@@ -243,30 +249,47 @@ class App:
         declaration = make_declaration(self._definition.limits, name, flows, input, steps, options)
         self._definition.add_environment(declaration)
 
-    def limit(self, name: str, *, concurrency: int | None = None, rate: str | None = None) -> None:
+    def limit(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        burst: int | None = None,
+        per: Key | None = None,
+    ) -> Limit:
         """Declare a limit that holds across all workers, for the steps and tasks that name it.
 
         Args:
             name: What their `limit=` option calls it. Declare the limit before them.
             concurrency: How many handlers may run at once.
             rate: How many attempts may start in a period, such as `"100/min"` or `"5/10s"`. They
-                are spaced evenly.
+                are spaced evenly. Where a step gives a cost, an attempt counts as that many, here
+                and in `concurrency`.
+            burst: With a `rate`, how many may start at once after an idle spell.
+            per: A field, or a tuple of fields. The limit then holds for each key apart. A field is
+                looked for in a map's item, then in the run's labels, and then in its input.
+
+        Returns:
+            The limit, with which to pause and resume it.
 
         Raises:
-            DefinitionError: Neither option is given, one is wrong, or the name is already declared
-                with other values.
+            DefinitionError: It has neither `concurrency` nor `rate`, an option is wrong, or the
+                name is already declared with other values.
 
         Example:
             ```python
             app.limit("vendor", concurrency=5, rate="100/min")
+            app.limit("per_tenant", concurrency=2, per="tenant")
 
-            @app.task(limit="vendor")
-            def look_up(code: str) -> str: ...
+            @app.task(limit=["vendor", "per_tenant"])
+            def look_up(tenant: str, code: str) -> str: ...
             ```
         """
-        limit = make_limit(name, concurrency, rate)
+        limit = make_limit(name, concurrency, rate, burst, per)
         if self._definition.limits.setdefault(name, limit) != limit:
             raise DefinitionError(f'limit "{name}" is declared twice, differently. Keep one.')
+        return Limit(self._client, limit)
 
     @overload
     def on_process_start(self, function: Hook, /) -> Hook: ...

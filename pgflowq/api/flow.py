@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack, overload
 from pgflowq.client import starting
 from pgflowq.client.client import Client
 from pgflowq.client.run import Run
-from pgflowq.client.starting import StartOptions
+from pgflowq.client.starting import StartManyOptions, StartOptions
 from pgflowq.definitions.flow import FlowDefinition, Outputs
 from pgflowq.definitions.graph import Kind
 from pgflowq.definitions.options import (
@@ -87,12 +87,13 @@ class Flow:
         """Make a function a step that runs once for each item of a list.
 
         The handler's first parameter that is no `Context` or `Input` gets the item. Each item is
-        retried alone, and the step's output is the list of results in the items' order.
+        retried alone, and the step's output is the list of results in the items' order. With
+        `batch=`, one task gets a list of items and returns a list of as many results.
 
         Args:
             first: The same as `over`, given by position.
             over: The step whose output is the list. The default is the run's input.
-            **options: Those of a step, and `when_item_exhausted`. See `MapOptions`.
+            **options: Those of a step, `batch` and `when_item_exhausted`. See `MapOptions`.
 
         Returns:
             A decorator, which returns its function unchanged.
@@ -191,8 +192,8 @@ class Flow:
 
         Args:
             input: The run's input: anything that pydantic can write as JSON.
-            **options: `connection`, `idempotency_key`, `start_delay`, `priority`, and a selection
-                of steps. See `StartOptions`.
+            **options: `connection`, `idempotency_key`, `start_delay`, `priority`, `labels`, and a
+                selection of steps. See `StartOptions`.
 
         Returns:
             The run. Its `get` waits for the outputs, by step name.
@@ -205,13 +206,14 @@ class Flow:
         return self.start_many([input], **options)[0]
 
     def start_many(
-        self, inputs: Iterable[Any], **options: Unpack[StartOptions]
+        self, inputs: Iterable[Any], **options: Unpack[StartManyOptions]
     ) -> list[Run[Outputs]]:
         """Start a run for each input, in one transaction.
 
         Args:
             inputs: The runs' inputs.
-            **options: As for `start`, for all the runs. An `idempotency_key` allows only one input.
+            **options: As for `start`, for all the runs, and `idempotency_keys`, with one key for
+                each input. See `StartManyOptions`.
 
         Returns:
             The runs, in the order of their inputs.

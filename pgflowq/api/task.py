@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 from pgflowq.api.flow import Flow
 from pgflowq.client import starting
 from pgflowq.client.run import Run
-from pgflowq.client.starting import StartOptions
+from pgflowq.client.starting import StartManyOptions, StartOptions
 from pgflowq.definitions.binding import TaskBinding
 from pgflowq.definitions.options import Duration
 from pgflowq.definitions.step import Step
@@ -98,7 +98,7 @@ class Task(Generic[P, R, F]):
             kwargs: Its keyword arguments.
             countdown: Seconds, or a timedelta, to wait first. A negative wait means now.
             eta: When to start, as a datetime with a time zone.
-            **options: `connection`, `idempotency_key`, `start_delay` and `priority`. See
+            **options: `connection`, `idempotency_key`, `start_delay`, `priority` and `labels`. See
                 `StartOptions`.
 
         Returns:
@@ -124,13 +124,14 @@ class Task(Generic[P, R, F]):
         return self._start([self._input(args or (), kwargs or {})], options, fields)[0]
 
     def delay_many(
-        self, calls: Iterable[Sequence[Any]], **options: Unpack[StartOptions]
+        self, calls: Iterable[Sequence[Any]], **options: Unpack[StartManyOptions]
     ) -> list[Run[R]]:
         """Start a run for each tuple of arguments, in one transaction.
 
         Args:
             calls: The positional arguments of each call, such as `[(1, 2), (3, 4)]`.
-            **options: Options for all the runs. See `StartOptions`.
+            **options: Options for all the runs, and `idempotency_keys`, with one key for each call.
+                See `StartManyOptions`.
 
         Returns:
             The runs, in the order of the calls.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from pydantic_core import to_json
@@ -18,9 +19,9 @@ from pgflowq.errors import DefinitionError
 
 # This returns no row, and starts nothing, if the database no longer has the version.
 _START = Prepared("""
-    select pgflowq.start_runs(
+    select array_to_string(pgflowq.start_runs_returning_ids(
         %s::jsonb, %s::jsonb || jsonb_build_object('version_id', version_id)
-    )::text
+    ), ' ')
     from pgflowq.flow_versions
     where version_id = %s and registered_at = coalesce(%s, registered_at)
 """)
@@ -37,18 +38,23 @@ class NewRuns:
     """Runs that are ready to start, all or none. Their ids are fixed, so a repeat is harmless.
 
     `inputs` are JSON that has been checked, and `fields` are those of pgflowq.new_run that the runs
-    share. `name` is what traces and errors call the flow or workflow.
+    share. `name` is what traces and errors call the flow or workflow. `keys` has an idempotency
+    key for each input, or is empty.
     """
 
-    def __init__(self, name: str, inputs: list[bytes], fields: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, inputs: list[bytes], fields: Mapping[str, Any], keys: Sequence[str] = ()
+    ) -> None:
         if len(inputs) > 1 and "idempotency_key" in fields:
-            raise DefinitionError("An idempotency key names one run. Start keyed runs one by one.")
+            raise DefinitionError(
+                "An idempotency key names one run. To give each its own, use idempotency_keys=."
+            )
         if tracing.is_on():
             fields = {**fields, "trace_context": tracing.start_carrier(name, len(inputs))}
         self.ids = _new_run_ids(len(inputs))
         self._name = name
         self._fields = to_json(fields).decode()
-        self._batches = list(_batches(self.ids, inputs))
+        self._batches = list(_batches(self.ids, inputs, keys))
 
     def start(
         self,
@@ -95,9 +101,8 @@ class NewRuns:
                 f'This version of "{self._name}" is not visible to this transaction. It was '
                 "registered after the snapshot was taken. Run the transaction again."
             )
-        # With an idempotency key, the database returns the run that has it, perhaps an earlier one.
-        keyed_run = results and results[0][0][0]
-        return [keyed_run] if keyed_run else self.ids
+        # The database returns the ids only if a key may have answered a start with an earlier run.
+        return [id for ((ids,),) in results if ids for id in ids.split()] or self.ids
 
 
 def _new_run_ids(count: int) -> list[str]:
@@ -111,12 +116,15 @@ def _new_run_ids(count: int) -> list[str]:
     return [f"{prefix}{number:012x}" for number in range(first, first + count)]
 
 
-def _batches(run_ids: list[str], inputs: list[bytes]) -> Iterator[tuple[str, int]]:
+def _batches(
+    run_ids: list[str], inputs: list[bytes], keys: Sequence[str]
+) -> Iterator[tuple[str, int]]:
     """A JSON array of runs for each statement, and its length."""
     batch: list[str] = []
     size = 0
-    for run_id, input in zip(run_ids, inputs, strict=True):
-        batch.append(f'{{"run_id":"{run_id}","input":{input.decode()}}}')
+    for run_id, input, key in zip_longest(run_ids, inputs, keys):
+        own_key = f',"idempotency_key":{to_json(key).decode()}' if key else ""
+        batch.append(f'{{"run_id":"{run_id}","input":{input.decode()}{own_key}}}')
         size += len(input)
         if len(batch) == _RUNS_PER_STATEMENT or size > _BYTES_PER_STATEMENT:
             yield f"[{','.join(batch)}]", len(batch)

@@ -14,13 +14,15 @@ from pgflowq.db.transaction import caller_transaction
 from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
-from pgflowq.definitions.options import Duration, refuse_unknown
+from pgflowq.definitions.options import Duration, listed, refuse_unknown
 from pgflowq.definitions.selection import Selection, plain_selection, selected_steps
 from pgflowq.errors import DefinitionError, PayloadError, seconds_to_wait
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 
 _LONGEST_KEY = 500
+# The database applies the closer limits, so that they hold for starts from SQL too.
+_LABEL_LIMITS = PayloadLimits(65_536, 32, 0, 0)
 
 
 class StartOptions(Selection, total=False):
@@ -34,6 +36,15 @@ class StartOptions(Selection, total=False):
     """Holds the first steps back for this long. A negative delay means now."""
     priority: int | None
     """From 0, the default, to 9. Within a queue, higher runs first."""
+    labels: Mapping[str, object] | None
+    """Up to 16 names, each with a text of up to 200 bytes. A number or a UUID becomes its text."""
+
+
+class StartManyOptions(StartOptions, total=False):
+    """The options of `start_many` and `delay_many`, besides those of `StartOptions`."""
+
+    idempotency_keys: Iterable[str] | None
+    """An `idempotency_key` for each run, in order."""
 
 
 def start(
@@ -118,12 +129,13 @@ def _new_runs(
     encoded = encoded_inputs(
         flow, inputs, client.database.payload_limits, shared.get("selected_steps"), overrides
     )
-    return NewRuns(flow.name, encoded, {**shared, "environment": app.environment, **fields})
+    shared = {**shared, "environment": app.environment, **fields}
+    return NewRuns(flow.name, encoded, shared, _own_keys(options, len(encoded)))
 
 
 def run_fields(options: StartOptions) -> dict[str, Any]:
     """Check a start's options, and return the fields of pgflowq.new_run that they set."""
-    refuse_unknown(options, StartOptions.__annotations__, "start")
+    refuse_unknown(options, StartManyOptions.__annotations__, "start")
     shared: dict[str, Any] = {}
     if (priority := options.get("priority")) is not None:
         if type(priority) is not int or not 0 <= priority <= 9:
@@ -132,10 +144,31 @@ def run_fields(options: StartOptions) -> dict[str, Any]:
     if (delay := options.get("start_delay")) is not None:
         shared["start_delay"] = seconds_to_wait(delay, "start_delay=")
     if (key := options.get("idempotency_key")) is not None:
-        if not (isinstance(key, str) and 0 < len(key) <= _LONGEST_KEY and key.isprintable()):
-            raise PayloadError(f"An idempotency key is 1 to {_LONGEST_KEY} printable characters.")
-        shared["idempotency_key"] = key
+        shared["idempotency_key"] = _checked_key(key)
+    if (labels := options.get("labels")) is not None:
+        if not isinstance(labels, Mapping):
+            raise DefinitionError(f"A start's labels= takes a dict of texts, not {labels!r:.80}.")
+        shared["labels"] = from_json(encode(dict(labels), "labels", _LABEL_LIMITS))
     return shared
+
+
+def _own_keys(options: Mapping[str, Any], run_count: int) -> list[str]:
+    """The idempotency key of each run, or none if they are not given one each."""
+    if (given := options.get("idempotency_keys")) is None:
+        return []
+    if options.get("idempotency_key") is not None:
+        raise DefinitionError("Give idempotency_key= or idempotency_keys=, not both.")
+    if len(keys := listed(given)) != run_count:
+        raise DefinitionError(
+            f"idempotency_keys= takes a key for each run, and has {len(keys):,} for {run_count:,}."
+        )
+    return [_checked_key(key) for key in keys]
+
+
+def _checked_key(key: object) -> str:
+    if not (isinstance(key, str) and 0 < len(key) <= _LONGEST_KEY and key.isprintable()):
+        raise PayloadError(f"An idempotency key is 1 to {_LONGEST_KEY} printable characters.")
+    return key
 
 
 def _check_mappable(payload: bytes, widest: int) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from pgflowq.definitions import environments
 from pgflowq.definitions.binding import TaskBinding
 from pgflowq.definitions.context import Context
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph
-from pgflowq.definitions.limits import Limit
+from pgflowq.definitions.keys import with_keys
+from pgflowq.definitions.limits import LimitDefinition
 from pgflowq.definitions.options import check_name
 from pgflowq.definitions.signal_schemas import payload_schemas
 from pgflowq.definitions.workflow import WorkflowDefinition
@@ -40,7 +41,7 @@ class AppDefinition:
         self.declared_environments: list[environments.Declaration] = []
         self.flows: dict[str, FlowDefinition] = {}
         self.workflows: dict[str, WorkflowDraft] = {}
-        self.limits: dict[str, Limit] = {}
+        self.limits: dict[str, LimitDefinition] = {}
         self.process_hooks: list[ProcessHook] = []
         self.task_hooks: list[Callable[[Context], AbstractContextManager[Any]]] = []
         self.revision = 0
@@ -57,7 +58,7 @@ class AppDefinition:
                     f'The app already has a flow or task "{taken}". Give this one another name.'
                 )
         return FlowDefinition(
-            name, options, step_queues=step_queues, limit_names=self.limits, on_change=self._revise
+            name, options, step_queues=step_queues, limits=self.limits, on_change=self._revise
         )
 
     def add_workflow(self, name: str, flow: FlowDefinition, options: Mapping[str, Any]) -> None:
@@ -90,19 +91,27 @@ class AppDefinition:
             raise DefinitionError(f'flow "{flow.name}" has no steps. Add one with @flow.step().')
         if flow.failure_step:
             flow.failure_step.spec["depends_on"] = list(flow.steps)
+        default_arguments: dict[str, Any] = {}
         for step in flow.all_steps():
             if step.handler:
                 # Binding also raises what a forward reference has put off.
                 step.spec["needs"] = sorted(step.binding.needed_outputs)
                 if isinstance(step.binding, TaskBinding):
                     step.spec["arguments"] = step.binding.signature
+                    default_arguments = step.binding.defaults
             elif step.spec["kind"] == "wait" and (schemas := payload_schemas(flow, step)):
                 step.spec["payload_schemas"] = schemas
         steps = [step.spec for step in flow.all_steps()]
-        graph = cast(Graph, {"name": flow.name, "steps": steps, **flow.options})
+        graph = Graph(name=flow.name, steps=steps)
+        key_options = dict(flow.options)
+        if "retention" in key_options:
+            graph["retention"] = key_options.pop("retention")
+        flow.check_fields(is_complete=True)
         if self.declared_environments:
             graph["environments"] = environments.overrides_of(flow, self.declared_environments)
-        return graph
+            for overrides in graph["environments"].values():
+                flow.check_fields(is_complete=True, overrides=overrides["steps"])
+        return with_keys(graph, key_options, default_arguments)
 
     def check_is_complete(self) -> None:
         """Refuse an app that has no flows, or names one that it lacks, once all is imported."""

@@ -6,16 +6,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import GenericAlias
-from typing import Any, NotRequired, Protocol
+from typing import Any, NotRequired, Protocol, cast
 
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from pgflowq.definitions.context import Context
 from pgflowq.definitions.graph import Signature, StepSpec, plain_skip_option
-from pgflowq.definitions.handler import Handler, is_context, is_optional, is_run_input
+from pgflowq.definitions.handler import Handler, is_context, is_optional, is_run_input, may_be_array
 from pgflowq.errors import DefinitionError, PayloadError
-from pgflowq.payloads.annotations import or_none
+from pgflowq.payloads.annotations import element_annotation, or_none
 from pgflowq.payloads.decoding import members_as_text
 from pgflowq.suggestions import choices
 
@@ -39,8 +39,8 @@ class TaskPayloads(Protocol):
 class StepBinding:
     """Decides what each parameter of a step's handler gets, and builds a task's arguments.
 
-    `item` gets a map's item, each of `dependencies` the output of the step that it is named after,
-    and `rest`, which is `**kwargs`, the other outputs.
+    `item` gets a map's item or batch, each of `dependencies` the output of the step that it is
+    named after, and `rest`, which is `**kwargs`, the other outputs.
     """
 
     def __init__(self, handler: Handler, step: StepSpec, steps: Mapping[str, StepSpec]) -> None:
@@ -50,7 +50,11 @@ class StepBinding:
         self._inputs: dict[str, Decoder] = {}
         self.required_inputs: list[Parameter] = []
         self._input_checks: list[Check] = []
+        self.input_annotations: list[Any] = []
+        """What the handler says of the run's input."""
         self.item: Parameter | None = None
+        self.item_annotations: list[Any] = []
+        """What it says of one of a map's items."""
         self.dependencies: list[Parameter] = []
         self.rest: Parameter | None = None
         self._assign(steps)
@@ -60,6 +64,9 @@ class StepBinding:
         self._wanted = None if self.rest else [p.name for p in self.dependencies]
         if self.item:
             self._decode_item: Decoder = handler.reader(self.item.annotation, "item")
+            self.item_annotations = [self._annotation_of_one(self.item)]
+            if step["source"] is None:
+                self.input_annotations.append(GenericAlias(list, (*self.item_annotations,)))
 
     @property
     def needed_outputs(self) -> list[str]:
@@ -71,7 +78,7 @@ class StepBinding:
         """What the run's input must pass for this step to accept it."""
         checks = list(self._input_checks)
         if self.item and self._step["source"] is None:
-            items = GenericAlias(list, (self.item.annotation,))
+            items = GenericAlias(list, (*self.item_annotations,))
             checks.append(self._handler.reader(items, "input").check)
         return checks
 
@@ -79,6 +86,7 @@ class StepBinding:
         """Whether the handler can serve its step as another version of the flow has it."""
         return (
             all(step[key] == self._step[key] for key in ("kind", "source", "subflow"))
+            and ("batch" in step) == ("batch" in self._step)
             and set(self.needed_outputs) <= set(step["depends_on"])
             and all(
                 _accepts_none(p) or not plain_skip_option(steps[p.name])
@@ -137,7 +145,18 @@ class StepBinding:
             )
             raise DefinitionError(f'{owner} takes "{name}", which nothing provides. {way_out}')
 
+    def _annotation_of_one(self, item: Parameter) -> Any:
+        if "batch" not in self._step:
+            return item.annotation
+        if not may_be_array(item.annotation):
+            raise DefinitionError(
+                f'{self._handler.owner} has batch=, so "{item.name}" gets a list of items. '
+                "Annotate it as a list."
+            )
+        return element_annotation(item.annotation)
+
     def _give_input(self, parameter: Parameter) -> None:
+        self.input_annotations.append(parameter.annotation)
         reader = self._handler.reader(parameter.annotation, "input")
 
         def or_default(encoded: str | bytes) -> Any:
@@ -175,6 +194,7 @@ class TaskBinding:
     """Binds the function of an `@app.task`, whose input is an object of its arguments by name."""
 
     needed_outputs: tuple[str, ...] = ()
+    item_annotations: tuple[Any, ...] = ()
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
@@ -191,6 +211,8 @@ class TaskBinding:
             if p.kind is p.POSITIONAL_ONLY or (self._star and p.kind is p.POSITIONAL_OR_KEYWORD)
         ]
         self.input_checks: list[Check] = [self._decode.check]
+        self.input_annotations = [Any if self._rest else self._decode.annotation]
+        self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         required = {p.name for p in named if p.default is p.empty and p is not self._star}
         self.signature = Signature(
             required=sorted(required),
@@ -258,7 +280,8 @@ class _Fields:
                 is_required = strict and p.default is p.empty
                 annotation = or_none(annotation) if p.default is None else annotation
                 fields[p.name] = annotation if is_required else NotRequired[annotation]
-        self._named = handler.reader(TypedDict("Fields", fields), what)  # type: ignore[operator]
+        self.annotation = cast(Any, TypedDict)("Fields", fields)
+        self._named = handler.reader(self.annotation, what)
         self._rest = rest and handler.reader(GenericAlias(dict, (str, rest.annotation)), what)
         self._taken = {p.name for p in (named if strict else handler.parameters) if p is not rest}
         self._strict = strict

@@ -6,7 +6,7 @@ them too. A run whose options are overridden runs a version of its own, derived 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, cast
 
@@ -14,8 +14,9 @@ from pydantic_core import from_json, to_json
 
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph, Overrides, StepSpec
-from pgflowq.definitions.limits import check_is_declared
-from pgflowq.definitions.options import Duration, check_label, checked_options, listed
+from pgflowq.definitions.keys import with_lanes
+from pgflowq.definitions.limits import Limits, limit_spec
+from pgflowq.definitions.options import Duration, LimitOption, check_label, checked_options, listed
 from pgflowq.errors import DefinitionError
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
@@ -35,7 +36,7 @@ class StepOverrides(TypedDict, total=False):
     start_delay: Duration | None
     interruptible: bool
     queue: str
-    limit: str | None
+    limit: LimitOption
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def with_overrides(input: bytes, overrides: Mapping[str, Any]) -> bytes:
 
 
 def make_declaration(
-    limit_names: Collection[str],
+    limits: Limits,
     name: str,
     flows: Sequence[object],
     input: Mapping[str, Any],
@@ -77,11 +78,8 @@ def make_declaration(
         name,
         [str(getattr(flow, "name", flow)) for flow in listed(flows)],
         from_json(encode(dict(input), f"{owner}: input", _INPUT_LIMITS)),
-        _checked(limit_names, options, owner),
-        {
-            step: _checked(limit_names, given, f'{owner}, step "{step}"')
-            for step, given in steps.items()
-        },
+        _checked(limits, options, owner),
+        {step: _checked(limits, given, f'{owner}, step "{step}"') for step, given in steps.items()},
     )
 
 
@@ -122,8 +120,10 @@ def overrides_of(flow: FlowDefinition, declarations: list[Declaration]) -> dict[
             key: value for key, value in declared.input.items() if _takes(flow, key)
         }
         for step in flow.all_steps():
-            if step.handler and (options := declared.options | declared.steps.get(step.name, {})):
-                overrides["steps"].setdefault(step.name, {}).update(options)
+            options = _overlaid(declared.options, declared.steps.get(step.name, {}))
+            if step.handler and options:
+                earlier = overrides["steps"].get(step.name, {})
+                overrides["steps"][step.name] = _overlaid(earlier, options)
     return environments
 
 
@@ -141,13 +141,19 @@ def derived_graph(graph: Graph, environment: str) -> Graph:
     steps = [_changed(step, changes.get(step["name"], {})) for step in graph["steps"]]
     derived: Graph = {**graph, "steps": steps, "environment": environment}
     del derived["environments"]
-    return derived
+    return with_lanes(derived)
 
 
 def _changed(step: StepSpec, options: Mapping[str, Any]) -> StepSpec:
     if "base_delay" in options:
         options = {"max_delay": max(step["max_delay"], options["base_delay"]), **options}
-    return cast(StepSpec, {**step, **options})
+    return cast(StepSpec, _overlaid(step, options))
+
+
+def _overlaid(options: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Options with later ones on top. `limits` belongs to `limit`, and is replaced with it."""
+    kept = {key: value for key, value in options.items() if key != "limits" or "limit" not in later}
+    return {**kept, **later}
 
 
 def _takes(flow: FlowDefinition, key: str) -> bool:
@@ -159,12 +165,13 @@ def _takes(flow: FlowDefinition, key: str) -> bool:
     )
 
 
-def _checked(limit_names: Collection[str], options: StepOverrides, owner: str) -> dict[str, Any]:
+def _checked(limits: Limits, options: StepOverrides, owner: str) -> dict[str, Any]:
     checked = checked_options(options, StepOverrides, owner)
     for option in ("queue", "max_delay"):
         if option in checked and checked[option] is None:
             del checked[option]
-    check_is_declared(checked.get("limit"), limit_names, owner)
+    if "limit" in checked:
+        checked |= limit_spec(checked["limit"], limits, owner)
     return checked
 
 

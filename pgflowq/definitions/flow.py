@@ -9,9 +9,11 @@ from typing import Any, cast
 
 from pydantic_core import to_json
 
+from pgflowq.definitions import fields
 from pgflowq.definitions.graph import Kind, StepSpec, has_condition
 from pgflowq.definitions.handler import Handler, UnresolvedAnnotation, may_be_array
-from pgflowq.definitions.limits import check_is_declared
+from pgflowq.definitions.keys import START_RULES, check_combination
+from pgflowq.definitions.limits import Limits, limit_spec
 from pgflowq.definitions.options import (
     DEFAULTS,
     Dependency,
@@ -43,13 +45,14 @@ class FlowDefinition:
         options: Mapping[str, Any],
         *,
         step_queues: bool,
-        limit_names: Collection[str],
+        limits: Limits,
         on_change: Callable[[], None],
     ) -> None:
         self.name = name
         own = FlowOptions.__annotations__
         self.options = {key: options[key] for key in own if options.get(key) is not None}
         """Those of its `FlowOptions` that are set. The other options are its steps' defaults."""
+        check_combination(self.options, f'"{name}"')
         self.steps: dict[str, Step] = {}
         """Each comes after its dependencies. The failure handler is not among them."""
         self.failure_step: Step | None = None
@@ -58,7 +61,7 @@ class FlowDefinition:
         self._parents: set[FlowDefinition] = set()
         self._defaults = {key: value for key, value in options.items() if key not in own}
         self._step_queues = step_queues
-        self._limit_names = limit_names
+        self._limits = limits
         self._on_change = on_change
         self._specs: dict[str, StepSpec] = {}
         self._names_by_lower_case: dict[str, str] = {}
@@ -92,7 +95,11 @@ class FlowDefinition:
         # Binding checks the parameters now, unless an annotation names what is defined later.
         with suppress(UnresolvedAnnotation):
             _ = step.binding
-        return self._add(step)
+        self._add(step)
+        if takes_arguments or "limits" in step.spec or len(self.steps) == 1:
+            with suppress(UnresolvedAnnotation):
+                self.check_fields(is_complete=takes_arguments)
+        return step
 
     def add_subflow(
         self,
@@ -106,8 +113,13 @@ class FlowDefinition:
         owner = f'step "{name}"'
         if self in child.with_subflows():
             raise DefinitionError(f'{owner} would make flow "{self.name}" run itself.')
-        above = _count_levels(self, lambda flow: flow._parents)
-        below = _count_levels(child, lambda flow: flow.subflows.values())
+        for option in child.options.keys() & START_RULES:
+            raise DefinitionError(
+                f'{owner} cannot run "{child.name}" as a subflow, since that has {option}=. '
+                "Give the option to the parent flow, or start the run from a handler."
+            )
+        above = len(_levels(self, lambda flow: flow._parents))
+        below = len(_levels(child, lambda flow: flow.subflows.values()))
         if (depth := above + 1 + below) > _DEEPEST_SUBFLOW:
             raise DefinitionError(
                 f'{owner} of flow "{self.name}" would nest subflows {depth} deep, and the limit is '
@@ -120,8 +132,9 @@ class FlowDefinition:
         if input is None and over is None and len(dependencies) > 1:
             raise DefinitionError(f"{owner} has several dependencies. Name one as its input=.")
         source = over or input or next(iter(dependencies), None)
-        spec = self._spec(name, "single" if over is None else "map", checked, source)
-        spec.update({"subflow": child.name, "queue": None, "limit": None, "interruptible": True})
+        kind: Kind = "single" if over is None else "map"
+        spec = self._spec(name, kind, {**checked, "limit": None}, source)
+        spec.update({"subflow": child.name, "queue": None, "interruptible": True})
         self.subflows[child.name] = child
         child._parents.add(self)
         return self._add(Step(self.name, spec, self._specs, made_from))
@@ -130,8 +143,8 @@ class FlowDefinition:
         owner = f'step "{name}"'
         checked = checked_options(options, GraphOptions, owner)
         checked |= checked_options({"timeout": timeout}, StepOptions, owner)
-        spec = self._spec(name, "wait", checked)
-        spec.update({"queue": None, "limit": None})
+        spec = self._spec(name, "wait", {**checked, "limit": None})
+        spec["queue"] = None
         return self._add(Step(self.name, spec, self._specs))
 
     def all_steps(self) -> list[Step]:
@@ -157,6 +170,13 @@ class FlowDefinition:
         """This flow and all that it runs, each after those that it runs."""
         below = (flow for child in self.subflows.values() for flow in child.with_subflows())
         return list(dict.fromkeys([*below, self]))
+
+    def check_fields(self, is_complete: bool, overrides: Mapping[str, Any] = {}) -> None:
+        """Check the fields that its keys name. `overrides` are an environment's, by step."""
+        specs = {s: overrides.get(s.name, s.spec) for s in self.all_steps() if s.handler}
+        ancestors = (flow for level in _levels(self, lambda f: f._parents) for flow in level)
+        labels = {label for flow in ancestors for label in flow.options.get("labels", ())}
+        fields.check_fields(self.name, self.options, specs, labels, is_complete)
 
     def with_step_names(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Options whose `steps=` holds only names, where it may have held functions."""
@@ -217,7 +237,9 @@ class FlowDefinition:
         }
         if kind != "map" and spec["when_item_exhausted"] != "fail":
             raise DefinitionError(f"{owner} has no items, so when_item_exhausted= means nothing.")
-        check_is_declared(spec["limit"], self._limit_names, owner)
+        if spec.get("batch") is None:
+            spec.pop("batch", None)
+        spec |= limit_spec(spec["limit"], self._limits, owner)
         _check_condition_keys(cast(StepSpec, spec), owner)
         return cast(StepSpec, spec)
 
@@ -235,14 +257,14 @@ class FlowDefinition:
         )
 
 
-def _count_levels(
+def _levels(
     flow: FlowDefinition, next_level: Callable[[FlowDefinition], Collection[FlowDefinition]]
-) -> int:
-    """How many levels of flows lie beyond this one, going up or going down."""
-    count, level = 0, {flow}
+) -> list[set[FlowDefinition]]:
+    """The levels of flows that lie beyond this one, going up or going down."""
+    levels, level = [], {flow}
     while level := {each for flow in level for each in next_level(flow)}:
-        count += 1
-    return count
+        levels.append(level)
+    return levels
 
 
 def _check_condition_keys(step: StepSpec, owner: str) -> None:

@@ -13,6 +13,15 @@ class Signature(TypedDict):
     takes_others: bool
 
 
+class Charge(TypedDict):
+    """What each task of a step takes from one limit. With neither kind of cost, that is 1."""
+
+    name: str
+    per: NotRequired[list[str]]
+    cost: NotRequired[float]
+    cost_field: NotRequired[str]
+
+
 class StepSpec(TypedDict):
     name: str
     kind: Kind
@@ -34,6 +43,12 @@ class StepSpec(TypedDict):
     when_item_exhausted: str
     interruptible: bool
     limit: str | None
+    """The name of its first limit."""
+    limits: NotRequired[list[Charge]]
+    """All its limits, those with `per` first. It is left out if `limit` says it all."""
+    lane_keys: NotRequired[list[list[list[str]]]]
+    """The keys that divide its lanes. Each level, from the outermost, is a list of keys."""
+    batch: NotRequired[int]
     tags: list[str]
     needs: NotRequired[list[str]]
     """The dependencies whose outputs its handler cannot do without."""
@@ -50,12 +65,31 @@ class Overrides(TypedDict):
     steps: dict[str, dict[str, Any]]
 
 
+class RunKeys(TypedDict, total=False):
+    """A flow's labels and keys. Each key is a list of fields, as in the option of its name."""
+
+    fields: list[str]
+    """Every field that the flow or its limits name. A run keeps their values."""
+    defaults: dict[str, Any]
+    """The values that a task's default arguments give to fields."""
+    queue: str | None
+    """The queue whose workers begin the flow's pending runs."""
+    labels: list[str]
+    fair_by: list[str]
+    ordered_by: list[str]
+    unique_by: list[str]
+    debounce: float
+    debounce_by: list[str]
+    debounce_max: float
+
+
 class Graph(TypedDict):
     name: str
     steps: list[StepSpec]
     """Each step comes after its dependencies."""
     retention: NotRequired[float]
-    """Like every `FlowOptions`, it is left out unless it is set, so that versions stay the same."""
+    """Like `keys`, it is left out unless it is set, so that earlier versions stay the same."""
+    keys: NotRequired[RunKeys]
     environments: NotRequired[dict[str, Overrides]]
     environment: NotRequired[str]
     """Marks a graph that this environment's overrides have made of another."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -22,6 +22,11 @@ Mode = Literal["fail", "skip", "skip-cascade"]
 """What becomes of a step: it fails its run, is skipped, or is skipped with all its descendants."""
 RetryOn = type[BaseException] | Sequence[type[BaseException]] | Callable[[BaseException], bool]
 """One or more exception classes, or a function that says whether to retry an exception."""
+
+Key = str | Sequence[str]
+"""A field's name, with dots for nested objects, or a tuple of such names."""
+LimitOption = object
+"""A limit or its name, a list of them, or a dict of each one's cost: a number or a field's name."""
 
 Dependency = object
 """A step's name, its decorated function, or what `subflow` or `wait_for` returned."""
@@ -48,8 +53,8 @@ class HandlerOptions(TypedDict, total=False):
     """`False` lets a running handler finish when its run fails or is cancelled."""
     queue: str
     """Where its tasks wait. The default is the flow's name, or `"default"` for `@app.task`."""
-    limit: str | None
-    """The name of a limit that `App.limit` has declared."""
+    limit: LimitOption
+    """The limits from `App.limit` that each task must fit, all together. See `LimitOption`."""
     tags: Sequence[str]
     """Words by which a start or a workflow can select the step."""
 
@@ -64,6 +69,23 @@ class FlowOptions(TypedDict, total=False):
     result, and a later one raises `RunNotFound`. Its idempotency key is then free again. Failed and
     cancelled runs keep the database's retention, and a subflow's run is kept as long as its parent.
     """
+    labels: Sequence[str]
+    """The fields of the input that become labels of each run, and so of its subflows' runs.
+
+    A label that starts give can be a key if it is named here.
+    """
+    fair_by: Key | None
+    """At one priority, the keys that have waiting tasks take turns."""
+    ordered_by: Key | None
+    """Runs with the same key go one at a time, in the order of their starts."""
+    unique_by: Key | None
+    """While a run with the key is unfinished, a start returns that run and changes nothing."""
+    debounce: Duration | None
+    """A run waits until no start has come for this long. Each start replaces its input."""
+    debounce_by: Key | None
+    """Debounces each key apart. By default, all starts share one."""
+    debounce_max: Duration | None
+    """The longest that a debounced run waits, from its first start. The default is no limit."""
 
 
 class FlowDefaults(HandlerOptions, total=False):
@@ -108,8 +130,10 @@ class StepOptions(HandlerOptions, GraphOptions, total=False):
 
 
 class MapOptions(StepOptions, total=False):
-    """The options of `Flow.map`: those of `StepOptions`, and one for its items."""
+    """The options of `Flow.map`: those of `StepOptions`, and two for its items."""
 
+    batch: int | None
+    """The handler gets a list of up to this many items, and returns a list of as many results."""
     when_item_exhausted: Literal["fail", "skip"]
     """An item with no attempts left exhausts the step, unless `"skip"` puts `None` in its place."""
 
@@ -153,7 +177,9 @@ DEFAULTS: Mapping[str, Any] = {
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_FIELD = re.compile(r"(?=.{1,64}$)[^\s=.]+(\.[^\s=.]+)*")
 _LONGEST_NAME = 128
+_MOST_FIELDS = 16
 _PATTERN_LIMITS = PayloadLimits(65_536, 32, 0, 0)
 
 
@@ -240,6 +266,20 @@ def _tags(value: object, what: str) -> list[str]:
     return sorted(set(tags))
 
 
+def key_fields(value: object, what: str) -> list[str] | None:
+    """The names of the fields in a `Key`."""
+    if value is None:
+        return None
+    fields = listed(value)
+    are_names = all(isinstance(f, str) and f.isprintable() and _FIELD.fullmatch(f) for f in fields)
+    if not are_names or isinstance(value, Set) or not 0 < len(fields) <= _MOST_FIELDS:
+        raise DefinitionError(
+            f"{what} takes a field's name, or a tuple of up to {_MOST_FIELDS}, not {value!r}. "
+            'A name has up to 64 characters, and no space or "=".'
+        )
+    return fields
+
+
 def _pattern(value: object, what: str) -> Any:
     try:
         return json.loads(encode(value, what, _PATTERN_LIMITS))
@@ -275,5 +315,10 @@ _CHECKS: Mapping[str, Callable[[Any, str], Any]] = {
     "when_unmet": _mode,
     "when_exhausted": _mode,
     "when_item_exhausted": one_of("fail", "skip"),
+    "batch": lambda value, what: None if value is None else positive_integer(value, what),
     "retention": _optional_seconds,
+    "labels": lambda value, what: key_fields(value or None, what),
+    **dict.fromkeys(["fair_by", "ordered_by", "unique_by", "debounce_by"], key_fields),
+    "debounce": _optional_seconds,
+    "debounce_max": _optional_seconds,
 }

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from types import NoneType
 from typing import Any
 
 from pydantic import TypeAdapter
+from pydantic_core import from_json
 
 from pgflowq.definitions.binding import StepBinding, TaskBinding
 from pgflowq.definitions.graph import StepSpec
 from pgflowq.definitions.handler import Handler
 from pgflowq.errors import PayloadError
-from pgflowq.payloads.annotations import or_none
+from pgflowq.payloads.annotations import element_annotation, or_none
 from pgflowq.payloads.decoding import TypedDecoder
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
@@ -55,6 +57,8 @@ class Step:
             returned = dict[str, Any]
         if self.spec["kind"] != "map":
             return returned
+        if "batch" in self.spec:
+            returned = element_annotation(returned)
         if self.spec["when_item_exhausted"] == "skip":
             returned = or_none(returned)
         return list[returned]
@@ -73,6 +77,20 @@ class Step:
                 return encoded
             reader.refuse_changes(result, arrived)
         return encoded
+
+    def check_result_count(self, encoded: bytes, item_count: int) -> None:
+        """Raise PayloadError unless a batch's handler has returned a result for each item."""
+        assert self.handler
+        results = from_json(encoded)
+        if isinstance(results, list) and len(results) == item_count:
+            return
+        if results is None and self.handler.returns is NoneType:
+            return
+        returned = f"{len(results):,} results" if isinstance(results, list) else "no list"
+        raise PayloadError(
+            f"{self.handler.owner} was given {item_count:,} items and returned {returned}. "
+            "Return a list with one result for each item, or annotate it `-> None`."
+        )
 
     def warm_up(self) -> None:
         """Do the few milliseconds of work on annotations that would fall to the first task."""

@@ -60,7 +60,7 @@ def purge_queue(database: Database, name: str) -> Purged:
         return Purged(0, messages)
     # Each batch goes on after the id that the last one reached. The first fixes `up_to`, so that
     # messages that arrive during the purge stay.
-    reached, up_to, runs, messages = 0, None, 0, 0
+    reached, up_to, runs, messages = 0, None, _purge_pending_runs(database, name), 0
     while reached is not None:
         ((up_to, reached, cancelled, deleted),) = database.fetch(
             "select * from pgflowq.purge_flow_queue(%s, %s::bigint, %s::bigint, %s::integer)",
@@ -79,6 +79,19 @@ def queue_kind(database: Database, name: str) -> QueueKind:
         known = kinds.keys() - {_TRANSIENT_STORE}
         raise QueueError(f'No queue is named "{name}". {choices(name, known)}')
     return kinds[name]
+
+
+def _purge_pending_runs(database: Database, queue: str) -> int:
+    """These go first. Otherwise each would begin as the run ahead of it was cancelled."""
+    up_to, total = None, 0
+    while True:
+        ((up_to, cancelled),) = database.fetch(
+            "select * from pgflowq.purge_pending_runs(%s, %s::bigint, %s::integer)",
+            [queue, up_to, _PURGE_BATCH],
+        )
+        if not cancelled:
+            return total
+        total += cancelled
 
 
 def _task_queue_kind(database: Database, name: str) -> QueueKind:

@@ -65,6 +65,12 @@ def member_annotation(alternative: Any, key: Any) -> Any:
     return arguments[-1] if issubclass(kind, Mapping) else arguments[0]
 
 
+def element_annotation(annotation: Any) -> Any:
+    """The annotation of the items of a list or another sequence, or Any if it does not say."""
+    first, *others = alternatives(annotation)
+    return Any if others else member_annotation(first, None)
+
+
 def key_annotation(alternative: Any) -> Any:
     """The annotation of a dict's keys, or of a set's items."""
     arguments = typing.get_args(alternative)

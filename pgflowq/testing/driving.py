@@ -66,9 +66,9 @@ def run(flow: Any, input: Any = None, *, mocks: Mapping[Any, Any] = {}, **option
 
     The run goes through the real engine, so it needs a database, such as the one from the
     `pgflowq_database` fixture. Its tasks run one at a time, so a breakpoint in a handler works.
-    Start delays, backoff, snoozes and rate limits are skipped, and handlers' timeouts are not
-    enforced. When nothing else can run, a wait gets its mock, or else it times out. Runs that the
-    handlers start stay enqueued.
+    Start delays, debounces, backoff, snoozes, rates and limits' pauses are skipped, and handlers'
+    timeouts are not enforced. When nothing else can run, a wait gets its mock, or else it times
+    out. Runs that the handlers start stay enqueued.
 
     Args:
         flow: The flow or task to start, or a `Run` that the code under test has started.
@@ -129,6 +129,7 @@ class _Driver:
     def finish(self, run: Run[R]) -> Run[R]:
         run.status()  # Raises if there is no such run.
         self._catalog.refresh()
+        self._begin_if_pending(run)
         while self._serve_next_step(run) or self._end_a_wait(run):
             pass
         if run.status() == "started":
@@ -143,6 +144,15 @@ class _Driver:
         if failure:
             raise failure
         return run
+
+    def _begin_if_pending(self, run: Run[Any]) -> None:
+        for (ahead,) in self._database.fetch(SQL["run_ahead"], [run.id]):
+            raise RunStateError(
+                f"Run {run.id} is ordered behind run {ahead}. Run or cancel that one first."
+            )
+        # One call begins only so many runs, and others may be due before this one.
+        while self._database.fetch_once(SQL["skip_debounce"], [run.id]):
+            self._database.fetch_once(SQL["begin_due_runs"])
 
     def _serve_next_step(self, run: Run[Any]) -> bool:
         taken = self._database.fetch_once(SQL["take_next_step"], {"run": run.id, "pin": self._id})
@@ -164,8 +174,8 @@ class _Driver:
         return True
 
     def _claim(self, step_id: int, queue: str) -> ClaimedTask | None:
-        if limit := self._catalog.steps[step_id].spec["limit"]:
-            self._database.fetch_once(SQL["skip_rate"], [limit])
+        if self._catalog.steps[step_id].spec["limit"]:
+            self._database.fetch_once(SQL["skip_rates_and_pauses"], [step_id])
         params = {"worker": self._id, "pin": self._id, "queue": queue, "step": step_id}
         rows = self._database.fetch_once(SQL["claim"].format(columns=CLAIM_COLUMNS), params)
         return next((row for row in map(ClaimedTask._make, rows) if row.token is not None), None)

@@ -23,8 +23,31 @@ select {columns} from pgflowq.claim_tasks(
 -- name: settle
 select count(*) from pgflowq.settle_tasks(%s::jsonb);
 
--- name: skip_rate
-update pgflowq.limits set next_start_at = now() where limit_name = %s;
+-- name: skip_rates_and_pauses
+-- The test's lane has no keys, so every limit counts its tasks under the empty one.
+with of_step as (select limit_name from pgflowq.step_limits where step_id = %s),
+resumed as (
+    update pgflowq.limits set paused_until = null
+    where limit_name in (table of_step) and paused_until is not null
+)
+delete from pgflowq.limit_keys where limit_name in (table of_step) and key = '';
+
+-- name: skip_debounce
+with pending as (
+    update pgflowq.keyed_runs k set due_at = case when due_at is not null then now() end
+    where run_id = %s and place > 0 returning k
+)
+select pgflowq.add_run_turns(array_agg(k)) from pending having count(*) > 0;
+
+-- name: begin_due_runs
+select pgflowq.begin_due_runs();
+
+-- name: run_ahead
+-- The run that a pending run waits for.
+select first_run.run_id::text from pgflowq.keyed_runs own, lateral (
+    select run_id from pgflowq.keyed_runs where lane = own.lane order by place limit 1
+) first_run
+where own.run_id = %s and first_run.run_id <> own.run_id;
 
 -- name: waits
 select s.run_id::text, s.flow_name, s.step_name, s.expires_at is not null

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -12,13 +13,14 @@ from pgflowq.client.client import Client
 from pgflowq.client.versions import Version
 from pgflowq.definitions import environments
 from pgflowq.definitions.graph import Graph, StepSpec
+from pgflowq.definitions.limits import Limits
 from pgflowq.definitions.step import Step
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import ConfigurationError
 from pgflowq.schedules.declaring import own_definitions
 from pgflowq.suggestions import choices
 from pgflowq.worker.execution.records import StepFacts
-from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier, Stopwatch
+from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier, RecentKeys, Stopwatch
 
 T = TypeVar("T")
 
@@ -37,7 +39,9 @@ _Versions = dict[Version, tuple[Graph, dict[str, int]]]
 class ServedStep:
     """A step as one version of its flow specifies it, and `own`, the step of this worker's code."""
 
-    def __init__(self, flow_name: str, spec: StepSpec, own: Step, next_queues: set[str]) -> None:
+    def __init__(
+        self, flow_name: str, spec: StepSpec, own: Step, next_queues: set[str], limits: Limits
+    ) -> None:
         self.flow_name = flow_name
         self.spec = spec
         self.label = f"{flow_name}.{spec['name']}"
@@ -46,6 +50,9 @@ class ServedStep:
         self.may_decline = own.binding.may_decline(spec)
         """Whether this version of a task allows calls that the worker's function cannot take."""
         self.stopwatch = Stopwatch()
+        self.recent_keys = RecentKeys() if "lane_keys" in spec else None
+        # A claim makes an uninterruptible task impossible to cancel, so it waits for a free child.
+        self._may_prefetch = spec["interruptible"] and _limits_allow_prefetch(spec, limits)
         self._is_async = own.handler and own.handler.is_async
         facts = StepFacts(
             flow_name=flow_name,
@@ -54,6 +61,7 @@ class ServedStep:
             has_timeout=spec["timeout"] is not None,
             depends_on=spec["depends_on"],
             may_decline=self.may_decline,
+            has_costs="limits" in spec,
         )
         self.facts = tuple(facts)  # marshal takes only plain tuples.
 
@@ -61,9 +69,22 @@ class ServedStep:
     def tier(self) -> PrefetchTier:
         if self._is_async:
             return OVERLAPPING
-        # A claim takes a limit's permit, or makes a task impossible to cancel, so it must wait.
-        may_prefetch = self.spec["limit"] is None and self.spec["interruptible"]
-        return self.stopwatch.tier if may_prefetch else ALONE
+        if not self._may_prefetch:
+            return ALONE
+        return self.stopwatch.tier(self.recent_keys.deepest if self.recent_keys else math.inf)
+
+
+def _limits_allow_prefetch(spec: StepSpec, limits: Limits) -> bool:
+    """Whether a task may wait for a child after its claim has charged it to its limits.
+
+    Under a rate, the starts would bunch up. A permit that is held in waiting is lost to idle
+    workers, which matters little only if there are permits for each key.
+    """
+    names = [charge["name"] for charge in spec.get("limits", ())] or filter(None, [spec["limit"]])
+    return all(
+        (limit := limits.get(name)) and limit["per"] and limit["rate_count"] is None
+        for name in names
+    )
 
 
 class Catalog:
@@ -145,6 +166,7 @@ class Catalog:
 
     def _steps_of(self, versions: _Versions) -> Iterator[tuple[int, ServedStep]]:
         """The steps, with their ids, for which this worker has a handler whose parameters fit."""
+        limits = self._client.app.limits
         for graph, step_ids in versions.values():
             flow = self._client.app.flows[graph["name"]]
             own_steps = {step.name: step for step in flow.all_steps()}
@@ -157,4 +179,5 @@ class Catalog:
             for name, spec in specs.items():
                 own = own_steps.get(name)
                 if own and own.handler and spec["queue"] and own.binding.fits(spec, specs):
-                    yield step_ids[name], ServedStep(flow.name, spec, own, next_queues[name])
+                    served = ServedStep(flow.name, spec, own, next_queues[name], limits)
+                    yield step_ids[name], served

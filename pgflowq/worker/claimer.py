@@ -7,6 +7,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 from pgflowq.broker.bookmarks import Bookmarks
 from pgflowq.db.statements import Prepared, array_literal
@@ -155,6 +156,7 @@ class Claimer:
                     tier = ALONE if claimed.lost_leases else tiers[claimed.step_id]
                     tasks.append(InFlightTask(claimed, steps[claimed.step_id], tier, now))
             if tasks:
+                _record_keys(tasks)
                 self._on_claimed(tasks, asked_at)
             return True
         finally:
@@ -212,3 +214,9 @@ class Claimer:
             self._budget_of_step = json.dumps(self._catalog.with_decline_markers(budgets))
             self._budgets_in_use = {tier.budget for tier in (ALONE, *self._tiers.values())}
             self._due = {queue: [] for queue in self._due}
+
+
+def _record_keys(tasks: list[InFlightTask]) -> None:
+    for step, of_step in itertools.groupby(tasks, attrgetter("step")):
+        if step.recent_keys:
+            step.recent_keys.record([task.claimed.detail("key") for task in of_step])

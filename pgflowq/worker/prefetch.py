@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ SLOW_SECONDS = 0.15
 """Once a prefetched task has run this long, its step goes back to `ALONE`."""
 
 _REMEMBERED_TASKS = 64
+_REMEMBERED_KEYS = 500
 
 
 @dataclass(slots=True)
@@ -55,10 +57,29 @@ class Stopwatch:
     def reset(self) -> None:
         self._count = 0
 
-    @property
-    def tier(self) -> PrefetchTier:
+    def tier(self, deepest: float) -> PrefetchTier:
+        """The deepest tier that the times allow, and whose depth is no more than `deepest`."""
         return next(
             tier
             for tier in reversed(TIERS)
-            if self._count >= tier.min_samples and self._mean <= tier.longest_mean
+            if self._count >= tier.min_samples
+            and self._mean <= tier.longest_mean
+            and tier.depth <= deepest
         )
+
+
+class RecentKeys:
+    """The keys of a step's latest claimed tasks, for a step whose keys take turns.
+
+    What has been claimed ahead runs before any newcomer. So a child may have about two tasks of the
+    busiest key ahead of it, however quick they are.
+    """
+
+    def __init__(self) -> None:
+        self.deepest = 2.0
+        """How many tasks may be claimed for each child."""
+        self._keys: deque[str] = deque(maxlen=_REMEMBERED_KEYS)
+
+    def record(self, keys: list[str]) -> None:
+        self._keys.extend(keys)
+        self.deepest = 2 * len(self._keys) / max(Counter(self._keys).values())

@@ -60,6 +60,6 @@ def test_a_port_is_given_to_no_other_process_before_its_server_has_started():
 
 def test_a_server_that_cannot_start_says_why(unborn):
     unborn.port = free_port()
-    with socket.create_server(("127.0.0.1", unborn.port)):
-        with pytest.raises(ConfigurationError, match="Address already in use"):
-            unborn.start()
+    rival = socket.create_server(("127.0.0.1", unborn.port))
+    with rival, pytest.raises(ConfigurationError, match="Address already in use"):
+        unborn.start()

@@ -99,6 +99,7 @@ class Attempt:
         self._is_bound = False
         self._may_block = True
         self._fetched_input: str | None = None
+        self._batch_length: int | None = None
         self._began_at = time.perf_counter()
 
     def call(self) -> Any:
@@ -119,6 +120,8 @@ class Attempt:
     def succeeded(self, value: object) -> Result:
         try:
             output = self.step.encode_result(value, self._execution.payload_limits)
+            if self._batch_length is not None:
+                self.step.check_result_count(output, self._batch_length)
         except BaseException as error:  # Encoding runs the user's serializers and generators.
             return self._result("fatal" if isinstance(error, PayloadError) else "failed", error)
         seconds = time.perf_counter() - self._began_at
@@ -158,7 +161,10 @@ class Attempt:
         )
 
     def item(self, decoder: Decoder) -> Any:
-        return decoder(self.claimed.item or self._fetch("item", []))
+        encoded = self.claimed.item or self._fetch("item", [])
+        if "batch" in self.step.spec:  # Its annotation may make a set of it, with fewer members.
+            self._batch_length = len(from_json(encoded))
+        return decoder(encoded)
 
     def run_input(self, decoder: Decoder) -> Any:
         if encoded := self.claimed.input or self._fetched_input:
@@ -189,6 +195,8 @@ class Attempt:
         return encoded
 
     def _arguments(self) -> Arguments:
+        if self._facts.has_costs and (refusal := self.claimed.detail("refusal")):
+            raise Fail(f"The task cannot start: {refusal}.")
         arguments = self.step.binding.arguments(self)
         self._is_bound = True
         return arguments

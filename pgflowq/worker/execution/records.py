@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 
 class ClaimedTask(NamedTuple):
@@ -31,6 +33,10 @@ class ClaimedTask(NamedTuple):
     outputs: str | None
     details: str | None
 
+    def detail(self, name: str) -> Any:
+        """One member of a task's `details`, or None."""
+        return from_json(self.details).get(name) if self.details else None
+
 
 CLAIM_COLUMNS = ", ".join(ClaimedTask._fields)
 """The select list of every claim. With the columns named, the schema may add or reorder some."""
@@ -50,6 +56,8 @@ class StepFacts(NamedTuple):
     depends_on: list[str]
     may_decline: bool
     """Whether its version of a task allows calls that this worker's function cannot take."""
+    has_costs: bool
+    """Whether a claim may find that a task's cost can never fit one of its limits."""
 
 
 class Result(NamedTuple):

@@ -79,6 +79,7 @@ class Maintenance:
         await self._queues.read_new_versions()
         await self._queues.repair()
         await self._queues.expire_waits()
+        await self._queues.begin_due_runs()
         return False
 
     async def _send_heartbeat(self) -> None:

@@ -54,12 +54,17 @@ class QueueMonitor:
             await self._recover_lost_tasks(polled)
         while await self.expire_waits():
             pass
+        await self.begin_due_runs()
         interval = min(1.0, self._lease_seconds / 4)
         await asyncio.sleep(max(interval, 10 * min(time.monotonic() - began_at, interval / 4)))
 
     async def expire_waits(self) -> int:
         """End some of the waits whose timeout has passed, and return how many."""
         return int((await self._connection.fetch("select pgflowq.expire_waits()"))[0][0])
+
+    async def begin_due_runs(self) -> None:
+        """Begin pending runs. Claims do that sooner, but a flow with no handler has no queue."""
+        await self._connection.fetch("select pgflowq.begin_due_runs()")
 
     async def repair(self) -> None:
         """Put back queues and messages that were removed directly through PGMQ."""

@@ -12,20 +12,21 @@ declare
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
         ended_dashboard_sessions
     }';
-    reading constant name[] := '{current_claim, current_version, workflow_states, awaited_commit}';
+    reading constant name[] := '{current_claim, current_version, workflow_states, awaited_commit, why_waiting}';
     monitoring constant name[] := '{
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
-        projected_size
+        projected_size, limit_figures, held_up_keys
     }';
     starting constant name[] := '{
-        start_flow, start_runs, register_flows, ensure_queue, declare_workflows, start_slots,
+        start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,
+        declare_workflows, start_slots, limit_key, pause_limit, resume_limit,
         celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,
         celery_exchange_kind, celery_bind, celery_queue_length, celery_restore_tables,
         celery_size_chord, celery_read_results
     }';
     operating constant name[] := '{
-        drain_workers, pause_queue, purge_flow_queue, take_set_aside, prune_runs, prune_leftovers,
-        cut_release, create_workflow, delete_workflow, pause_workflow, resume_workflow,
+        drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
+        prune_leftovers, cut_release, create_workflow, delete_workflow, pause_workflow, resume_workflow,
         end_dashboard_session
     }';
 begin

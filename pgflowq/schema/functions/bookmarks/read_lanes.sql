@@ -3,9 +3,10 @@
 -- start has become dear. README.md explains why, under "Bookmarks".
 --
 -- With `is_sample`, these are only the next of many lanes, enough to fill the `budgets`.
+-- Keyed lanes are left out. With `has_turns` the queue may have some: see lines_of_queue.
 create or replace function pgflowq.read_lanes(
     queue text, prefix text, inout bookmark jsonb, budgets integer[] default null,
-    out heads pgflowq.lane_head[], out is_sample boolean
+    out heads pgflowq.lane_head[], out is_sample boolean, out has_turns boolean
 )
 language plpgsql as $$
 declare
@@ -15,9 +16,9 @@ declare
     checkpoint jsonb;
     sweep_at timestamptz;
 begin
-    select pgmq_name, to_regclass('pgmq.waiting_' || pgmq_name), false
-    into short_name, lanes_index, is_sample
-    from pgflowq.queues where queue_name = queue and not paused;
+    select pgmq_name, to_regclass('pgmq.waiting_' || pgmq_name), false, q.has_turns
+    into short_name, lanes_index, is_sample, has_turns
+    from pgflowq.queues q where queue_name = queue and not paused;
     if not found then
         heads := '{}';
         is_sample := false;

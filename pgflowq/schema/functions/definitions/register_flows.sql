@@ -43,9 +43,11 @@ begin
     end loop;
 
     -- Rows are inserted in order of name, so that two registrations cannot deadlock.
-    insert into pgflowq.limits (limit_name, concurrency, rate_count, rate_seconds)
-    select limit_name, concurrency, rate_count, rate_seconds
-    from jsonb_populate_recordset(null::pgflowq.limits, limits)
+    insert into pgflowq.limits (limit_name, concurrency, rate_count, rate_seconds, per, burst)
+    select limit_name, concurrency, rate_count, rate_seconds, per, burst
+    from jsonb_populate_recordset(null::pgflowq.limits, limits) given
+    -- Otherwise a conflict would wait for whoever is pausing the limit.
+    where not exists (select from pgflowq.limits where limit_name = given.limit_name)
     order by limit_name
     on conflict do nothing;
     return versions;

@@ -4,6 +4,36 @@
 create or replace function pgflowq.compile_queue(queue text)
 returns void
 language plpgsql as $compile$
+declare
+    short_name constant text := pgflowq.pgmq_name(queue);
+    -- The body of a function that leases the messages which a query has locked.
+    leasing constant text := $leasing$
+        language plpgsql set search_path = pg_catalog, pg_temp as $$
+        declare
+            leased_at timestamptz := clock_timestamp();
+        begin
+            with leased as (
+                update pgmq.q_%1$s m
+                set vt = leased_at + lease, read_ct = m.read_ct + 1,
+                    headers = case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
+                        || case when worker is null then '{"leased": true}'
+                            else jsonb_build_object('leased', pgflowq.new_claim(worker, leased_at))
+                        end
+                from (
+%2$s
+                ) due
+                where m.ctid = due.ctid
+                returning (
+                    m.msg_id, m.read_ct,
+                    case when m.headers ->> 'lost' ~ '^[0-9]{1,9}$' then (m.headers ->> 'lost')::integer
+                        else 0 end,
+                    m.message, (m.headers #> '{leased,0}')::bigint
+                )::pgflowq.leased_message as message
+            )
+            select array_agg(message) into messages from leased;
+        end
+        $$;
+    $leasing$;
 begin
     execute format(
         $functions$
@@ -47,6 +77,7 @@ begin
                 from pgmq.q_%1$s
                 where headers -> 'leased' is null
                     and coalesce(headers ->> 'lane', '') collate "C" >= from_lane
+                    and coalesce(headers ->> 'lane', '') collate "C" < '~'
                 order by 1, 2, 3
                 limit 1;
                 exit when not found or not starts_with(head.lane, prefix);
@@ -78,7 +109,7 @@ begin
                         ) recent
                         where headers -> 'leased' is null
                     ) known
-                    where starts_with(lane, prefix)
+                    where starts_with(lane, prefix) and lane collate "C" < '~'
                     group by lane
                 ) place, lateral (
                     select vt, msg_id from pgmq.q_%1$s
@@ -96,36 +127,29 @@ begin
             lane text, first_due_at timestamptz, first_message_id bigint, wanted integer,
             lease interval, worker uuid, out messages pgflowq.leased_message[]
         )
+        %2$s
+
+        create or replace function pgflowq_queues.pick_%1$s(
+            message_ids bigint[], lease interval, worker uuid, out messages pgflowq.leased_message[]
+        )
+        %3$s
+
+        create or replace function pgflowq_queues.peek_%1$s(
+            lanes text[], most integer[], due_by timestamptz
+        )
+        returns pgflowq.candidate[]
         language plpgsql set search_path = pg_catalog, pg_temp as $$
-        declare
-            leased_at timestamptz := clock_timestamp();
         begin
-            with leased as (
-                update pgmq.q_%1$s m
-                set vt = leased_at + lease, read_ct = m.read_ct + 1,
-                    headers = case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
-                        || case when worker is null then '{"leased": true}'
-                            else jsonb_build_object('leased', pgflowq.new_claim(worker, leased_at))
-                        end
-                from (
-                    select ctid
-                    from pgmq.q_%1$s
+            return array(
+                select (wanted.lane, m.msg_id, m.vt, m.message)::pgflowq.candidate
+                from unnest(lanes, most) as wanted (lane, most), lateral (
+                    select msg_id, vt, message from pgmq.q_%1$s
                     where headers -> 'leased' is null
-                        and coalesce(headers ->> 'lane', '') collate "C" = lane
-                        and (vt, msg_id) >= (first_due_at, first_message_id) and vt <= leased_at
+                        and coalesce(headers ->> 'lane', '') collate "C" = wanted.lane and vt <= due_by
                     order by vt, msg_id
-                    limit wanted
-                    for update skip locked
-                ) due
-                where m.ctid = due.ctid
-                returning (
-                    m.msg_id, m.read_ct,
-                    case when m.headers ->> 'lost' ~ '^[0-9]{1,9}$' then (m.headers ->> 'lost')::integer
-                        else 0 end,
-                    m.message, (m.headers #> '{leased,0}')::bigint
-                )::pgflowq.leased_message as message
-            )
-            select array_agg(message) into messages from leased;
+                    limit coalesce(wanted.most, 1)
+                ) m
+            );
         end
         $$;
 
@@ -190,9 +214,33 @@ begin
 
         revoke all on function pgflowq_queues.send_%1$s, pgflowq_queues.lanes_%1$s,
             pgflowq_queues.lease_%1$s, pgflowq_queues.delete_%1$s, pgflowq_queues.end_%1$s,
-            pgflowq_queues.replace_%1$s, pgflowq_queues.resume_%1$s from public;
+            pgflowq_queues.replace_%1$s, pgflowq_queues.resume_%1$s, pgflowq_queues.peek_%1$s,
+            pgflowq_queues.pick_%1$s from public;
         $functions$,
-        pgflowq.pgmq_name(queue)
+        short_name,
+        format(leasing, short_name, format(
+            $first_due$
+            select ctid from pgmq.q_%s
+            where headers -> 'leased' is null
+                and coalesce(headers ->> 'lane', '') collate "C" = lane
+                and (vt, msg_id) >= (first_due_at, first_message_id) and vt <= leased_at
+            order by vt, msg_id
+            limit wanted
+            for update skip locked
+            $first_due$,
+            short_name
+        )),
+        -- `is true` keeps the planner from the index of all waiting messages.
+        format(leasing, short_name, format(
+            $by_id$
+            select m.ctid from unnest(message_ids) message_id, lateral (
+                select ctid from pgmq.q_%s
+                where msg_id = message_id and (headers -> 'leased' is null and vt <= leased_at) is true
+                for update skip locked
+            ) m
+            $by_id$,
+            short_name
+        ))
     );
 end
 $compile$;

@@ -1,5 +1,6 @@
 -- Ends leases and leaves the messages to be taken again. Any array but the ids may be null:
 -- no token skips the fence, no time gives a message its old place, and no lane keeps its own.
+-- A keyed lane must be named, so that it gets its turn.
 create or replace function pgflowq.release_messages(
     queue text, message_ids bigint[], lease_tokens integer[], due_at timestamptz[], lanes text[]
 )
@@ -19,6 +20,9 @@ begin
         $release$,
         queue_table
     ) using message_ids, lease_tokens, due_at, lanes;
+    if '~' <= any (lanes collate "C") then
+        perform pgflowq.add_turns(queue, lanes, due_at);
+    end if;
     perform pgflowq.notify_at_commit(queue_table);
 end
 $$;

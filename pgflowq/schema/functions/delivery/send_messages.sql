@@ -6,5 +6,8 @@ language plpgsql as $$
 begin
     execute 'select pgflowq_queues.send_' || pgflowq.pgmq_name(queue) || '($1, $2, $3)'
     into message_ids using bodies, lanes, due_at;
+    if '~' <= any (lanes collate "C") then
+        perform pgflowq.add_turns(queue, lanes, due_at);
+    end if;
 end
 $$;

@@ -9,6 +9,7 @@ language plpgsql as $$
 declare
     ended pgflowq.ended_claim[];
     with_retention uuid[];
+    with_keys uuid[];
 begin
     execute 'select pgflowq_queues.end_' || pgflowq.pgmq_name(queue) || '($1, $2)'
     into ended using reports, message_ids;
@@ -27,9 +28,13 @@ begin
             finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
         from unnest(ended) e
         where r.run_id = any (array[e.run_id])
-        returning r.run_id, r.retention
+        returning r.run_id, r.retention, r.key_fields is not null as has_keys
     )
-    select array_agg(run_id) into with_retention from completed where retention is not null;
+    select array_agg(run_id) filter (where retention is not null), array_agg(run_id) filter (where has_keys)
+    into with_retention, with_keys from completed;
+    if with_keys is not null then
+        perform pgflowq.release_keys(with_keys);
+    end if;
     if with_retention is not null then
         perform pgflowq.schedule_deletions(with_retention);
     end if;

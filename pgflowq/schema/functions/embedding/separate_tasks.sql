@@ -25,12 +25,10 @@ begin
             status, token, worker_id, started_at
         )
         select t.run_id, t.step_id, 0, batch.queue_name, t.message_id,
-            pgflowq.task_lane(r.priority, t.step_id, null, r.pinned_commit), t.queued_at,
+            pgflowq.lane_of_embedded_task(t.run_id, t.step_id), t.queued_at,
             case when c.token is null then 'queued' else 'started' end,
             c.token, c.worker_id, c.claimed_at
-        from unnest(batch.tasks) with ordinality t,
-            lateral (select * from pgflowq.runs where run_id = t.run_id offset 0) r,
-            lateral (select (claims[t.ordinality]).*) c;
+        from unnest(batch.tasks) with ordinality t, lateral (select (claims[t.ordinality]).*) c;
 
         with separated as (
             update pgflowq.runs r set task_step_id = null, task_message_id = null

@@ -26,7 +26,7 @@ begin
             select l.step_id, l.commit, array_agg(l.lane) as lanes, min(l.due_at) <= now() as is_due
             from (
                 select lane, due_at, nullif(split_part(lane, ':', 4), '') as commit,
-                    substring(lane from '^\d:(\d{1,9}):')::integer as step_id
+                    pgflowq.step_of_lane(lane) as step_id
                 from pgflowq.waiting_lanes(queue)
             ) l
             where l.step_id is not null and not exists (
@@ -40,14 +40,14 @@ begin
                 $count$
                 select count(*) from %s
                 where headers -> 'leased' is null
-                    and coalesce(headers ->> 'lane', '') collate "C" = any ($1)
+                    and split_part(headers ->> 'lane', E'\t', -1) = any ($1)
                 $count$,
                 pgflowq.queue_table(queue)
             ) into tasks using stuck.lanes;
             return query
             select queue, d.flow_name, d.step_name, d.version_id, stuck.commit, has_worker, tasks,
                 stuck.is_due
-            from pgflowq.steps d where d.step_id = stuck.step_id;
+            from pgflowq.steps d where d.step_id = stuck.step_id and tasks > 0;
         end loop;
     end loop;
 end

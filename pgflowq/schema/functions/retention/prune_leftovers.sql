@@ -1,6 +1,7 @@
 -- Deletes a batch each of dead letters older than `cutoff`, of workers that ended before `cutoff`
 -- or over a day ago, and of expired permits. A null `cutoff` keeps all dead letters. The results
--- are the three counts, in that order. Locked rows are skipped, so pruning never waits.
+-- are the three counts, in that order. It also deletes what limits remember of idle keys. Locked rows
+-- are skipped, so pruning never waits.
 create or replace function pgflowq.prune_leftovers(
     cutoff timestamptz, batch_size integer default 1000,
     out set_aside integer, out workers integer, out limit_slots integer
@@ -24,10 +25,17 @@ begin
     ));
     get diagnostics workers = row_count;
 
-    delete from pgflowq.limit_permits where token = any (array(
-        select token from pgflowq.limit_permits where expires_at < now()
+    delete from pgflowq.limit_permits where ctid = any (array(
+        select ctid from pgflowq.limit_permits where expires_at < now()
         limit batch_size for update skip locked
     ));
     get diagnostics limit_slots = row_count;
+
+    -- A key's row may be wanted by a claim, which must not wait for this transaction.
+    delete from pgflowq.limit_keys where expires_at < now() and limit_name = any (array(
+        select limit_name from pgflowq.limits l
+        where exists (select from pgflowq.limit_keys where limit_name = l.limit_name and expires_at < now())
+        for no key update skip locked
+    ));
 end
 $$;

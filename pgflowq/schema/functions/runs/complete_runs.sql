@@ -11,6 +11,7 @@ declare
     completed uuid[];
     subflow_runs uuid[];
     with_retention uuid[];
+    with_keys uuid[];
 begin
     select array_agg((run_id, step_id)::pgflowq.step_ref) filter (where sole_dependents = '{}'),
         array_agg(run_id) filter (where status = 'failed')
@@ -47,14 +48,18 @@ begin
         )
         from (select run_id, count(step_id) as steps from unnest(branch_ends) group by run_id) e
         where r.run_id = any (array[e.run_id]) and r.finished_at is null
-        returning r.run_id, r.remaining_branches, r.parent_run_id, r.retention
+        returning r.run_id, r.remaining_branches, r.parent_run_id, r.retention,
+            r.key_fields is not null as has_keys
     )
     select array_agg(run_id),
         subflow_runs || array_agg(run_id) filter (where parent_run_id is not null),
-        array_agg(run_id) filter (where retention is not null)
-    into completed, subflow_runs, with_retention
+        array_agg(run_id) filter (where retention is not null), array_agg(run_id) filter (where has_keys)
+    into completed, subflow_runs, with_retention, with_keys
     from counted where remaining_branches = 0;
 
+    if with_keys is not null then
+        perform pgflowq.release_keys(with_keys);
+    end if;
     if with_retention is not null then
         perform pgflowq.schedule_deletions(with_retention);
     end if;

@@ -49,7 +49,10 @@ begin
 
     delete from pgflowq.signals s using pgflowq.signals_of_failed_steps(run.run_id) given
     where s.run_id = any (array[given.run_id]) and s.step_id = given.step_id and given.is_refused;
-    perform pgflowq.reopen_runs(array[run.run_id]);
+    perform pgflowq.reset_runs(array[run.run_id]);
+    if not pgflowq.rejoin_keys(run) then
+        perform pgflowq.resume_runs(array[run.run_id]);
+    end if;
     perform pgflowq.notify_at_commit('pgflowq_runs');
 end
 $$;

@@ -8,27 +8,23 @@ create or replace function pgflowq.start_flow(
 )
 returns uuid
 language plpgsql security definer as $$
-declare
-    run_id uuid := pgflowq.new_run_id();
 begin
-    if priority not between 0 and 9 then
-        raise exception 'A priority is 0 to 9, not %.', priority using errcode = 'PQ001';
-    end if;
-    if length(idempotency_key) not between 1 and 500 then
-        raise exception 'An idempotency key has 1 to 500 characters.' using errcode = 'PQ002';
-    end if;
-    perform pgflowq.check_payload(input, 'The input');
-    return coalesce(
-        pgflowq.start_runs(
-            jsonb_build_array(jsonb_build_object('run_id', run_id, 'input', input)),
-            jsonb_build_object(
-                'version_id', pgflowq.current_version(flow_name),
-                'idempotency_key', idempotency_key,
-                'priority', priority,
-                'not_before', clock_timestamp() + start_delay
-            )
-        ),
-        run_id
-    );
+    return pgflowq.start_by_name(flow_name, input, null, idempotency_key, priority, start_delay);
+end
+$$;
+
+-- The same, with labels. A parameter cannot be added to a function that users' objects may depend on.
+create or replace function pgflowq.start_flow(
+    flow_name text,
+    input jsonb,
+    labels jsonb,
+    idempotency_key text default null,
+    priority integer default 0,
+    start_delay interval default null
+)
+returns uuid
+language plpgsql security definer as $$
+begin
+    return pgflowq.start_by_name(flow_name, input, labels, idempotency_key, priority, start_delay);
 end
 $$;

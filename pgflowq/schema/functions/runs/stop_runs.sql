@@ -39,6 +39,7 @@ begin
     where r.run_id = any (array[s.run_id]) and r.finished_at is null;
 
     perform pgflowq.index_runs(run_ids);
+    perform pgflowq.release_keys(run_ids);
     perform pgflowq.start_failure_steps(run_ids);
     insert into pgflowq.stopped_runs_with_tasks
     select distinct run_id from pgflowq.run_tasks

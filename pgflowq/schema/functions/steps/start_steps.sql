@@ -21,7 +21,10 @@ begin
                 case when d.kind = 'single' and d.start_delay is null
                     and (run.not_before > clock_timestamp()) is not true then d.queue_name
                 end as embedded_in_queue,
-                pgflowq.task_lane(run.priority, r.step_id, null, run.pinned_commit) as lane,
+                pgflowq.lane_with_keys(
+                    pgflowq.task_lane(run.priority, r.step_id, null, run.pinned_commit),
+                    d.lane_keys, run.key_fields
+                ) as lane,
                 case
                     when d.kind <> 'failure' and d.step_name <> all (run.selected_steps) then
                         pgflowq.ending_by_mode(r.run_id, r.step_id, 'skip', 'not_selected', null)
@@ -34,7 +37,7 @@ begin
                 end as ending
             from unnest(ready) r,
                 lateral (
-                    select kind, step_name, when_unmet, queue_name, start_delay,
+                    select kind, step_name, when_unmet, queue_name, start_delay, lane_keys,
                         case when coalesce(if_pattern, if_not_pattern) is not null then d end
                             as conditional
                     from pgflowq.steps d where step_id = r.step_id offset 0

@@ -37,7 +37,7 @@ begin
         and cardinality(ended.sole_dependents) = 1 and ended.shared_dependents = '{}'
         and ended.queue_name = queue and ended.limit_name is null
         and budgets[(budget_of_step -> next.step_id::text)::integer] > 0
-        and q.queue_name = queue and not q.paused
+        and q.queue_name = queue and not q.paused and not q.has_turns
         and r.run_id = report.run_id and num_nonnulls(r.root_run_id, r.selected_steps) = 0
     for no key update of r;
     if not found then

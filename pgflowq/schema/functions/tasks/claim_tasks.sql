@@ -14,6 +14,7 @@ language plpgsql security definer as $$
 declare
     queue text;
     lanes record;
+    heads pgflowq.lane_head[];
     head record;
     budgets_before integer[];
     step pgflowq.steps;
@@ -33,9 +34,15 @@ begin
         starved_priority := 0;
         budgets_before := budgets;
         lanes := pgflowq.read_lanes(queue, '', bookmarks -> queue, budgets);
+        heads := lanes.heads;
+        if lanes.has_turns then
+            -- The tasks of runs that begin now are announced like any others.
+            next_look := least(next_look, pgflowq.begin_due_runs());
+            heads := heads || pgflowq.lines_of_queue(queue);
+        end if;
 
         for head in
-            select * from pgflowq.servable_lanes(lanes.heads, budget_of_step, own_commit, pinned_only) l
+            select * from pgflowq.servable_lanes(heads, budget_of_step, own_commit, pinned_only) l
             order by l.priority desc nulls first, random()
         loop
             wait := extract(epoch from head.due_at - clock_timestamp());
@@ -62,31 +69,24 @@ begin
             end if;
 
             select * into step from pgflowq.steps d where d.step_id = head.step_key::integer;
-            if step.limit_name is not null then
-                select least(wanted, a.allowed), a.wait into wanted, wait
-                from pgflowq.limit_allowance(step.limit_name) a;
-                if wanted <= 0 then
-                    next_look := least(next_look, wait);
-                    continue;
-                end if;
-            end if;
-
-            claimed := pgflowq.claim_lane(
-                worker, queue, head.lane, head.priority, head.due_at, head.message_id, step, wanted,
-                lease
-            );
-            if cardinality(claimed) = 0 then
-                -- Someone else has them locked, and will most likely take them.
-                next_look := least(next_look, 0.02);
-                continue;
-            end if;
-            if step.limit_name is not null then
-                perform pgflowq.take_permits(
-                    step.limit_name, array(select c.token from unnest(claimed) c), lease
+            if step.limit_name is null and head.message_id is not null then
+                claimed := pgflowq.claim_messages(worker, queue, head.priority, step, pgflowq.lease_messages(
+                    queue, head.lane, head.due_at, wanted, lease,
+                    case step.kind when 'single' then worker end, head.message_id
+                ));
+                wait := case cardinality(claimed)
+                    when wanted then 0
+                    -- Someone else has them locked, and will most likely take them.
+                    when 0 then 0.02
+                    -- A drained lane may hold delayed tasks. New ones are announced, so there is no hurry.
+                    else 0.03
+                end;
+            else
+                select * into claimed, wait from pgflowq.claim_in_turn(
+                    worker, queue, head.lane, head.message_id is null, head.priority, step, wanted, lease
                 );
             end if;
-            -- A drained lane may hold delayed tasks. New ones are announced, so there is no hurry.
-            next_look := least(next_look, case cardinality(claimed) when wanted then 0 else 0.03 end);
+            next_look := least(next_look, wait);
             budgets[budget] := budgets[budget] - cardinality(claimed);
             if budgets[budget] = 0 then
                 starved_priority := head.priority;

@@ -6,6 +6,7 @@ language plpgsql as $$
 declare
     children pgflowq.new_run[];
     of_one_version pgflowq.new_run[];
+    step pgflowq.steps;
     ready pgflowq.step_ref[] := '{}';
 begin
     with created as (
@@ -24,7 +25,7 @@ begin
         coalesce(t.input, pgflowq.step_source(t.run_id, d.source_step_id)), r.priority, null,
         greatest(r.not_before, clock_timestamp()) + coalesce(d.start_delay, 0) * interval '1s',
         null, null, r.scheduled_for, r.environment, r.release_id, r.pinned_commit, r.trace_context,
-        coalesce(r.root_run_id, r.run_id), t.run_id, t.step_id, t.task_index
+        coalesce(r.root_run_id, r.run_id), t.run_id, t.step_id, t.task_index, r.labels, null
     )::pgflowq.new_run)
     into children
     from created t,
@@ -32,7 +33,11 @@ begin
         lateral (select * from pgflowq.runs where run_id = t.run_id offset 0) r;
 
     for of_one_version in select array_agg(c) from unnest(children) c group by c.version_id loop
-        ready := ready || pgflowq.insert_runs(of_one_version);
+        select * into step from pgflowq.steps where version_id = (of_one_version[1]).version_id limit 1;
+        if step.run_keys is not null then
+            of_one_version := pgflowq.with_key_fields(of_one_version, step.run_keys);
+        end if;
+        ready := ready || pgflowq.insert_runs(of_one_version, step);
     end loop;
     return ready;
 end

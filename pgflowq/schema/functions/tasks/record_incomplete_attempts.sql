@@ -58,7 +58,8 @@ begin
             -- A declined call gets a lane that the workers which may decline it pass over. A task
             -- that lost its lease may have killed its worker, so it is never again prefetched.
             lane = case j.outcome
-                when 'declined' then regexp_replace(t.lane, '(?<=[0-9])::', ':declined:') else t.lane
+                when 'declined' then regexp_replace(t.lane, '(?<=[0-9])::(?!.*\t)', ':declined:')
+                else t.lane
             end || case when j.lost_leases > 0 and t.lost_leases = 0 then ':solo' else '' end,
             queued_at = case j.status when 'queued' then coalesce(j.due_at, t.queued_at) else t.queued_at end,
             started_at = case when j.status <> 'queued' then t.started_at end,

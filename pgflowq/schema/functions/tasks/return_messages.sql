@@ -11,10 +11,7 @@ begin
             array_agg(m.lease_token) as lease_tokens, array_agg(t.lane) as lanes,
             array_agg('it belongs to no unfinished task'::text) as reasons
         from unnest(messages) m left join lateral (
-            select run_id, coalesce(lane, (
-                select pgflowq.task_lane(priority, m.step_id, null, pinned_commit)
-                from pgflowq.runs where run_id = m.run_id
-            )) as lane
+            select run_id, coalesce(lane, pgflowq.lane_of_embedded_task(run_id, step_id)) as lane
             from pgflowq.unfinished_tasks
             where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
                 and queue_name = queue and message_id = m.message_id

@@ -14,10 +14,10 @@ begin
     from jsonb_populate_recordset(null::pgflowq.report, batch) r;
 
     perform pgflowq.lock_runs(run_ids);
+    incomplete := pgflowq.apply_reports(reports);
     if permit_tokens is not null then
         perform pgflowq.free_permits(permit_tokens);
     end if;
-    incomplete := pgflowq.apply_reports(reports);
     if incomplete is not null then
         return query
         select s.token, s.status, greatest(extract(epoch from s.due_at - now()), 0)::float8

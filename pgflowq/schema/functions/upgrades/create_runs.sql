@@ -4,6 +4,7 @@ create or replace function pgflowq.create_runs(new_runs pgflowq.new_run[])
 returns void
 language plpgsql as $$
 begin
-    perform pgflowq.advance_runs(ready => pgflowq.insert_runs(new_runs), are_new => true);
+    perform pgflowq.advance_runs(ready => pgflowq.insert_runs(new_runs, d), are_new => true)
+    from (select d from pgflowq.steps d where version_id = (new_runs[1]).version_id limit 1) any_step;
 end
 $$;

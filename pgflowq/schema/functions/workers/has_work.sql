@@ -1,4 +1,5 @@
--- Whether any task that a worker could run is due or running.
+-- Whether any task that a worker could run is due or running, or a pending run is due to begin.
+-- A task that only a limit holds back counts as due.
 create or replace function pgflowq.has_work(
     queues text[], steps jsonb, own_commit text, pinned_only boolean
 )
@@ -19,13 +20,22 @@ begin
         ) into is_running using steps;
         if is_running or exists (
             select from pgflowq.servable_lanes(
-                (pgflowq.read_lanes(queue, '', null)).heads, steps, own_commit, pinned_only
+                array(
+                    select (lane, due_at, null)::pgflowq.lane_head from pgflowq.waiting_lanes(queue)
+                    union
+                    select (split_part(lane, E'\t', -1), now(), null)::pgflowq.lane_head from pgflowq.turns
+                    where held_by is not null and queue_name = queue
+                        and not (select paused from pgflowq.queues where queue_name = queue)
+                ),
+                steps, own_commit, pinned_only
             )
             where due_at <= clock_timestamp()
         ) then
             return true;
         end if;
     end loop;
-    return false;
+    return exists (
+        select from pgflowq.turns where queue_name = '' and line = 'runs' and due_at <= clock_timestamp()
+    );
 end
 $$;

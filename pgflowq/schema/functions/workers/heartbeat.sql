@@ -9,8 +9,8 @@ declare
     worker pgflowq.workers := jsonb_populate_record(null::pgflowq.workers, state);
 begin
     update pgflowq.limit_permits set expires_at = clock_timestamp() + lease
-    where token = any (array(
-        select token from pgflowq.limit_permits where token = any (permit_tokens) for update skip locked
+    where ctid = any (array(
+        select ctid from pgflowq.limit_permits where token = any (permit_tokens) for update skip locked
     ));
 
     worker.drain_requested := false;

@@ -56,8 +56,12 @@ begin
         elsif refusal is not null then
             select 'refused', refusal into outcome, reason;
         else
-            select 'started', (pgflowq.start_slots(run, array[tick]))[1], null
-            into outcome, run_id, reason;
+            begin
+                select 'started', (pgflowq.start_slots(run, array[tick]))[1], null
+                into outcome, run_id, reason;
+            exception when sqlstate 'PQ002' then  -- A key in its input is too long.
+                select 'refused', sqlerrm into outcome, reason;
+            end;
         end if;
         insert into pgflowq.firings (workflow_name, scheduled_for, outcome, run_id, reason)
         values (workflow, tick, outcome, run_id, reason);

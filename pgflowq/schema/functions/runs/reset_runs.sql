@@ -1,25 +1,17 @@
--- Resets what failed or was cancelled in stopped runs, and in their subflows, and starts it again.
+-- Resets what failed or was cancelled in stopped runs, for resume_runs to start again.
 -- Completed and skipped steps stay, as do a map's completed items, except where they rest on a
 -- signal that has been taken back.
-create or replace function pgflowq.reopen_runs(run_ids uuid[])
+create or replace function pgflowq.reset_runs(run_ids uuid[])
 returns void
 language plpgsql as $$
 declare
     asked_again pgflowq.step_ref[] := pgflowq.steps_to_ask_again(run_ids);
     failure_steps pgflowq.step_ref[];
     reset_steps pgflowq.step_ref[];
-    children uuid[];
-    resolved pgflowq.ended_step[];
-    ready pgflowq.step_ref[];
-    endings pgflowq.step_ending[];
 begin
     select array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where d.kind = 'failure'),
-        array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where is_reset),
-        array_agg(
-            (s.run_id, s.step_id, s.status, s.cascades, d.sole_dependents, d.shared_dependents)
-            ::pgflowq.ended_step
-        ) filter (where not is_reset and s.status in ('completed', 'skipped'))
-    into failure_steps, reset_steps, resolved
+        array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where is_reset)
+    into failure_steps, reset_steps
     from pgflowq.run_steps s,
         lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d,
         lateral (
@@ -55,21 +47,12 @@ begin
     end if;
 
     -- A subflow's task keeps its run, and with it the run's progress.
-    with resumed as (
-        update pgflowq.run_tasks t
-        set status = 'started', token = nextval('pgflowq.claim_tokens'), attempts = 0,
-            error = null, traceback = null, finished_at = null
-        from unnest(reset_steps) r
-        where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
-            and (select status from pgflowq.runs where run_id = t.child_run_id)
-                in ('failed', 'cancelled')
-        returning t.child_run_id
-    )
-    select array_agg(child_run_id) into children from resumed;
-
     delete from pgflowq.run_tasks t using unnest(reset_steps) r
     where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
-        and t.status <> 'started' and (t.status <> 'completed' or t.input is null);
+        and t.status <> 'started' and (t.status <> 'completed' or t.input is null)
+        and not exists (
+            select from pgflowq.runs where run_id = t.child_run_id and status in ('failed', 'cancelled') offset 0
+        );
 
     update pgflowq.run_steps s
     set status = 'created', output = null, error = null, traceback = null,
@@ -86,31 +69,5 @@ begin
         remaining_branches = null
     where r.run_id = any (run_ids);
     perform pgflowq.index_runs(run_ids);
-
-    -- Spared handlers may have finished every step after the run stopped.
-    perform pgflowq.advance_runs(pgflowq.report_to_parents(pgflowq.complete_runs(array(
-        select (unnest(run_ids), null, null, null, '{}', null)::pgflowq.ended_step
-    ))));
-
-    -- The steps that stay release their dependents once more, as when they first ended.
-    select * into ready, endings from pgflowq.release_dependents(resolved);
-    perform pgflowq.advance_runs(endings, ready || array(
-        select (run_id, step_id)::pgflowq.step_ref from pgflowq.run_steps s
-        where run_id = any (run_ids) and status = 'created'
-            and (select depends_on from pgflowq.steps where step_id = s.step_id) = '{}'
-    ));
-
-    -- A run that has stopped again by now has withdrawn these tasks.
-    children := array(
-        select child.run_id from pgflowq.runs child
-        where child.run_id = any (children) and 'started' = (
-            select status from pgflowq.run_tasks
-            where run_id = child.parent_run_id and step_id = child.parent_step_id
-                and task_index = child.parent_task_index
-        )
-    );
-    if cardinality(children) > 0 then
-        perform pgflowq.reopen_runs(children);
-    end if;
 end
 $$;

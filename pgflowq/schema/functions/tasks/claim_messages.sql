@@ -1,17 +1,13 @@
--- Leases messages of one lane and claims their tasks. An embedded task's claim is written in its
+-- Claims the tasks of messages that a worker has just leased. An embedded task's claim is written in its
 -- message alone, and any other's in its row. It never waits: a message whose row is locked goes
 -- back. Small payloads come along, and a null one is fetched when it is needed.
-create or replace function pgflowq.claim_lane(
-    worker uuid, queue text, lane_name text, lane_priority integer, first_due_at timestamptz,
-    first_message_id bigint, step pgflowq.steps, wanted integer, lease interval
+create or replace function pgflowq.claim_messages(
+    worker uuid, queue text, lane_priority integer, step pgflowq.steps, leased pgflowq.leased_message[]
 )
 returns pgflowq.claim_row[]
 language plpgsql as $$
 declare
-    messages pgflowq.task_message[] := pgflowq.read_task_messages(pgflowq.lease_messages(
-        queue, lane_name, first_due_at, wanted, lease, case step.kind when 'single' then worker end,
-        first_message_id
-    ));
+    messages pgflowq.task_message[] := pgflowq.read_task_messages(leased);
     claimed pgflowq.claim_row[] := '{}';
 begin
     if step.kind = 'single' and step.queue_name = queue then

@@ -1,0 +1,84 @@
+"""`Limit`: a declared limit, with which to pause what starts under it."""
+
+from __future__ import annotations
+
+import asyncio
+
+from pgflowq.client import pauses
+from pgflowq.client.client import Client
+from pgflowq.definitions.limits import LimitDefinition
+from pgflowq.definitions.options import Duration
+from pgflowq.errors import DefinitionError, seconds_to_wait
+
+
+class Limit:
+    """A limit that holds across all workers, made by `App.limit`.
+
+    Attributes:
+        name: The limit's name.
+    """
+
+    def __init__(self, client: Client, definition: LimitDefinition) -> None:
+        self.name = definition["limit_name"]
+        self._client = client
+        self._per = definition["per"] or []
+
+    def pause(self, seconds: Duration, key: object = None) -> None:
+        """Let no worker claim a task under this limit for a while, as after an HTTP 429.
+
+        Tasks that have been claimed go on. A pause never shortens the one in force.
+
+        Args:
+            seconds: How long, in seconds or as a timedelta.
+            key: For a limit with `per`, the value of that field, or a tuple of the values of
+                several. Only that key is paused. The default is the whole limit.
+
+        Raises:
+            DefinitionError: A key is given to a limit without `per`, or has too few or too many
+                values.
+
+        Example:
+            ```python
+            if response.status_code == 429:
+                vendor.pause(int(response.headers["Retry-After"]))
+                raise Snooze(0)
+            ```
+        """
+        duration = seconds_to_wait(seconds, "pause()")
+        stored_key = self._stored_key(key)
+        pauses.pause_limit(self._client.database, self.name, duration, stored_key)
+
+    async def apause(self, seconds: Duration, key: object = None) -> None:
+        """Pause without blocking the event loop. It is otherwise the same as `pause`.
+
+        Args:
+            seconds: How long.
+            key: As for `pause`.
+        """
+        await asyncio.to_thread(self.pause, seconds, key)
+
+    def resume(self, key: object = None) -> bool:
+        """End a pause early.
+
+        Args:
+            key: As for `pause`. The default ends every pause of the limit and of its keys.
+
+        Returns:
+            Whether anything was paused.
+        """
+        stored_key = self._stored_key(key)
+        return pauses.resume_limit(self._client.database, self.name, stored_key)
+
+    def __repr__(self) -> str:
+        return f"<Limit {self.name}>"
+
+    def _stored_key(self, key: object) -> str | None:
+        # No worker may have told the database of the limit yet.
+        self._client.register([])
+        if key is None:
+            return None
+        values = list(key) if len(self._per) > 1 and isinstance(key, tuple | list) else [key]
+        if len(values) != len(self._per):
+            takes = f"one value for each of {', '.join(self._per)}" if self._per else "no key"
+            raise DefinitionError(f'limit "{self.name}" takes {takes}, and was given {key!r}.')
+        return pauses.key_of(self._client.database, values)

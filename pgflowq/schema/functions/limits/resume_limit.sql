@@ -1,0 +1,29 @@
+-- Ends the pause of one of a limit's keys, or else every pause of the limit and of its keys.
+-- Returns whether there was any.
+create or replace function pgflowq.resume_limit(limit_name text, key text default null)
+returns boolean
+language plpgsql security definer as $$
+#variable_conflict use_variable
+declare
+    was_paused boolean;
+begin
+    perform pgflowq.lock_limit_by_name(limit_name, key);
+    update pgflowq.limits l set paused_until = null
+    where l.limit_name = limit_name and key is null and l.paused_until > clock_timestamp();
+    was_paused := found;
+
+    update pgflowq.limit_keys k
+    set paused_until = null, expires_at = greatest(
+        now(), k.reserved_until,
+        k.next_start_at + (
+            select coalesce(burst, rate_count) * spacing_seconds * interval '1s'
+            from pgflowq.limits l where l.limit_name = limit_name
+        )
+    )
+    where k.limit_name = limit_name and k.key = coalesce(key, k.key) and k.paused_until > clock_timestamp();
+    was_paused := was_paused or found;
+
+    perform pgflowq.reconsider_limit(limit_name, key);
+    return was_paused;
+end
+$$;

@@ -1,0 +1,73 @@
+-- Takes the turns that are due in the line `runs`, and begins the first run of each of their lanes, unless
+-- it has begun or is still being debounced. It never waits. Returns in how many seconds to call it again,
+-- or null if the line is empty.
+create or replace function pgflowq.begin_due_runs()
+returns double precision
+language plpgsql security definer as $$
+declare
+    batch_size constant integer := 500;
+    first_due_at timestamptz := (
+        select due_at from pgflowq.turns where queue_name = '' and line = 'runs' order by due_at limit 1
+    );
+    lanes text[];
+    firsts pgflowq.keyed_runs[];
+    locked uuid[];
+    begun pgflowq.keyed_runs[];
+begin
+    if (first_due_at <= clock_timestamp()) is not true then
+        return extract(epoch from first_due_at - clock_timestamp());
+    elsif not pg_try_advisory_xact_lock(hashtextextended('pgflowq.turns', 0)) then
+        return 0.005;
+    end if;
+
+    lanes := pgflowq.next_lanes('', '{runs}', batch_size);
+    if cardinality(lanes) = batch_size then
+        -- The newest come too, so that one tenant's great batch does not keep the others out of their queues.
+        lanes := array(
+            select unnest(lanes) union (
+                select lane from pgflowq.turns
+                where queue_name = '' and line = 'runs' and due_at <= now()
+                order by due_at desc limit batch_size
+            )
+        );
+    end if;
+    -- As in end_turns, the turns go before the lanes are read.
+    delete from pgflowq.turns where lane = any (lanes);
+    firsts := array(
+        select first_run from unnest(lanes) as l (lane), lateral (
+            select k as first_run from pgflowq.keyed_runs k where k.lane = l.lane order by place limit 1
+        ) f
+        where (first_run).place > 0
+    );
+
+    locked := array(
+        select run_id from pgflowq.runs
+        where run_id = any (array(
+            select run_id from unnest(firsts) where (due_at > clock_timestamp()) is not true
+        ))
+        for no key update skip locked
+    );
+    -- A start may have put one off, or moved it to another lane, before we had its lock.
+    with updated as (
+        update pgflowq.keyed_runs k
+        set place = 0, unique_key = case when k.due_at is null then k.unique_key end
+        from unnest(firsts) f
+        where k.run_id = any (array[f.run_id]) and f.run_id in (select unnest(locked))
+            and k.lane = f.lane and k.due_at is not distinct from f.due_at
+        returning k
+    )
+    select coalesce(array_agg(k), '{}') into begun from updated;
+
+    if cardinality(begun) < cardinality(firsts) then
+        perform pgflowq.add_turns(
+            '', array_agg(lane), array_agg(greatest(due_at, clock_timestamp() + interval '50ms'))
+        )
+        from unnest(firsts) where run_id not in (select run_id from unnest(begun));
+    end if;
+    perform pgflowq.begin_runs(begun);
+    return (
+        select greatest(extract(epoch from due_at - clock_timestamp()), 0) from pgflowq.turns
+        where queue_name = '' and line = 'runs' order by due_at limit 1
+    );
+end
+$$;

@@ -1,0 +1,53 @@
+import json
+
+from tests.schema.engine.driver import Driver, report
+
+
+class Hand(Driver):
+    """Serves an app's tasks by hand, so that a test decides when each begins and ends."""
+
+    def take(self, count=1, queue="default", lease="1h"):
+        """Claim until there are `count` tasks or none is left, as a worker's loop would.
+
+        A claim that only holds lanes back, or begins runs, asks to be repeated at once.
+        """
+        tasks, empty_claims = [], 0
+        while len(tasks) < count and empty_claims < 3:
+            claimed = self.claim(count - len(tasks), [queue], lease)
+            empty_claims = 0 if claimed else empty_claims + 1
+            tasks += claimed
+        return tasks
+
+    def end(self, tasks, outcome="completed", output=None, **more):
+        reports = [report(task, outcome, output) | {"held_slot": True} | more for task in tasks]
+        self.settle(*reports)
+
+    def drain(self, count=1, queue="default"):
+        """Complete every task that can start, and return them in the order of their claims."""
+        done = []
+        while tasks := self.take(count, queue):
+            self.end(tasks)
+            done += tasks
+        return done
+
+    def pass_time(self, seconds):
+        """Move every stored time of a limit, a turn or a debounce back by this much."""
+        columns = {
+            "limits": ["paused_until"],
+            "limit_keys": ["next_start_at", "paused_until", "reserved_until", "expires_at"],
+            "turns": ["due_at"],
+            "keyed_runs": ["due_at", "deadline"],
+        }
+        for table, names in columns.items():
+            changes = ", ".join(f"{name} = {name} - interval '{seconds}s'" for name in names)
+            self.sql(f"update pgflowq.{table} set {changes}")
+
+    def rows_of_keys(self):
+        """How many rows the tables of keys have, which is none once all work is done."""
+        tables = ("turns", "keyed_runs", "limit_permits")
+        return sum(self.sql(f"select count(*) from pgflowq.{table}")[0][0] for table in tables)
+
+
+def values(tasks, field):
+    """A field of each claimed task's item or input."""
+    return [json.loads(task.item or task.input).get(field) for task in tasks]
