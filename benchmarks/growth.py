@@ -17,12 +17,14 @@ from benchmarks.workloads import drain, time_maps
 from pgflowq.db.statements import statements
 
 if TYPE_CHECKING:
+    from benchmarks.systems.on_pgflowq_keys import Fair, Limited, Ordered
     from benchmarks.systems.on_pgflowq_parallel import Narrow
 
 SQL = statements(__file__)
 
 _DELAYED_FOR_EACH_DRAINED = 50
 _FINISHED_FOR_EACH_DRAINED = 100
+_HELD_BACK_FOR_EACH_DRAINED = 5
 
 
 def map_of_map(driver: Pgflowq, size: int) -> Sample:
@@ -78,6 +80,22 @@ def history(driver: Pgflowq, size: int) -> Sample:
         expect([_count_runs(driver, "completed")], [finished + 1])
     driver.overlook_existing_runs()
     return drain(driver, size)
+
+
+def a_key_for_each(driver: Fair, size: int) -> Sample:
+    driver.keys = size
+    return drain(driver, size)
+
+
+def held_back(driver: Limited | Ordered, size: int) -> Sample:
+    if not _count_runs(driver, "started"):
+        driver.hold_back(size * _HELD_BACK_FOR_EACH_DRAINED)
+        _index_runs(driver)
+        driver.connection.execute("vacuum")
+    driver.overlook_existing_runs()
+    sample = drain(driver, size)
+    expect([_count_runs(driver, "started")], [size * _HELD_BACK_FOR_EACH_DRAINED])
+    return sample
 
 
 def _count_runs(driver: Pgflowq, status: str) -> int:

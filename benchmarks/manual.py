@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from benchmarks.plan import CASES, COMPARISONS, DRAIN_PEERS, GROWTH, RESOURCES, STORAGE, SYSTEMS
+from benchmarks.plan import (
+    CASES,
+    COMPARISONS,
+    DRAIN_PEERS,
+    GROWTH,
+    KEYS,
+    RESOURCES,
+    STORAGE,
+    SYSTEMS,
+)
 from benchmarks.report import SUMMARY_HEADER, byte_cells, quantity, ratio, summary_cells, table
 from benchmarks.results import BYTES, Results
 from benchmarks.targets import Figure
@@ -32,7 +41,7 @@ def speed(results: Results) -> str:
             *summary_cells(series, case.metric),
             _text(Figure(name, "celery-redis"), results),
         ]
-        for name, case in (COMPARISONS | GROWTH | RESOURCES).items()
+        for name, case in (COMPARISONS | GROWTH | KEYS | RESOURCES).items()
         for system, suffix in _OURS.items()
         if (series := results.series(name, system))
     ]

@@ -124,6 +124,13 @@ def _parallel(title: str, driver: str) -> Case:
     return _ours(title, "growth", "growth:parallel_flow", 2, driver=driver, timeout=120)
 
 
+def _keys(
+    title: str, driver: str, size: int, workload: str = "workloads:drain", kept: str | None = None
+) -> Case:
+    driver = f"on_pgflowq_keys:{driver}"
+    return _ours(title, "keys", workload, size, driver=driver, kept=kept, timeout=240)
+
+
 def _application(title: str, workload: str) -> Case:
     return Case(title, "application", workload, {"pgflowq": 4_800, "celery-pgflowq": 2_400})
 
@@ -195,6 +202,32 @@ GROWTH = {
     "parallel-1000": _parallel("Flow of 1,000 parallel steps", "Wide"),
 }
 
+KEYED_OPTIONS = {"fair": "fair_by", "limited": "A limit per key", "ordered": "ordered_by"}
+KEYS = {
+    **{
+        f"{name}{suffix}": _keys(f"{option}, {title}", name.title(), size, workload)
+        for name, option in KEYED_OPTIONS.items()
+        for suffix, title, size, workload in [
+            ("", "20,000 tasks of 1,000 keys", 20_000, "workloads:drain"),
+            ("-100k", "100,000 tasks of 1,000 keys", 100_000, "workloads:drain"),
+            ("-100k-keys", "100,000 tasks of 100,000 keys", 100_000, "growth:a_key_for_each"),
+        ]
+    },
+    **{
+        f"{name}-held": _keys(
+            f"{KEYED_OPTIONS[name]}, beside 100,000 tasks held back",
+            name.title(),
+            20_000,
+            "growth:held_back",
+            kept=name,
+        )
+        for name in ("limited", "ordered")
+    },
+    "batched": _keys(
+        "Map of 100,000 items with batch=100", "Batched", 100_000, "workloads:one_map"
+    ),
+}
+
 RESOURCES = {
     "busy": _ours(
         "200 children on 50 ms sleeps", "resources", "resources:busy", 12_000, metric="busy_percent"
@@ -214,7 +247,7 @@ RESOURCES = {
     ),
 }
 
-CASES = COMPARISONS | STORAGE | GUEST | GROWTH | RESOURCES
+CASES = COMPARISONS | STORAGE | GUEST | GROWTH | KEYS | RESOURCES
 
 PARTS = list(dict.fromkeys(case.part for case in CASES.values()))
 # These take ten minutes each, and run only when they are named.

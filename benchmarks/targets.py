@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks.plan import CASES, DRAIN_PEERS, SYSTEMS
+from benchmarks.plan import CASES, DRAIN_PEERS, KEYED_OPTIONS, SYSTEMS
 from benchmarks.results import BYTES, Results
 
 
@@ -201,6 +201,15 @@ TARGETS = {
         _cost("queues-all", "backlog-10k"),
         _cost("steps-200", "steps-10"),
         _cost("parallel-1000", "parallel-100"),
+    ],
+    "Keys and batches, against none": [
+        *(Target(CASES[name].title, Figure(name), Figure("drain"), 0.5) for name in KEYED_OPTIONS),
+        Target(CASES["batched"].title, Figure("batched"), Figure("map-100k"), 5),
+    ],
+    "Time for each task, as keys grow": [
+        *(_cost(f"{name}-100k-keys", f"{name}-100k") for name in KEYED_OPTIONS),
+        _cost("limited-held", "limited"),
+        _cost("ordered-held", "ordered"),
     ],
     "Resources": [
         Target("Busy time of 200 children on 50 ms sleeps", Figure("busy"), None, 80, 95),

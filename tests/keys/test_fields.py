@@ -65,7 +65,8 @@ def test_any_text_is_a_key(app, hand, key):
     def send(tenant: str, host: str) -> None: ...
 
     send.delay_many([(key, key), ("other", key)])
-    assert len(running := hand.take(2)) == 1
+    running = hand.take(2)
+    assert len(running) == 1
     hand.end(running)
     assert len(hand.drain()) == 1
 

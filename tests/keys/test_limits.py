@@ -28,7 +28,8 @@ def test_concurrency_holds_for_each_key_apart_and_across_tasks(app, hand):
     running = hand.take(100)
     assert Counter(values(running, "tenant")) == {"a": 2, "b": 2}
     hand.end(running[:1])
-    assert values(following := hand.take(100), "tenant") == values(running[:1], "tenant")
+    following = hand.take(100)
+    assert values(following, "tenant") == values(running[:1], "tenant")
     hand.end(running[1:] + following)
     assert (len(hand.drain(100)), hand.rows_of_keys()) == (11, 0)
 

@@ -81,7 +81,8 @@ def test_each_start_replaces_the_input_and_puts_the_run_off(debounced, hand):
     hand.pass_time(50)
     assert hand.take() == []
     hand.pass_time(11)
-    assert values(running := hand.take(9), "revision") == [3]
+    running = hand.take(9)
+    assert values(running, "revision") == [3]
     assert debounced.delay(1, 4) != run
     hand.end(running)
     hand.pass_time(61)
