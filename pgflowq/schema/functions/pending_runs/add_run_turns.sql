@@ -2,17 +2,11 @@
 create or replace function pgflowq.add_run_turns(entries pgflowq.keyed_runs[])
 returns void
 language plpgsql as $$
-declare
-    batch record;
 begin
-    for batch in
-        select queue_name, array_agg(lane) as lanes from unnest(entries)
-        where lane is not null group by queue_name
-    loop
-        perform pgflowq.add_turns('', batch.lanes);
-        if batch.queue_name is not null then
-            perform pgflowq.notify_at_commit(pgflowq.queue_table(batch.queue_name));
-        end if;
-    end loop;
+    insert into pgflowq.turns (queue_name, line, lane, due_at)
+    select '', 'runs', lane, now() from unnest(entries) where lane is not null group by lane;
+
+    perform pgflowq.notify_at_commit(pgflowq.queue_table(queue_name))
+    from unnest(entries) where lane is not null and queue_name is not null group by queue_name;
 end
 $$;

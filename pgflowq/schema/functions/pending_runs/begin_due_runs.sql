@@ -11,7 +11,6 @@ declare
     );
     lanes text[];
     firsts pgflowq.keyed_runs[];
-    locked uuid[];
     begun pgflowq.keyed_runs[];
 begin
     if (first_due_at <= clock_timestamp()) is not true then
@@ -40,20 +39,18 @@ begin
         where (first_run).place > 0
     );
 
-    locked := array(
-        select run_id from pgflowq.runs
-        where run_id = any (array(
-            select run_id from unnest(firsts) where (due_at > clock_timestamp()) is not true
-        ))
-        for no key update skip locked
-    );
-    -- A start may have put one off, or moved it to another lane, before we had its lock.
-    with updated as (
+    with locked as materialized (
+        select f.* from unnest(firsts) f,
+            lateral (select from pgflowq.runs where run_id = f.run_id for no key update skip locked) r
+        where (f.due_at > clock_timestamp()) is not true
+    ),
+    updated as (
         update pgflowq.keyed_runs k
         set place = 0, unique_key = case when k.due_at is null then k.unique_key end
-        from unnest(firsts) f
-        where k.run_id = any (array[f.run_id]) and f.run_id in (select unnest(locked))
-            and k.lane = f.lane and k.due_at is not distinct from f.due_at
+        from locked f
+        where k.run_id = any (array[f.run_id])
+            -- A start may have put it off, or moved it to another lane, before we had its lock.
+            and (k.lane, k.due_at) is not distinct from (f.lane, f.due_at)
         returning k
     )
     select coalesce(array_agg(k), '{}') into begun from updated;
