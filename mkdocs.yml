@@ -42,6 +42,8 @@ nav:
           - how-to/run-a-subflow.md
           - how-to/wait-for-an-approval.md
           - how-to/limit-calls.md
+          - how-to/order-and-debounce.md
+          - how-to/send-webhooks.md
           - how-to/route-to-queues.md
           - how-to/set-up-worker-processes.md
           - how-to/pass-python-values.md
@@ -64,6 +66,7 @@ nav:
   - Reference:
       - reference/python.md
       - reference/step-options.md
+      - reference/keys.md
       - reference/cli.md
       - reference/settings.md
       - reference/celery.md

@@ -78,3 +78,8 @@ def test_the_nightly_etl(follow_readme):
 
 def test_the_celery_app(follow_readme):
     assert "Traceback" not in follow_readme("signups")
+
+
+def test_the_webhook_sender(follow_readme):
+    # Without fair_by, each of its ten webhooks would wait for about a hundred others.
+    assert int(re.findall(r"delivery number (\d+)", follow_readme("webhooks"))[0]) < 500
