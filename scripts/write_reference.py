@@ -27,11 +27,14 @@ Keyword options are typed with dictionaries. [Step options](step-options.md) lis
 tasks and workflows, such as `HandlerOptions`, `StepOptions` and `CronOptions`. The others are
 [below](#options-and-returned-values)."""
 
-MAIN_NAMES = ["App", "Task", "Flow", "Run", "Workflow", "Context", "Input", "transaction"]
+MAIN_NAMES = ["App", "Task", "Flow", "Run", "Workflow", "Limit", "Context", "Input", "transaction"]
 HANDLER_EXCEPTIONS = ["Retry", "Snooze", "Fail"]
 # Users meet these in signatures and results, and do not import them.
 SUPPORTING_TYPES = [
     "StartOptions",
+    "StartManyOptions",
+    "Key",
+    "LimitOption",
     "Selection",
     "StepOverrides",
     "StepState",
