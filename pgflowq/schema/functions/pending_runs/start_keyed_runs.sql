@@ -9,6 +9,7 @@ declare
     new_starts pgflowq.new_run[];
     entries pgflowq.keyed_runs[];
     holders uuid[];
+    turned_away uuid[];
     answers jsonb;
 begin
     -- A start that is repeated gets the run that it made before, and changes nothing.
@@ -30,13 +31,16 @@ begin
         perform pgflowq.debounce_runs(new_starts, entries, holders);
     end if;
     -- An idempotency key may have turned a run away after it was entered.
-    perform pgflowq.release_keys(array(
+    turned_away := array(
         select run_id from unnest(entries) e
         where not exists (select from pgflowq.runs where run_id = e.run_id offset 0)
-    ));
+    );
+    perform pgflowq.release_keys(turned_away);
 
+    -- A start that such a run has answered gets null, so that the caller makes it again.
     select jsonb_object_agg((s).run_id, holder) into answers
-    from (select unnest(new_starts), unnest(holders)) as pair (s, holder);
+    from (select unnest(new_starts), unnest(holders)) as pair (s, holder)
+    where holder not in (select unnest(turned_away));
     run_ids := array(
         select coalesce(
             pgflowq.run_of_start(s.run_id, step.flow_name, s.idempotency_key),
