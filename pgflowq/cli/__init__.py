@@ -26,6 +26,7 @@ _COMMANDS = {
     "dev": "dev:dev",
     "doctor": "doctor:doctor",
     "graph": "graph:graph",
+    "limits": "limits:limits",
     "metrics": "metrics:metrics",
     "migrate": "database:migrate",
     "prune": "retention:prune",

@@ -185,6 +185,8 @@ def _bar(step: StepSummary) -> Text:
 
 def _remarks(step: StepSummary) -> str:
     remarks = []
+    if step.batch_size and step.total:
+        remarks.append(f"batches of {step.batch_size:,}")
     if step.lacks_worker:
         remarks.append(f'no worker serves it on queue "{step.queue_name}"')
     if step.kind == "wait" and step.status == "started":

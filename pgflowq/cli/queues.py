@@ -42,6 +42,7 @@ def list_(database: Database, as_json: bool) -> None:
     \b
     Depth         Messages that are due and wait for a worker.
     Delayed       Messages that are not due yet: countdowns, start delays and retries.
+    Held          Work that a key's limit, a paused limit, ordered_by or debounce holds back.
     Running       Messages that a worker holds, including prefetched ones.
     Oldest        The time since the oldest waiting message fell due.
     Dead letters  Messages that were moved out of the queue. See `queues dead-letters`.
@@ -53,12 +54,13 @@ def list_(database: Database, as_json: bool) -> None:
     rows = [
         (
             *(q.name, q.kind, text("paused", "yellow") if q.paused else "open"),
-            *(q.depth, q.delayed, q.running),
+            *(q.depth, q.delayed, q.held, q.running),
             *(q.oldest_age and timedelta(seconds=q.oldest_age), q.dead_letters),
         )
         for q in found
     ]
-    headers = ["Queue", "Kind", "State", "Depth", "Delayed", "Running", "Oldest", "Dead letters"]
+    figures = ["Depth", "Delayed", "Held", "Running", "Oldest", "Dead letters"]
+    headers = ["Queue", "Kind", "State", *figures]
     print_table(headers, rows, empty="There is no queue yet. A worker or a start makes them.")
 
 

@@ -91,7 +91,7 @@ def runs(
 @json_option
 @with_database_app
 def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
-    """Show a run: its steps, input and output, and why it failed.
+    """Show a run: its labels, steps, input and output, and why it waits or failed.
 
     Long payloads are shortened. --json has every payload in full.
     """
@@ -100,16 +100,19 @@ def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
         progress.follow(database, run, keep=False)
     details = read_model.details(database, run.id)
     steps = read_model.step_summaries(database, run.id)
+    why_waiting = run.why_waiting()
     if as_json:
         outputs = read_model.step_outputs(database, run.id)
         by_name = {s.step_name: vars(s) | {"output": outputs.get(s.step_name)} for s in steps}
-        print_json(vars(details) | {"steps": by_name})
+        print_json(vars(details) | {"why_waiting": why_waiting, "steps": by_name})
         return
     print_fields(
         {
             "Run": run.id,
             "Flow": details.flow_name,
             "Status": status(details.status),
+            "Waiting": why_waiting,
+            "Labels": details.labels and [f"{k}={v}" for k, v in sorted(details.labels.items())],
             "Started": details.started_at,
             "Held until": details.not_before,
             "Took": details.finished_at and details.duration,

@@ -27,6 +27,19 @@ from pgflowq.client.starting import StartOptions
 from pgflowq.payloads.files import read_document, read_lines
 
 
+def _labels(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str] | None:
+    labels: dict[str, str] = {}
+    for each in given:
+        name, equals, value = each.partition("=")
+        if not equals or not name:
+            raise click.BadParameter(f"{each!r} is not NAME=VALUE, as in tenant=acme.")
+        if labels.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name!r} is given two values, and a label has one.")
+    return labels or None
+
+
 @click.command()
 @click.argument("flow", shell_complete=flow_names)
 @click.argument("input", metavar="[JSON]", required=False)
@@ -49,6 +62,14 @@ from pgflowq.payloads.files import read_document, read_lines
     help="Hold the first steps back.",
 )
 @click.option("--idempotency-key", metavar="KEY", help="If a run has this key, use that run.")
+@click.option(
+    "--label",
+    "labels",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_labels,
+    help="Give the run a label. Repeat it for several.",
+)
 @selection_options
 @environment_option
 @dry_run_option

@@ -69,11 +69,15 @@ class RunDetails(RunSummary):
     release_id: int | None
     pinned_commit: str | None
     parent_run_id: str | None
+    labels: dict[str, str] | None
 
 
 @dataclass(frozen=True)
 class StepSummary:
-    """`done` and `total` count a map's items. `error` is the last, even if a retry succeeded."""
+    """`done` and `total` count a map's items, or its batches if it has a `batch_size`.
+
+    `error` is the last, even if a retry succeeded.
+    """
 
     step_name: str
     kind: Kind
@@ -86,6 +90,7 @@ class StepSummary:
     error: str | None
     failed_attempts: int
     lacks_worker: bool
+    batch_size: int | None
 
 
 @dataclass(frozen=True)
@@ -163,6 +168,11 @@ def tasks(database: Database, run_id: str, step: str) -> list[TaskState]:
         raise DefinitionError(f'The run has no step "{step}". {choices(step, ids)}')
     rows = database.fetch(SQL["tasks"], {"run_id": run_id, "step_id": ids[step]})
     return [TaskState(*row) for row in rows]
+
+
+def why_waiting(database: Database, run_id: str) -> str | None:
+    reason: str | None = _read(database, SQL["why_waiting"], run_id)[0][0]
+    return reason
 
 
 def events(database: Database, run_id: str, after: int | None) -> tuple[bool, list[Event]]:

@@ -65,7 +65,7 @@ from run_steps where has_state order by step_id;
 -- name: step_summaries
 select step_name, kind, status, queue_name, done_tasks, total_tasks, duration, skip_reason,
     coalesce(error, last_error), failed_attempts,
-    status = 'started' and queue_name is not null and not has_worker
+    status = 'started' and queue_name is not null and not has_worker, batch_size
 from run_steps where has_state order by position;
 
 -- name: tasks
@@ -74,6 +74,10 @@ select task_index, status, attempts, output, error, traceback, queue_name, messa
 from pgflowq.step_tasks
 where run_id = %(run_id)s and step_id = %(step_id)s
 order by task_index;
+
+-- name: why_waiting
+select (select string_agg(reason, ' ') from pgflowq.why_waiting(run_id))
+from pgflowq.runs where run_id = %(run_id)s;
 
 -- name: events
 -- A stopped run is not over while its failure handler or an uninterruptible step runs.

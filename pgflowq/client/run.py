@@ -110,7 +110,7 @@ class Run(Generic[R]):
         return read_model.step_states(self._database, self.id)
 
     def tasks(self, step: object) -> list[TaskState]:
-        """Read the tasks of one step. A map has a task for each item.
+        """Read the tasks of one step. A map has a task for each item, or for each batch of them.
 
         Args:
             step: The step's name or function.
@@ -130,6 +130,18 @@ class Run(Generic[R]):
     async def aprogress(self) -> Progress:
         """Return what `progress` does, without blocking the event loop."""
         return await asyncio.to_thread(self.progress)
+
+    def why_waiting(self) -> str | None:
+        """Say what the run is waiting for, in sentences that are meant for people.
+
+        That may be an earlier run with its `ordered_by` key, a debounce, a limit that is full,
+        spent or paused, a retry or a delay, a signal, a paused queue or a worker. Each step that
+        waits gets a sentence, and times are in UTC.
+
+        Returns:
+            `None` if nothing waits, because the run has ended or workers hold all its tasks.
+        """
+        return read_model.why_waiting(self._database, self.id)
 
     def events(self, after: int | None = None, follow: bool = False) -> Iterator[Event]:
         """Read what has happened to the run and its steps. A late reader misses nothing.

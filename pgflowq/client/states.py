@@ -78,7 +78,7 @@ class StepProgress:
 
     Attributes:
         status: Where it stands.
-        done: How many of its tasks are done.
+        done: How many of its tasks are done. A map has one for each item, or for each batch.
         total: How many tasks it has, or `None` for a map that has not started.
         skip_reason: Why it was skipped, if it was.
     """

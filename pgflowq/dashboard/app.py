@@ -23,6 +23,7 @@ from pgflowq.api.app import App
 from pgflowq.api.internals import client_of
 from pgflowq.dashboard.access import Access
 from pgflowq.dashboard.pages import (
+    limits,
     overview,
     payloads,
     queues,
@@ -46,6 +47,7 @@ _PAGES: dict[str, Page] = {
     "/queues": queues.show,
     "/queues/dead-letters": queues.show_dead_letters,
     "/queues/set-aside": queues.show_dead_letters,  # Its former address.
+    "/limits": limits.show,
     "/workers": workers.show,
     "/workflows": workflows.show,
     "/workflows/firings": workflows.show_one,
@@ -63,6 +65,8 @@ _ACTIONS: dict[str, Page] = {
     "/queues/resume": queues.resume,
     "/queues/replay": queues.replay,
     "/queues/discard": queues.discard,
+    "/limits/pause": limits.pause,
+    "/limits/resume": limits.resume,
     "/workflows/run": workflows.run_now,
     "/workflows/pause": workflows.pause,
     "/workflows/resume": workflows.resume,

@@ -13,6 +13,7 @@ _JSON_TOKEN = re.compile(
     r"|(?P<open>[\[{](?![\]}]))|(?P<empty>\[]|{})|(?P<close>[\]}])|(?P<comma>, ?)"
     r'|(?P<colon>: ?)|(?P<literal>[^,\]}"]+)'
 )
+_RUN_ID = re.compile(r"(?<=\brun )([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 _LONGEST_SINGLE_LINE = 60
 
 
@@ -52,6 +53,11 @@ def field_time(moment: datetime | None) -> str:
 def with_code(text: str) -> Markup:
     """Show what stands between backticks as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def split_at_run_ids(text: str) -> list[str]:
+    """The pieces of a text, of which every second one is the id of a run that it names."""
+    return _RUN_ID.split(text)
 
 
 def nonzero(row: object, fields: list[str]) -> list[str]:

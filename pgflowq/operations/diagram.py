@@ -103,6 +103,11 @@ def _label(step: StepSpec, states: Mapping[str, StepSummary]) -> Iterator[str]:
         yield f"for each of {step['source'] or 'the input'}"
     elif step["kind"] != "single":
         yield "waits for a signal" if step["kind"] == "wait" else "on failure"
+    if "batch" in step:
+        yield f"in batches of {step['batch']}"
+    if first_limit := step["limit"]:
+        names = [charge["name"] for charge in step.get("limits", ())] or [first_limit]
+        yield f"limited by {', '.join(names)}"
     if step["subflow"]:
         yield f"runs {step['subflow']}"
     if state := states.get(step["name"]):

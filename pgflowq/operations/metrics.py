@@ -34,6 +34,7 @@ _COUNT_RUNS = """
 _QUEUE_GAUGES = {
     "depth": ("depth", "Messages that are due and wait for a worker."),
     "delayed": ("delayed", "Messages that are not due yet."),
+    "held": ("held", "Work that a key's limit, a paused limit, an order or a debounce holds back."),
     "running": ("running", "Messages that a worker holds."),
     "oldest_age": ("oldest_age_seconds", "Time since the oldest waiting message fell due."),
     "paused": ("paused", "1 if the queue is paused."),

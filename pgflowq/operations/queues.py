@@ -19,13 +19,15 @@ class QueueStats(NamedTuple):
     kind: QueueKind
     paused: bool
     depth: int
-    """Messages that are due and wait for a worker."""
+    """Messages that are due and wait for a worker, and pending runs whose turn has come."""
     delayed: int
     running: int
     """Messages that a worker holds, prefetched ones included."""
     oldest_age: float | None
     """Seconds since the oldest waiting message fell due."""
     dead_letters: int
+    held: int
+    """Tasks that a paused limit or their key's limit holds back, and the other pending runs."""
 
 
 class Purged(NamedTuple):
@@ -35,7 +37,7 @@ class Purged(NamedTuple):
 
 
 def list_queues(database: Database) -> list[QueueStats]:
-    queues = map(QueueStats._make, database.fetch("select * from pgflowq.queue_figures()"))
+    queues = map(QueueStats._make, database.fetch("select * from pgflowq.queue_counts()"))
     return [queue for queue in queues if queue.name != _TRANSIENT_STORE or queue.dead_letters]
 
 

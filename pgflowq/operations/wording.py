@@ -3,7 +3,8 @@
 
 def counted(count: int, noun: str) -> str:
     """A count with its noun, such as "1 run" or "2,000 runs"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
 
 
 def shorten(text: str, longest: int) -> str:

@@ -115,6 +115,7 @@ def test_no_page_is_wider_than_a_phone(page, home):
     run = shop.batch.start(["bad", "x" * 500])
     run.wait(60)
     page.set_viewport_size({"width": 360, "height": 700})
-    for path in ("/", "/runs", f"/runs/{run.id}?task=0", "/queues", "/workers", "/workflows"):
+    lists = ("/runs", "/queues", "/limits", "/workers", "/workflows")
+    for path in ("/", f"/runs/{run.id}?task=0", *lists):
         page.goto(home + path)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path

@@ -51,7 +51,7 @@ def test_figures_tell_waiting_from_delayed_and_running(database, sql, ping, pupp
 def test_a_dropped_queue_is_listed_as_empty(database, sql, ping):
     ping.delay()
     sql("select pgmq.drop_queue(pgflowq.pgmq_name('Pings'))")
-    assert stats(database, "Pings")[3:] == (0, 0, 0, None, 0)
+    assert stats(database, "Pings")[3:] == (0, 0, 0, None, 0, 0)
 
 
 def test_a_paused_queue_gives_nothing_until_it_is_resumed(database, ping, puppet):

@@ -49,6 +49,7 @@ def show(ctx: RequestContext) -> Response:
             for side in ("input", "output")
         }
         context |= _timeline(read, run, steps) | _retry_choices(read, run)
+        context["held_back"] = read(SQL["held_back"], run_id=run_id)
         detail = step.detail(read, run, selected, focus)
     return ctx.render(
         "run.html",

@@ -2,12 +2,16 @@
 select run_id, flow_name, version_id, digest, status, priority, started_at, finished_at,
     retried_at, duration, now(),
     failed_step, error, idempotency_key, not_before, workflow_name, scheduled_for,
-    environment, release_id, pinned_commit, root_run_id, parent_run_id, parent_task_index,
+    labels, environment, release_id, pinned_commit, root_run_id, parent_run_id, parent_task_index,
     (select step_name from pgflowq.steps where step_id = parent_step_id) as parent_step,
     (select flow_name from pgflowq.steps where step_id = parent_step_id) as parent_flow,
     (select flow_name from pgflowq.runs where run_id = r.root_run_id) as root_flow,
     pgflowq.is_resumed_by_retry(run_id)
 from matching_runs r join (select version_id, digest from pgflowq.flow_versions) v using (version_id);
+
+-- name: held_back
+-- The panel of a step gives the other reasons to wait.
+select step_name, cause, reason from pgflowq.why_waiting(%(run_id)s) where cause in ('pending', 'limit');
 
 -- name: steps
 -- A phase tells the ways of being `started` apart.
@@ -20,6 +24,7 @@ select s.step_id, s.step_name, s.kind, s.depends_on, s.child_version_id is not n
         when t.attempts > 0 then 'retrying'
         else 'queued'
     end as phase,
+    case when s.batch_size is null then 'item' else 'batch' end as task_noun,
     s.total_tasks, s.done_tasks, s.started_at, s.finished_at, s.duration,
     case when s.kind <> 'map' then t.attempts end as attempts,
     case

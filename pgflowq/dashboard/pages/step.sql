@@ -1,10 +1,14 @@
 -- name: step
-select queue_name, max_attempts, timeout, limit_name, error, traceback, expires_at, cascades,
+select queue_name, max_attempts, timeout, batch_size, error, traceback, expires_at, cascades,
     has_worker, left(if_pattern::text, 2000) as if_pattern,
     left(if_not_pattern::text, 2000) as if_not_pattern,
     (select paused from pgflowq.queues where queue_name = s.queue_name) as is_paused,
     (select sent_at from pgflowq.signals where run_id = %(run_id)s and step_id = s.step_id)
-        as signalled_at
+        as signalled_at,
+    array(
+        select limit_name || coalesce(' (cost: ' || coalesce(cost_field, nullif(cost, 1)::text) || ')', '')
+        from pgflowq.step_limits where step_id = s.step_id order by position
+    ) as limits
 from run_steps s
 where step_id = %(step_id)s;
 

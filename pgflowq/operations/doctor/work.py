@@ -56,7 +56,7 @@ def _queues(database: Database, stats: list[QueueStats]) -> list[QueueFinding]:
 def _queue(queue: QueueStats, has_worker: bool) -> Iterator[tuple[str | None, Finding]]:
     """What is wrong with one queue, each with the state that the dashboard shows for it."""
     name, argument = f'Queue "{queue.name}"', quote(queue.name)
-    held = queue.depth + queue.delayed
+    held = queue.depth + queue.delayed + queue.held
     wait = timedelta(seconds=int(queue.oldest_age or 0))
     if queue.paused:
         message = f"{name} is paused, and holds {counted(held, 'message')}."

@@ -3,6 +3,7 @@
 import html
 import itertools
 import re
+from contextlib import closing
 from types import SimpleNamespace
 
 import psycopg
@@ -111,6 +112,20 @@ def test_a_producer_cannot_steer_runs(app, runs):
     assert waiting.status() == "started"
 
 
+@pytest.mark.parametrize("kind", ["producer", "worker"])
+def test_a_role_that_starts_runs_can_pause_a_key_and_ask_why_a_run_waits(site, kind):
+    with closing(pgflowq.App(getattr(site, kind))) as app:
+        limit = app.limit(kind, concurrency=1, per="tenant")
+        call = app.task(lambda tenant: None, name=f"call_as_{kind}", limit=limit, queue="unserved")
+        waiting = call.delay("acme")
+        limit.pause(60, key="acme")
+        assert 'for the key "acme", which is paused until' in waiting.why_waiting()
+        assert limit.resume(key="acme")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        run(site.reader, "select pgflowq.pause_limit(%s)", kind)
+    run(site.owner, "select pgflowq.cancel_run(%s)", waiting.id)
+
+
 def test_celery_runs_with_a_producer_and_a_worker(site, tmp_path):
     with (
         CelerySite(site.producer, tmp_path) as client,
@@ -132,7 +147,16 @@ def test_celery_runs_with_a_producer_and_a_worker(site, tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        *["runs", "show RUN", "graph RUN", "graph basket", "queues", "workers", "workflows"],
+        *[
+            "runs",
+            "show RUN",
+            "graph RUN",
+            "graph basket",
+            "queues",
+            "limits",
+            "workers",
+            "workflows",
+        ],
         *["doctor", "metrics", "settings", "release list"],
     ],
 )
@@ -189,6 +213,7 @@ def test_each_role_calls_only_its_own_functions(site):
     assert worker.isdisjoint({"grant_access", "prune_runs", "pause_queue", "advance_runs"})
     assert reader == {
         *("current_version", "workflow_states", "awaited_commit", "current_claim"),
+        *("why_waiting", "queue_counts", "limit_figures", "held_up_keys"),
         *("queue_figures", "stalled_tasks", "unserved_tasks"),
         *("signals_of_failed_steps", "is_resumed_by_retry", "projected_size"),
     }

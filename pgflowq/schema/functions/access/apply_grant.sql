@@ -10,12 +10,12 @@ declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
-        ended_dashboard_sessions
+        ended_dashboard_sessions, limits
     }';
     reading constant name[] := '{current_claim, current_version, workflow_states, awaited_commit, why_waiting}';
     monitoring constant name[] := '{
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
-        projected_size, limit_figures, held_up_keys
+        projected_size, queue_counts, limit_figures, held_up_keys
     }';
     starting constant name[] := '{
         start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,

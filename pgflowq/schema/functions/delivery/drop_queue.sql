@@ -13,6 +13,7 @@ begin
     end if;
     execute format('drop table if exists pgmq.q_%1$s, pgmq.a_%1$s', short_name);
     delete from pgmq.meta where queue_name = short_name;
+    delete from pgflowq.turns where queue_name = queue;
     return true;
 end
 $$;

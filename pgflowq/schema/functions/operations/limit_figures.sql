@@ -1,0 +1,96 @@
+-- What is in use under each limit and what waits for it. A limit with `per` also has `keys`: its
+-- `most_keys` busiest, and as many of those that are paused for longest.
+--
+-- Only the oldest `most_messages` of each queue are read. If a queue of the limit's steps has more,
+-- `is_capped` says that more may be waiting, and for other keys.
+create or replace function pgflowq.limit_figures(most_keys integer, most_messages integer)
+returns table (
+    name text, in_use double precision, waiting bigint, is_capped boolean, paused_keys bigint, keys jsonb
+)
+language plpgsql security definer as $$
+declare
+    at constant timestamptz := clock_timestamp();
+    queue record;
+    names_here text[];
+    keys_here text[];
+    counts_here bigint[];
+    has_more boolean;
+    names text[] := '{}';
+    waiting_keys text[] := '{}';
+    counts bigint[] := '{}';
+    capped text[] := '{}';
+begin
+    for queue in
+        select d.queue_name, array_agg(distinct s.limit_name) as limit_names
+        from pgflowq.step_limits s,
+            lateral (select queue_name from pgflowq.steps where step_id = s.step_id offset 0) d
+        group by 1
+    loop
+        continue when to_regclass(pgflowq.queue_table(queue.queue_name)) is null;
+        execute format(
+            $count$
+            with lane as materialized (
+                select (headers ->> 'lane') collate "C" as lane, count(*) as messages,
+                    count(*) filter (where headers -> 'leased' is null and vt <= $2) as due
+                from (select headers, vt from %1$s order by msg_id limit $1) oldest
+                group by 1
+            )
+            select array_agg(s.limit_name) as names, array_agg(l.due) as counts,
+                array_agg(case when s.is_per_key then pgflowq.lane_key(l.lane, s.position) else '' end) as keys,
+                case when (select sum(messages) from lane) = $1
+                    then (select true from %1$s order by msg_id offset $1 limit 1)
+                end as has_more
+            from (
+                    select split_part(lane, E'\t', -1) as line, array_agg(lane) as lanes, array_agg(due) as due
+                    from lane where due > 0 group by 1
+                ) line,
+                lateral (
+                    select * from pgflowq.step_limits where step_id = pgflowq.step_of_lane(line.line) offset 0
+                ) s,
+                unnest(line.lanes, line.due) as l (lane, due)
+            $count$,
+            pgflowq.queue_table(queue.queue_name)
+        ) into names_here, counts_here, keys_here, has_more using most_messages, at;
+        names := names || names_here;
+        counts := counts || counts_here;
+        waiting_keys := waiting_keys || keys_here;
+        if has_more then
+            capped := capped || queue.limit_names;
+        end if;
+    end loop;
+
+    return query
+    with part (limit_name, key, in_use, waiting, paused_until) as (
+        select w.limit_name, w.key collate "C", 0::double precision, w.tasks, null::timestamptz
+        from unnest(names, waiting_keys, counts) as w (limit_name, key, tasks)
+        union all
+        select p.limit_name, p.key, p.cost, 0, null from pgflowq.limit_permits p where p.expires_at > at
+        union all
+        select k.limit_name, k.key, 0, 0, k.paused_until from pgflowq.limit_keys k where k.paused_until > at
+    ),
+    of_key as materialized (
+        select p.limit_name, p.key, sum(p.in_use) as in_use, sum(p.waiting) as waiting,
+            max(p.paused_until) as paused_until
+        from part p group by 1, 2
+    )
+    select l.limit_name, coalesce(total.in_use, 0), coalesce(total.waiting, 0)::bigint,
+        l.limit_name = any (capped), total.paused_keys,
+        (
+            select coalesce(jsonb_agg(to_jsonb(k) - 'limit_name' order by k.waiting desc, k.in_use desc, k.key), '[]')
+            from (
+                (
+                    select * from of_key k where k.limit_name = l.limit_name
+                    order by k.waiting desc, k.in_use desc, k.key limit most_keys
+                ) union (
+                    select * from of_key k where k.limit_name = l.limit_name and k.paused_until is not null
+                    order by k.paused_until desc, k.key limit most_keys
+                )
+            ) k
+            where l.per is not null
+        )
+    from pgflowq.limits l, lateral (
+        select sum(k.in_use) as in_use, sum(k.waiting) as waiting, count(k.paused_until) as paused_keys
+        from of_key k where k.limit_name = l.limit_name
+    ) total;
+end
+$$;

@@ -1,0 +1,84 @@
+-- Why a run waits: a sentence for the run if it is pending, and otherwise one for each step that waits.
+-- It looks at 20 steps, at the first 20 waiting tasks of each, and at a step's first unfinished subflow.
+--
+-- The `cause` is `pending`, `signal`, `time` (a retry, a snooze or a delay), `queue` (which is paused),
+-- `limit` or `worker`.
+create or replace function pgflowq.why_waiting(run uuid)
+returns table (step_name text, cause text, reason text)
+language plpgsql security definer as $$
+declare
+    entry pgflowq.keyed_runs;
+    step pgflowq.steps;
+    subject text;
+    child uuid;
+    due pgflowq.candidate[];
+    due_at timestamptz;
+    is_retry boolean;
+    limited text;
+begin
+    select * into entry from pgflowq.keyed_runs where run_id = run and place > 0 and lane is not null;
+    if found then
+        return query select null, 'pending', pgflowq.why_pending(entry);
+        return;
+    end if;
+
+    for step in
+        select d.* from pgflowq.steps d
+        where d.version_id = (select version_id from pgflowq.runs where run_id = run) and exists (
+            select from pgflowq.step_states
+            where run_id = run and step_id = d.step_id and status = 'started' offset 0
+        )
+        order by d.position limit 20
+    loop
+        step_name := step.step_name;
+        subject := format('Step "%s"', step.step_name);
+        if step.kind = 'wait' then
+            return query select step_name, 'signal', subject || ' waits for its signal.';
+            continue;
+        elsif step.child_version_id is not null then
+            select child_run_id into child from pgflowq.run_tasks
+            where run_id = run and step_id = step.step_id and finished_at is null
+            order by task_index limit 1;
+            return query
+            select step.step_name, w.cause, format('%s waits for its subflow, run %s. %s', subject, child, w.reason)
+            from pgflowq.why_waiting(child) w where child is not null limit 1;
+            continue;
+        end if;
+
+        select array_agg((
+                coalesce(t.lane, pgflowq.lane_of_embedded_task(run, step.step_id)), t.message_id, t.queued_at,
+                pgflowq.task_body(run, step.step_id, t.task_index)
+            )::pgflowq.candidate) filter (where t.queued_at <= clock_timestamp()),
+            min(t.queued_at), bool_and(t.attempts > 0)
+        into due, due_at, is_retry
+        from (
+            select lane, message_id, queued_at, task_index, attempts from pgflowq.step_tasks
+            where run_id = run and step_id = step.step_id and status = 'queued' limit 20
+        ) t;
+        continue when due_at is null;
+        limited := case when step.limit_name is not null then pgflowq.why_limited(step, due) end;
+
+        if due is null then
+            cause := 'time';
+            reason := format(
+                '%s %s %s.', subject, case when is_retry then 'will be retried at' else 'is not due until' end,
+                pgflowq.time_in_words(due_at)
+            );
+        elsif (select paused from pgflowq.queues where queue_name = step.queue_name) then
+            cause := 'queue';
+            reason := format('%s waits in the queue "%s", which is paused.', subject, step.queue_name);
+        elsif limited is not null then
+            cause := 'limit';
+            reason := format('%s waits for %s.', subject, limited);
+        else
+            cause := 'worker';
+            -- A limit that has room at this instant may give it to the tasks that are ahead.
+            reason := format(
+                '%s waits for a worker of the queue "%s"%s.', subject, step.queue_name,
+                case when step.limit_name is not null then ', or for its turn under a limit' end
+            );
+        end if;
+        return next;
+    end loop;
+end
+$$;
