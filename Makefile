@@ -19,6 +19,7 @@ test: $(DEVELOPING) postgresql
 test-slow: $(DEVELOPING) postgresql
 	$(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)
 	MODEL_EXAMPLES=1000 $(BIN)/pytest --timeout 900 tests/schema/engine/test_model.py
+	KEY_MODEL_EXAMPLES=120 $(BIN)/pytest -n 2 tests/keys/test_model.py
 
 # What goes through pgflowq's own code. PGMQ's functions, which other tests call, fail there.
 MAIN_TESTS := tests/client/test_runs.py tests/api tests/db/test_transactions.py tests/operations \
