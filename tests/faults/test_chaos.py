@@ -10,7 +10,8 @@ from tests.support.workers import ROOT
 
 @pytest.mark.slow
 def test_nothing_is_lost():
-    size = ["--tasks=1000", "--rounds=1", "--flow-workers=2"]
+    # With fewer tasks, it would end before every scenario had been played.
+    size = ["--tasks=3000", "--rounds=1", "--flow-workers=2"]
     with subprocess.Popen([sys.executable, "-m", "tests.faults.chaos", *size], cwd=ROOT) as run:
         try:
             assert run.wait() == 0

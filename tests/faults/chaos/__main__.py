@@ -112,6 +112,9 @@ def print_figures(storm, audit):
         of_celery = sum(name.startswith("celery:") for name in names)
         print(f"{label:44}{len(names) - of_celery:>9,}{of_celery:>9,}")
     print()
+    for flow, runs in sorted(audit.keyed_runs.items()):
+        print(f"{'runs with keys: ' + flow.rpartition('.')[2]:44}{len(runs):>9,}")
+    print()
     for fault in FAULTS:
         print(f"{fault.__name__.replace('_', ' '):44}{storm.strikes[fault]:>9,}")
     for error, count in sorted(storm.clients.clear_errors.items()):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from pgflowq.db.statements import statements
-from tests.faults.chaos import canvases, flows, ledger
+from tests.faults.chaos import canvases, flows, key_audit, ledger
 from tests.faults.chaos.ledger import stamps_in, without_stamps
 from tests.support.servers import query
 
@@ -14,7 +14,7 @@ SQL = statements(__file__)
 class RunRow(NamedTuple):
     status: str
     output: Any
-    serial: int
+    serial: int | None
 
 
 class StepRow(NamedTuple):
@@ -51,6 +51,7 @@ class Audit:
             for id in clients.acknowledged.values()
             if id.startswith("celery:")
         }
+        self.keyed_runs = self._read_keyed_runs()
 
     def checks(self):
         return {
@@ -62,6 +63,16 @@ class Audit:
             "only a task's last claim was recorded": self._stale_claims_are_fenced(),
             "every stopped purchase was compensated": self._failures_are_handled(),
             "the limit held": self._limit_holds(),
+            "the limit held for each key": self._limit_holds_for_each_key(),
+            "ordered runs went one at a time, in order": key_audit.order_holds(
+                self.keyed_runs["posting"] + self.keyed_runs[flows.post.name]
+            ),
+            "unique runs never overlapped": key_audit.unique_runs_are_apart(
+                self.keyed_runs[flows.rebuild.name]
+            ),
+            "every debounced key's last input was handled": key_audit.last_edits_are_handled(
+                self.keyed_runs[flows.reindex.name], self._clients.last_edits
+            ),
             "nothing stayed active or queued": self._nothing_is_left(),
             "no process was orphaned": self._nobody_is_left(),
             "PostgreSQL logged no deadlock": self._no_deadlock(),
@@ -79,7 +90,7 @@ class Audit:
 
     def _starts_are_single(self):
         for serial, count in Counter(run.serial for run in self.runs.values()).items():
-            if count > 1:
+            if count > 1 and serial is not None:
                 yield f"start {serial} made {count} runs"
 
     def _outputs_are_right(self):
@@ -143,17 +154,17 @@ class Audit:
                 yield f"run {run_id} refunded {refund.output} for a {charge.status} charge"
 
     def _limit_holds(self):
-        """A slot lapses with its lease, so only handlers that ended within their first count."""
-        changes = defaultdict(int)
-        for task, row, execution in self._recorded_executions():
-            if ":fetch:" in task and execution.ended_at < row.claimed_at + canvases.LEASE_SECONDS:
-                changes[execution.began_at] += 1
-                changes[execution.ended_at] -= 1
-        running = 0
-        for moment, change in sorted(changes.items()):
-            running += change
-            if running > flows.VENDOR_CONCURRENCY:
-                yield f"{running} handlers held the limit at {moment:.3f}"
+        fetches = [each for each in self._within_first_lease() if ":fetch:" in each.task]
+        return key_audit.concurrency_holds(fetches, flows.VENDOR_CONCURRENCY, "the limit")
+
+    def _limit_holds_for_each_key(self):
+        hosts = {run.id: run.input["host"] for run in self.keyed_runs[flows.deliver.name]}
+        by_host = defaultdict(list)
+        for execution in self._within_first_lease():
+            if host := hosts.get(_run_of(execution)):
+                by_host[host].append(execution)
+        for host, executions in by_host.items():
+            yield from key_audit.concurrency_holds(executions, flows.HOST_CONCURRENCY, host)
 
     def _nothing_is_left(self):
         yield from unfinished(self._url)
@@ -172,3 +183,24 @@ class Audit:
         for task, row in self._tasks.items():
             for stamp in set(stamps_in(row.output)):
                 yield task, row, self.executions[stamp]
+
+    def _within_first_lease(self):
+        """A permit lapses with its lease, so only these handlers are sure to have held theirs."""
+        for _, row, execution in self._recorded_executions():
+            if execution.ended_at < row.claimed_at + canvases.LEASE_SECONDS:
+                yield execution
+
+    def _read_keyed_runs(self):
+        """The runs of each flow that has keys, by the flow's name."""
+        executions, recorded, runs = defaultdict(list), defaultdict(list), defaultdict(list)
+        for execution in self.executions.values():
+            executions[_run_of(execution)].append(execution)
+        for _, _, execution in self._recorded_executions():
+            recorded[_run_of(execution)].append(execution)
+        for flow, id, *columns in query(self._url, SQL["keyed_runs"]):
+            runs[flow].append(key_audit.KeyedRun(id, *columns, executions[id], recorded[id]))
+        return runs
+
+
+def _run_of(execution):
+    return execution.task.partition(":")[0]

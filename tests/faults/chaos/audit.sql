@@ -23,6 +23,10 @@ union all
 select format('a slot of limit %s is taken', limit_name)
 from pgflowq.limit_permits where expires_at > now()
 union all
+select format('lane %s has a turn', to_json(lane)) from pgflowq.turns
+union all
+select format('run %s has its keys', run_id) from pgflowq.keyed_runs
+union all
 select format('queue %s holds %s messages', queue_name, queue_length)
 from (
     select queue_name, (pgmq.metrics(pgmq_name)).queue_length from pgflowq.queues
@@ -32,3 +36,8 @@ where queue_length > 0;
 
 -- name: set_aside
 select format('a message of queue %s was set aside: %s', queue_name, reason) from pgflowq.set_aside;
+
+-- name: keyed_runs
+select flow_name, run_id::text, input, output,
+    coalesce(extract(epoch from finished_at)::float8, 'infinity'), retried_at is not null
+from pgflowq.runs where key_fields is not null;

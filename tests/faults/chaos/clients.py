@@ -29,6 +29,8 @@ class Clients:
         """The id of the run or the canvas for each serial number."""
         self.told = {}
         """The result that was read for each id."""
+        self.last_edits = {}
+        """For each debounced page, the revision of the last start that was acknowledged."""
         self.wrong = []
         self.clear_errors = Counter()
         self.give_up = threading.Event()
@@ -50,6 +52,10 @@ class Clients:
         started = list(zip(inputs, self._once(lambda: flow.start_many(inputs)), strict=True))
         self.acknowledged.update({input["serial"]: run.id for input, run in started})
         return started
+
+    def start_or_join(self, flow, **input):
+        """Start a run of a flow that may answer with one that exists, and again if that raises."""
+        return self.insist("start", lambda: flow.start(input))
 
     def send(self, canvas):
         result = self._once(canvas.apply_async)

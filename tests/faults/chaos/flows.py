@@ -1,4 +1,7 @@
-"""The flows of the chaos run. Each input has a serial number that no other start has."""
+"""The flows of the chaos run.
+
+Each input has a serial number that no other start has, unless several starts may share a run.
+"""
 
 import asyncio
 import time
@@ -7,14 +10,17 @@ from pgflowq import App, Context, Fail, Input, Snooze
 from tests.faults.chaos import ledger
 
 VENDOR_CONCURRENCY = 3
+HOST_CONCURRENCY = 2
+DEBOUNCE_SECONDS = 0.15
 
 app = App()
 app.limit("vendor", concurrency=VENDOR_CONCURRENCY)
+app.limit("host", concurrency=HOST_CONCURRENCY, per="host")
 
 
-def flow(name):
+def flow(name, **options):
     # A killed child costs its task an attempt, so there are plenty.
-    return app.flow(name, max_attempts=12, base_delay=0.05, backoff="fixed")
+    return app.flow(name, max_attempts=12, base_delay=0.05, backoff="fixed", **options)
 
 
 def execution(ctx, *given):
@@ -183,3 +189,61 @@ approval.subflow(review, name="appeal", depends_on=["verdict"])
 def publish(reviews: list, appeal: dict, ctx: Context):
     with execution(ctx, reviews, appeal) as stamped:
         return stamped(values(each["judge"] for each in [*reviews, appeal]))
+
+
+posting = flow("posting", ordered_by="account")
+
+
+@posting.step
+async def debit(entry: dict, ctx: Context):
+    with execution(ctx) as stamped:
+        await asyncio.sleep(entry["seconds"])
+        if time.time() < entry["opens_at"]:
+            raise Snooze(0.1)
+        if ctx.attempt <= entry["failures"]:
+            raise ConnectionError("not yet")
+        return stamped(entry["serial"])
+
+
+@posting.step(depends_on=[debit], queue="elsewhere")
+def credit(debit: dict, ctx: Context):
+    with execution(ctx, debit) as stamped:
+        return stamped(debit["value"])
+
+
+@app.task(max_attempts=12, ordered_by="account", fair_by="account")
+async def post(serial: int, account: int, seconds: float, ctx: Context):
+    """A run of one task is stored, begun and ended by other code than a run of several."""
+    with execution(ctx) as stamped:
+        await asyncio.sleep(seconds)
+        return stamped(serial)
+
+
+@app.task(max_attempts=12, limit="host", fair_by="tenant")
+async def deliver(serial: int, tenant: int, host: str, ctx: Context):
+    with execution(ctx) as stamped:
+        await asyncio.sleep(0.05)
+        return stamped(serial)
+
+
+@app.task(max_attempts=12, unique_by="report")
+async def rebuild(report: int, ctx: Context):
+    with execution(ctx) as stamped:
+        await asyncio.sleep(0.2)
+        return stamped(report)
+
+
+@app.task(max_attempts=12, debounce=DEBOUNCE_SECONDS, debounce_by="page")
+def reindex(page: int, revision: int, ctx: Context):
+    with execution(ctx) as stamped:
+        return stamped(revision)
+
+
+batches = flow("batches")
+batches.step(numbers)
+
+
+@batches.map(over=numbers, batch=7)
+def cubes(batch: list[dict], ctx: Context):
+    with execution(ctx, batch) as stamped:
+        return [stamped(value**3) for value in values(batch)]

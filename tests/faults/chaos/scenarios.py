@@ -8,6 +8,7 @@ from celery import chain, chord, group
 from tests.faults.chaos import canvases, flows
 
 ITEMS = 400
+HOSTS = ["north", "south", "west"]
 
 
 def maps(clients, random):
@@ -80,6 +81,66 @@ def subflows_and_signals(clients, random):
     clients.expect(run, {"publish": [10, 20, 30, 40, 90]})
 
 
+def ordered_flows(clients, random):
+    """Earlier runs fail, snooze and outlast a lease, so later ones have every chance to pass."""
+    account, runs = clients.serial(), {}
+    for _ in range(5):
+        serial = clients.serial()
+        runs[serial] = clients.start(
+            flows.posting,
+            serial=serial,
+            account=account,
+            failures=random.randrange(3),
+            opens_at=time.time() + random.uniform(0, 0.5),
+            seconds=random.choice([0.01] * 9 + [canvases.LEASE_SECONDS / 2]),
+        )
+    cancelled = random.choice(list(runs))
+    time.sleep(random.uniform(0, 0.3))
+    _cancel(clients, runs.pop(cancelled), {"credit": cancelled})
+    for serial, run in runs.items():
+        clients.expect(run, {"credit": serial})
+
+
+def ordered_tasks(clients, random):
+    accounts = [clients.serial() for _ in range(4)] * 6
+    orders = [{"account": account, "seconds": random.uniform(0, 0.3)} for account in accounts]
+    for order, run in clients.start_many(flows.post.flow, orders):
+        clients.expect(run, {"post": order["serial"]})
+
+
+def limited_for_each_key(clients, random):
+    orders = [{"tenant": random.randrange(4), "host": random.choice(HOSTS)} for _ in range(30)]
+    for order, run in clients.start_many(flows.deliver.flow, orders):
+        clients.expect(run, {"deliver": order["serial"]})
+
+
+def unique_starts(clients, random):
+    report, runs = clients.serial(), []
+    for _ in range(10):
+        runs.append(clients.start_or_join(flows.rebuild.flow, report=report))
+        time.sleep(random.uniform(0, 0.15))
+    # The latest comes first, since an earlier one could not be retried while it has the key.
+    for run in reversed(runs):
+        clients.expect(run, {"rebuild": report})
+
+
+def debounced_edits(clients, random):
+    """The gaps are about as long as the debounce, so starts race with the claims."""
+    page, runs = clients.serial(), []
+    for revision in range(8):
+        time.sleep(flows.DEBOUNCE_SECONDS * random.uniform(0.3, 1.3))
+        runs.append(clients.start_or_join(flows.reindex.flow, page=page, revision=revision))
+        clients.last_edits[page] = revision
+    for revision, run in enumerate(runs):
+        clients.expect(run, *({"reindex": later} for later in range(revision, len(runs))))
+
+
+def batched_map(clients, random):
+    width = random.randrange(64, 100)
+    run = clients.start(flows.batches, width=width)
+    clients.expect(run, {"cubes": [number**3 for number in range(width)]})
+
+
 def celery_chain(clients, random):
     first = canvases.begin.s(1, random.uniform(0, 0.3)).set(countdown=random.choice([None, 0.5]))
     links = chain(first, canvases.add.s(10), canvases.stumble.s(), canvases.add.s(100))
@@ -119,6 +180,12 @@ MIX = {
     repair_and_retry: Share(1, 21),
     limited: Share(1, 9),
     subflows_and_signals: Share(1, 12),
+    ordered_flows: Share(1, 8),
+    ordered_tasks: Share(1, 24),
+    limited_for_each_key: Share(1, 30),
+    unique_starts: Share(1, 1),
+    debounced_edits: Share(1, 1),
+    batched_map: Share(1, 11),
     celery_chain: Share(3, 4),
     celery_chord: Share(2, 16),
     celery_diamond: Share(2, 8),
