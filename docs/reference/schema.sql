@@ -24,7 +24,7 @@ create sequence pgflowq.claim_tokens;
 
 create sequence pgflowq.celery_transient_ids;
 
-create sequence pgflowq.places;
+create sequence pgflowq.places start 2;
 
 create table pgflowq.migrations (
     version integer not null,
@@ -331,7 +331,7 @@ create table pgflowq.limit_permits (
     token bigint not null,
     limit_name text not null,
     expires_at timestamptz not null,
-    key text not null default ''::text,
+    key text collate "C" not null default ''::text,
     cost double precision not null default 1,
     constraint limit_permits_pkey primary key (token, limit_name)
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=1000);
@@ -576,11 +576,11 @@ create unlogged table pgflowq.pending_notifications (
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000);
 
 create table pgflowq.turns (
-    queue_name text not null,
-    line text not null,
-    lane text not null,
+    queue_name text collate "C" not null,
+    line text collate "C" not null,
+    lane text collate "C" not null,
     due_at timestamptz not null,
-    held_by text
+    held_by text collate "C"
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000, autovacuum_vacuum_cost_delay=0, vacuum_index_cleanup=on, vacuum_truncate=off);
 alter table pgflowq.turns replica identity full;
 create index turns_in_line on pgflowq.turns (queue_name, line, due_at);
@@ -589,8 +589,8 @@ create index turns_held_back on pgflowq.turns (held_by, due_at) where held_by is
 
 create table pgflowq.keyed_runs (
     run_id uuid not null,
-    unique_key text,
-    lane text,
+    unique_key text collate "C",
+    lane text collate "C",
     place bigint not null,
     due_at timestamptz,
     deadline timestamptz,
@@ -616,7 +616,7 @@ create index step_limits_by_limit on pgflowq.step_limits (limit_name);
 
 create table pgflowq.limit_keys (
     limit_name text not null,
-    key text not null,
+    key text collate "C" not null,
     next_start_at timestamptz,
     paused_until timestamptz,
     reserved_for text,

@@ -40,6 +40,8 @@ def check_fields(
         is_label = what == "labels="
         labels = inherited_labels.union(() if is_label else options.get("labels", ()))
         inputs = [each for step in specs for each in step.binding.input_annotations]
+        # A batch is one task, so its items can add up to a cost but cannot give it a key.
+        steps = [step for step in steps if "batch" not in step.spec or what.startswith("the cost")]
         items = [each for step in steps for each in step.binding.item_annotations]
         if field in labels or (known := _fields_instead_of(field, inputs + items)) is None:
             continue

@@ -204,3 +204,12 @@ def test_a_flow_whose_starts_are_held_back_cannot_be_a_subflow():
     app = App()
     with pytest.raises(DefinitionError, match="since that has ordered_by="):
         app.flow("parent").subflow(app.flow("child", ordered_by="tenant"))
+
+
+def test_the_items_of_a_batch_cannot_give_it_a_key(app):
+    def several(orders: list[Order]) -> None: ...
+
+    flow = app.flow("batched")
+    flow.map(batch=2, limit=app.limit("each", concurrency=1, per="tenant"))(several)
+    with pytest.raises(DefinitionError, match='names the field "tenant"'):
+        flow.start([])

@@ -130,3 +130,10 @@ def test_purging_the_queue_cancels_pending_runs_too(post, hand, database):
     purge_queue(database, "default")
     assert {run.status() for run in runs} == {"cancelled"}
     assert (hand.drain(), hand.rows_of_keys()) == ([], 0)
+
+
+def test_a_pending_run_brings_back_its_dropped_queue(app, post, hand, sql):
+    app.task(name="other", queue="dropped", ordered_by="key")(lambda key: None).delay(1)
+    post.delay(1, 0)
+    sql("select pgflowq.drop_queue('dropped')")
+    assert (len(hand.take()), len(hand.take(queue="dropped"))) == (1, 1)

@@ -8,6 +8,7 @@ line as (
     select attrelid as relation, attnum::bigint as place, concat(
         '-- ' || col_description(attrelid, attnum) || E'.\n    ',
         quote_ident(attname), ' ', format_type(atttypid, atttypmod),
+        case when attcollation = '"C"'::regcollation and atttypid = 'text'::regtype then ' collate "C"' end,
         case when attnotnull then ' not null' end,
         case
             when attidentity = 'a' then ' generated always as identity'
@@ -43,8 +44,8 @@ select definition from (
     from pg_type t where typnamespace = 'pgflowq'::regnamespace and typtype in ('e', 'd')
     union all
     select 2, oid, format(
-        'create sequence %s%s%s;', oid::regclass, ' increment by ' || nullif(seqincrement, 1),
-        ' cache ' || nullif(seqcache, 1)
+        'create sequence %s%s%s%s;', oid::regclass, ' increment by ' || nullif(seqincrement, 1),
+        ' start ' || nullif(seqstart, 1), ' cache ' || nullif(seqcache, 1)
     )
     from relation join pg_sequence on seqrelid = oid
     where not exists (

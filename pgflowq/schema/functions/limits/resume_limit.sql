@@ -7,6 +7,11 @@ language plpgsql security definer as $$
 declare
     was_paused boolean;
 begin
+    -- An older snapshot would miss the lanes held back since, and they would wait out the whole pause.
+    if current_setting('transaction_isolation') in ('repeatable read', 'serializable') then
+        raise exception 'A limit cannot be resumed under %.', upper(current_setting('transaction_isolation'))
+            using errcode = 'PQ001', hint = 'Resume it in a READ COMMITTED transaction.';
+    end if;
     perform pgflowq.lock_limit_by_name(limit_name, key);
     update pgflowq.limits l set paused_until = null
     where l.limit_name = limit_name and key is null and l.paused_until > clock_timestamp();

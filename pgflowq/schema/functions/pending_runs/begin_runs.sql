@@ -6,6 +6,11 @@ declare
     batch record;
     message_ids bigint[];
 begin
+    -- A queue that was dropped comes back for unfinished work, as in tasks_without_messages.
+    perform pgflowq.ensure_queue(queue_name, 'flows')
+    from (select distinct queue_name from unnest(entries) where queue_name is not null offset 0) wanted
+    where to_regclass(pgflowq.queue_table(queue_name)) is null;
+
     for batch in
         select d.step_id, d.queue_name, case when e.begins_alone then e.run_id end as alone,
             array_agg(e.run_id) as run_ids, array_agg(r.not_before) as due_at,
