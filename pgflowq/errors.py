@@ -48,11 +48,11 @@ class RunStateError(PgflowqError):
 
 
 class RunCancelled(PgflowqError):
-    """`Run.get` found that the run was cancelled."""
+    """`Run.get` or `Context.run` found that the run was cancelled."""
 
 
 class RunFailed(PgflowqError):
-    """`Run.get` found that the run failed.
+    """`Run.get` or `Context.run` found that the run failed.
 
     Attributes:
         step: The name of the step that failed.
@@ -73,7 +73,7 @@ class RunFailed(PgflowqError):
 
 
 class WaitTimeout(PgflowqError, TimeoutError):
-    """The run did not end within the wait's timeout, and goes on. Also a `TimeoutError`."""
+    """A run did not end in time, and goes on, or a signal did not come. Also a `TimeoutError`."""
 
 
 class Retry(Exception):
@@ -125,6 +125,10 @@ class Fail(Exception):
         raise Fail("the card was declined")
         ```
     """
+
+
+class Suspended(BaseException):
+    """Unwinds a handler that has to wait. `except Exception` does not catch it."""
 
 
 # Retry and Snooze check their waits, and the check raises DefinitionError. So it lives here, since

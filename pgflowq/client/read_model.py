@@ -12,6 +12,7 @@ from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
+from pgflowq.client.following import Page
 from pgflowq.client.states import (
     Event,
     Progress,
@@ -20,6 +21,7 @@ from pgflowq.client.states import (
     StepProgress,
     StepState,
     StepStatus,
+    StreamItem,
     TaskState,
 )
 from pgflowq.db.database import Database, Rows
@@ -30,6 +32,7 @@ from pgflowq.payloads.encoding import JsonText
 from pgflowq.suggestions import choices
 
 SQL = statements(__file__)
+_ITEMS_PER_PAGE = 500
 T = TypeVar("T")
 Record = TypeVar("Record", bound="RunSummary | Outcome")
 
@@ -175,10 +178,17 @@ def why_waiting(database: Database, run_id: str) -> str | None:
     return reason
 
 
-def events(database: Database, run_id: str, after: int | None) -> tuple[bool, list[Event]]:
-    """Whether the run is over, and its events with ids above `after`."""
+def events(database: Database, run_id: str, after: int | None) -> Page[Event]:
+    """A run's events with ids above `after`."""
     rows = _read(database, SQL["events"], run_id, after=after or 0)
-    return rows[0][0], [Event(*row[1:]) for row in rows if row[1] is not None]
+    return Page([Event(*row[1:]) for row in rows if row[1] is not None], is_over=rows[0][0])
+
+
+def stream(database: Database, run_id: str, after: int | None) -> Page[StreamItem]:
+    """The next items of a run's stream, with ids above `after`."""
+    rows = _read(database, SQL["stream"], run_id, after=after or 0, most=_ITEMS_PER_PAGE)
+    items = [StreamItem(*row[1:]) for row in rows if row[1] is not None]
+    return Page(items, is_over=rows[0][0], has_more=len(items) == _ITEMS_PER_PAGE)
 
 
 def found(rows: list[T], run_id: str) -> list[T]:

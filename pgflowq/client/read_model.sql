@@ -90,3 +90,17 @@ from pgflowq.runs r left join (
 ) e on true
 where r.run_id = %(run_id)s
 order by e.event_id;
+
+-- name: stream
+-- It is over when the run's events are.
+select r.finished_at is not null and not exists (
+        select from pgflowq.step_states where run_id = %(run_id)s and finished_at is null
+    ),
+    i.item_id, (select step_name from pgflowq.steps where step_id = i.step_id), i.task_index, i.attempt,
+    i.value
+from pgflowq.runs r left join (
+    select * from pgflowq.stream_items where run_id = %(run_id)s and item_id > %(after)s
+    order by item_id limit %(most)s
+) i on true
+where r.run_id = %(run_id)s
+order by i.item_id;

@@ -6,12 +6,13 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any, Generic, TypeVar
 
-from pgflowq.client import read_model
+from pgflowq.client import blocking, read_model
+from pgflowq.client.following import aread_all, read_all
 from pgflowq.client.signals import check_signal
-from pgflowq.client.states import Event, Progress, RunStatus, StepState, TaskState
+from pgflowq.client.states import Event, Progress, RunStatus, StepState, StreamItem, TaskState
 from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import RETRY_SECONDS, Rows, retry_seconds_for_wait
 from pgflowq.db.loops import on_loop
@@ -159,7 +160,8 @@ class Run(Generic[R]):
                 print(event.type, event.step)
             ```
         """
-        return self._follow(after) if follow else iter(self._events(after)[1])
+        events = read_all(self._watcher, read_model.events, self.id, after, follow)
+        return events if follow else iter(list(events))
 
     async def aevents(self, after: int | None = None, follow: bool = False) -> AsyncIterator[Event]:
         """Read the run's events with `async for`, without blocking the event loop.
@@ -171,17 +173,40 @@ class Run(Generic[R]):
         Yields:
             The events, in order.
         """
-        changed = asyncio.Event()
-        with self._watcher.watching(self.id, on_loop(changed.set), follows=True):
-            while True:
-                is_over, events = await asyncio.to_thread(self._events, after)
-                for event in events:
-                    after = event.id
-                    yield event
-                if is_over or not follow:
-                    return
-                await changed.wait()
-                changed.clear()
+        events = aread_all(self._watcher, read_model.events, self.id, after, follow)
+        async with aclosing(events):
+            async for event in events:
+                yield event
+
+    def stream(self, after: int | None = None, follow: bool = False) -> Iterator[StreamItem]:
+        """Read what the run's handlers have passed to `Context.emit`. A late reader misses nothing.
+
+        Args:
+            after: The id of the last item that was already read. The default is to read them all.
+            follow: Wait for new items until the run and its failure handler have ended.
+
+        Returns:
+            An iterator of the items, in order. A child run's items are in its own stream.
+
+        Example:
+            ```python
+            for item in run.stream(follow=True):
+                print(item.value)
+            ```
+        """
+        return read_all(self._watcher, read_model.stream, self.id, after, follow)
+
+    def astream(self, after: int | None = None, follow: bool = False) -> AsyncIterator[StreamItem]:
+        """Read the run's stream with `async for`, without blocking the event loop.
+
+        Args:
+            after: The id of the last item that was already read. The default is to read them all.
+            follow: Wait for new items until the run and its failure handler have ended.
+
+        Returns:
+            An async iterator of the items, in order.
+        """
+        return aread_all(self._watcher, read_model.stream, self.id, after, follow)
 
     def cancel(self) -> bool:
         """Cancel the run with its subflows, and stop its handlers unless they are uninterruptible.
@@ -194,9 +219,9 @@ class Run(Generic[R]):
     def retry(self, *, force: bool = False, ask_again: bool = False) -> None:
         """Resume a failed or cancelled run where it stopped.
 
-        Completed and skipped steps, and a map's completed items, are kept. The rest get fresh
-        attempts. If a step failed because a signal did not fit its annotation, the run waits for a
-        new signal.
+        Completed and skipped steps, a map's completed items, and checkpoints are kept. The rest get
+        fresh attempts. If a step failed because a signal did not fit its annotation, the run waits
+        for a new signal.
 
         Args:
             force: Retry although a failure handler has started, and may have undone some steps.
@@ -210,14 +235,14 @@ class Run(Generic[R]):
         self._database.fetch_once(f"select pgflowq.{function}(%s, %s)", [self.id, force])
 
     def signal(self, name: object, payload: Any = None) -> bool:
-        """Complete a `Flow.wait_for` step. The first signal wins, even before the step has started.
+        """Answer `Flow.wait_for` or `Context.wait_for`. The first signal wins, even an early one.
 
         Args:
-            name: The step's name, or what `wait_for` returned.
-            payload: The step's output.
+            name: The wait's name, or the step that `Flow.wait_for` returned.
+            payload: The step's output, or what `Context.wait_for` returns.
 
         Returns:
-            `False` if the step already had a signal or had ended, so that nothing changed.
+            `False` if the wait already had a signal or had ended, so that nothing changed.
 
         Raises:
             PayloadError: The payload does not fit JSON, a limit or the annotation of a step that
@@ -246,6 +271,7 @@ class Run(Generic[R]):
         changed = threading.Event()
         with self._watcher.watching(self.id, changed.set):
             while not (row := self._final(statement, deadline)):
+                blocking.warn_if_in_handler()
                 changed.wait(deadline.remaining)
                 changed.clear()
         return row
@@ -269,21 +295,6 @@ class Run(Generic[R]):
         if status == "cancelled":
             raise RunCancelled(f"Run {self.id} was cancelled.")
         return self._result_of(output)
-
-    def _events(self, after: int | None) -> tuple[bool, list[Event]]:
-        return read_model.events(self._database, self.id, after)
-
-    def _follow(self, after: int | None) -> Iterator[Event]:
-        changed = threading.Event()
-        with self._watcher.watching(self.id, changed.set, follows=True):
-            while True:
-                is_over, events = self._events(after)
-                yield from events
-                if is_over:
-                    return
-                after = events[-1].id if events else after
-                changed.wait()
-                changed.clear()
 
 
 class _Deadline:

@@ -27,3 +27,10 @@ where r.run_id = %(run_id)s and wait.step_name = %(name)s and wait.finished_at i
     ))
     and spec ->> 'name' = wait.step_name and spec ->> 'kind' = 'wait'
 order by v.version_id desc;
+
+-- name: other_waits
+-- The names of the run's steps that wait, unless a handler has already waited for this name.
+select step_name from pgflowq.runs join pgflowq.steps using (version_id)
+where run_id = %(run_id)s and kind = 'wait' and not exists (
+    select from pgflowq.checkpoints where run_id = %(run_id)s and name = %(name)s and kind = 'signal'
+);

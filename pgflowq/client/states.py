@@ -136,3 +136,22 @@ class Event:
     def type(self) -> str:
         """The subject and its status, such as `run:started` or `step:skipped`."""
         return f"{'step' if self.step else 'run'}:{self.status}"
+
+
+@dataclass(frozen=True)
+class StreamItem:
+    """A value that a handler has passed to `Context.emit`, as `Run.stream` yields it.
+
+    Attributes:
+        id: Counted from 1 within a run. Pass it as `after=` to continue from this item.
+        step: The name of the step that emitted it.
+        task_index: The index of that task's item in a map, and otherwise 0.
+        attempt: The attempt that emitted it, counted from 1.
+        value: The value, as plain JSON.
+    """
+
+    id: int
+    step: str
+    task_index: int
+    attempt: int
+    value: Any

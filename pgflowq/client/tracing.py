@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pgflowq.definitions.context import Context, trace_context_of
-from pgflowq.errors import Snooze
+from pgflowq.errors import Snooze, Suspended
 
 _OPT_OUT_VARIABLE = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 _FLUSH_MILLISECONDS = 2000
@@ -75,6 +75,9 @@ def attempt_span(task: Context) -> Iterator[None]:
                 yield
             except Snooze:
                 span.set_attribute("pgflowq.snoozed", True)
+                raise
+            except Suspended:
+                span.set_attribute("pgflowq.waiting", True)
                 raise
             except BaseException as error:  # A timeout or a cancel is no Exception.
                 span.record_exception(error)

@@ -11,6 +11,7 @@ from pgflowq.definitions.binding import TaskBinding
 from pgflowq.definitions.context import Context
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph
+from pgflowq.definitions.handler import is_context
 from pgflowq.definitions.keys import with_keys
 from pgflowq.definitions.limits import LimitDefinition
 from pgflowq.definitions.options import check_name
@@ -96,6 +97,8 @@ class AppDefinition:
             if step.handler:
                 # Binding also raises what a forward reference has put off.
                 step.spec["needs"] = sorted(step.binding.needed_outputs)
+                if any(map(is_context, step.handler.parameters)):
+                    step.spec["takes_context"] = True
                 if isinstance(step.binding, TaskBinding):
                     step.spec["arguments"] = step.binding.signature
                     default_arguments = step.binding.defaults

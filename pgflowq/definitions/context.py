@@ -9,6 +9,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar
 
+from pgflowq.definitions.checkpointing import Checkpointing, Pass
+
 T = TypeVar("T")
 
 RUN_INPUT = "pgflowq: the run's input"
@@ -82,8 +84,10 @@ class RunError:
 
 
 @dataclass(kw_only=True)
-class Context:
-    """What a handler can learn about its task. A parameter annotated `Context` gets one.
+class Context(Checkpointing):
+    """What a handler can learn about its task, and the calls with which it stores its progress.
+
+    A parameter annotated `Context` gets one.
 
     Make it the first parameter: only there does a type checker leave it out of `Task.delay`.
 
@@ -123,6 +127,7 @@ class Context:
     error: RunError | None = None
     _trace_context: Mapping[str, str] | None = field(default=None, repr=False)
     _load_input: Callable[[], Any] = field(repr=False)
+    _pass: Callable[[], Pass] = field(repr=False)
 
     @cached_property
     def flow_input(self) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,10 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from pgflowq.definitions.keys import FIELD_OPTIONS, fields_of_limits
 from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError
-from pgflowq.suggestions import choices
-
-# Near enough for "tenat" to be a slip for "tenant", and not for "tenant" to be one for "tenant_id".
-_LIKENESS_OF_A_TYPO = 0.82
+from pgflowq.suggestions import choices, looks_like_typo
 
 
 def check_fields(
@@ -45,7 +41,7 @@ def check_fields(
         items = [each for step in steps for each in step.binding.item_annotations]
         if field in labels or (known := _fields_instead_of(field, inputs + items)) is None:
             continue
-        is_typo = difflib.get_close_matches(field, known | labels, 1, _LIKENESS_OF_A_TYPO)
+        is_typo = looks_like_typo(field, known | labels)
         # A start may give any label, and an input that no handler describes may have any field.
         if is_typo or (is_complete and inputs and not is_label):
             way_out = "" if is_label else f' If starts give it as a label, add labels=["{field}"].'

@@ -113,14 +113,9 @@ class FlowDefinition:
         owner = f'step "{name}"'
         if self in child.with_subflows():
             raise DefinitionError(f'{owner} would make flow "{self.name}" run itself.')
-        for option in child.options.keys() & START_RULES:
-            raise DefinitionError(
-                f'{owner} cannot run "{child.name}" as a subflow, since that has {option}=. '
-                "Give the option to the parent flow, or start the run from a handler."
-            )
+        child.check_can_be_child(owner)
         above = len(_levels(self, lambda flow: flow._parents))
-        below = len(_levels(child, lambda flow: flow.subflows.values()))
-        if (depth := above + 1 + below) > _DEEPEST_SUBFLOW:
+        if (depth := above + 1 + child.subflow_depth()) > _DEEPEST_SUBFLOW:
             raise DefinitionError(
                 f'{owner} of flow "{self.name}" would nest subflows {depth} deep, and the limit is '
                 f"{_DEEPEST_SUBFLOW}. Make some of them steps of one flow."
@@ -170,6 +165,18 @@ class FlowDefinition:
         """This flow and all that it runs, each after those that it runs."""
         below = (flow for child in self.subflows.values() for flow in child.with_subflows())
         return list(dict.fromkeys([*below, self]))
+
+    def subflow_depth(self) -> int:
+        """How many levels of subflows lie below this flow."""
+        return len(_levels(self, lambda flow: flow.subflows.values()))
+
+    def check_can_be_child(self, owner: str) -> None:
+        """A child has a run of its own at once, so nothing may hold its start back or answer it."""
+        for option in self.options.keys() & START_RULES:
+            raise DefinitionError(
+                f'{owner} cannot run "{self.name}" as its child, since that has {option}=. '
+                "Give the option to the parent, or start the run without waiting for it."
+            )
 
     def check_fields(self, is_complete: bool, overrides: Mapping[str, Any] = {}) -> None:
         """Check the fields that its keys name. `overrides` are an environment's, by step."""

@@ -52,6 +52,8 @@ class StepSpec(TypedDict):
     tags: list[str]
     needs: NotRequired[list[str]]
     """The dependencies whose outputs its handler cannot do without."""
+    takes_context: NotRequired[bool]
+    """Marks a handler that can wait for a signal of any name."""
     arguments: NotRequired[Signature]
     """Of an `@app.task`: what a call may pass."""
     payload_schemas: NotRequired[dict[str, list[dict[str, Any]]]]

@@ -46,6 +46,7 @@ def context(**overrides: Any) -> Context:
         message_id=1,
         worker=WorkerSettings(),
         _load_input=lambda: None,
+        _pass=lambda: None,  # type: ignore
     )
     vars(made).update(overrides)
     return made

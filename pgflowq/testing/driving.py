@@ -26,6 +26,7 @@ from pgflowq.definitions.context import WorkerSettings
 from pgflowq.definitions.flow import FlowDefinition, Outputs
 from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError, RunFailed, RunStateError
+from pgflowq.testing.link import DirectLink
 from pgflowq.testing.mocks import mock_handler, mocks_by_step
 from pgflowq.worker.catalog import Catalog
 from pgflowq.worker.completer import encode_reports
@@ -121,7 +122,9 @@ class _Driver:
         settings = WorkerSettings(environment=client.app.environment)
         fetch = functools.partial(fetch_payload, client.database)
         limits = client.database.payload_limits
-        self._execution = ExecutionContext(client, settings, limits, fetch, _awaited)
+        self._execution = ExecutionContext(
+            client, settings, limits, fetch, _awaited, DirectLink(client, self._catalog)
+        )
         self._snoozes: Counter[object] = Counter()
         # By traceback, which is what a run keeps of an exception, even a subflow's.
         self._errors: dict[str | None, BaseException] = {}

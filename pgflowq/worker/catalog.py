@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 from pgflowq.broker.queues import ensure_queue
 from pgflowq.client.client import Client
-from pgflowq.client.versions import Version
+from pgflowq.client.versions import Version, version_in_environment
 from pgflowq.definitions import environments
 from pgflowq.definitions.graph import Graph, StepSpec
 from pgflowq.definitions.limits import Limits
@@ -101,6 +102,7 @@ class Catalog:
         """Versions commit in order. While the database has this one, every id here is right."""
         self.on_outdated: Callable[[], None] = lambda: None
         """Called, on any thread, when a restore or a failover has lost `newest_version`."""
+        self._version_ids: dict[tuple[str, str], int] = {}
         self._client = client
         self._database = client.database
         self._chosen_queues = chosen_queues
@@ -146,6 +148,16 @@ class Catalog:
         # Replaced, not changed: the event loop reads them while this runs on another thread.
         if steps:
             self.steps, self.channels = self.steps | steps, self.channels | channels
+
+    async def own_version(self, flow_name: str, environment: str) -> int:
+        """The version of this worker's flow that a child run gets, in its parent's environment."""
+        if (key := (flow_name, environment)) not in self._version_ids:
+            self._version_ids[key] = await asyncio.to_thread(self.look_up_version, *key)
+        return self._version_ids[key]
+
+    def look_up_version(self, flow_name: str, environment: str) -> int:
+        version_id = self._client.version_of(self._client.app.flow_named(flow_name))
+        return version_in_environment(self._database, version_id, environment or None).version_id
 
     def with_decline_markers(self, by_step_id: Mapping[int, T]) -> dict[int, T]:
         """Add an entry under the negative id of each step whose calls this worker may decline.

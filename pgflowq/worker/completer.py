@@ -10,11 +10,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import psycopg
-
 from pgflowq.db.statements import Prepared
-from pgflowq.errors import DatabaseUnavailable, PayloadError, PgflowqError
+from pgflowq.errors import DatabaseUnavailable, PgflowqError
 from pgflowq.worker.backlog import Backlog, Batch
+from pgflowq.worker.causes import cause_of, is_about_data, is_transient
 from pgflowq.worker.claimer import Claimer
 from pgflowq.worker.execution.records import Result
 from pgflowq.worker.in_flight import InFlightTask
@@ -31,10 +30,6 @@ _POLL_SECONDS = 0.2
 _TRIES_BEFORE_FAILING = 3
 _LONGEST_RETRY_SECONDS = 30.0
 _LOGGED_ONE_BY_ONE = 10
-# Bad data, past one of PostgreSQL's limits, an allocation that is too large.
-_DATA_SQLSTATES = ("22", "54", "XX000")
-# A lock, a deadlock, a full or failing disk, a dropped table: no fault of the result's.
-_TRANSIENT_SQLSTATES = ("55P03", "40", "53100", "58", "42")
 
 
 class Completer:
@@ -113,13 +108,13 @@ class Completer:
         try:
             await self._write(connection, batch)
         except DatabaseUnavailable as error:
-            self.backlog.retry(batch, _cause(error))
+            self.backlog.retry(batch, cause_of(error))
             raise
         except PgflowqError as error:
             if not (rest := await self._leave_out_locked(connection, batch)):
                 return
             if len(batch) > 1:
-                self.backlog.retry(rest, _cause(error))
+                self.backlog.retry(rest, cause_of(error))
             else:
                 await self._retry_or_fail(connection, batch[0], error)
 
@@ -143,10 +138,10 @@ class Completer:
     async def _retry_or_fail(
         self, connection: DedicatedConnection, task: InFlightTask, error: PgflowqError
     ) -> None:
-        cause = _cause(error)
+        cause = cause_of(error)
         tries = self.backlog.count_failure(task, cause)
-        is_permanent = _is_about_data(error) or (
-            tries >= _TRIES_BEFORE_FAILING and not _is_transient(error)
+        is_permanent = is_about_data(error) or (
+            tries >= _TRIES_BEFORE_FAILING and not is_transient(error)
         )
         if is_permanent and await self._fail(connection, task, cause):
             return
@@ -167,7 +162,7 @@ class Completer:
         try:
             await self._write(connection, [task])
         except PgflowqError as error:
-            if not _is_about_data(error):
+            if not is_about_data(error):
                 task.result = result
                 return False
             logger.error("giving up on recording %s: %s", task.step.label, cause)
@@ -184,26 +179,6 @@ async def _locked_runs(connection: DedicatedConnection, run_ids: list[str]) -> s
     return {run_id for (run_id,) in rows}
 
 
-def _sqlstate(error: PgflowqError) -> str:
-    return getattr(error, "sqlstate", None) or ""
-
-
-def _is_about_data(error: PgflowqError) -> bool:
-    is_bad_value = isinstance(error, PayloadError | psycopg.DataError)
-    return is_bad_value or _sqlstate(error).startswith(_DATA_SQLSTATES)
-
-
-def _is_transient(error: PgflowqError) -> bool:
-    """Whether the cause lies outside the result, so that it can be stored once that is gone."""
-    return not _sqlstate(error) or _sqlstate(error).startswith(_TRANSIENT_SQLSTATES)
-
-
-def _cause(error: PgflowqError) -> str:
-    """PostgreSQL's own words where there are any, in a form that can always be stored."""
-    words = error.diag.message_primary if isinstance(error, psycopg.Error) else None
-    return ascii((words or str(error)).partition("\n")[0][:300])
-
-
 def encode_reports(batch: Batch) -> str:
     """The JSON array that `pgflowq.settle_tasks` takes."""
     return (b"[%b]" % b",".join(map(_encode_report, batch))).decode()
@@ -213,7 +188,7 @@ def _encode_report(task: InFlightTask) -> bytes:
     """A `pgflowq.report` as JSON. An output is JSON already, and is not parsed again here."""
     claimed, result = task.claimed, task.result
     if result.output is not None:
-        details = b'"outcome":"completed","output":' + result.output
+        details = b'"outcome":"%b","output":%b' % (result.outcome.encode(), result.output)
     else:
         fields = {"outcome": result.outcome, "error": result.error, "delay": result.delay}
         details = json.dumps(fields | {"traceback": result.traceback})[1:-1].encode()
@@ -226,7 +201,7 @@ def _encode_report(task: InFlightTask) -> bytes:
 def _log(batch: Batch, statuses: dict[int, tuple[str, float]]) -> None:
     """`statuses` has, by token, the new status and retry delay of tasks that did not complete."""
     if len(batch) > _LOGGED_ONE_BY_ONE and not logger.isEnabledFor(logging.DEBUG):
-        if completed := sum(task.result.output is not None for task in batch):
+        if completed := sum(task.result.outcome == "completed" for task in batch):
             logger.info("%d tasks completed", completed)
         batch = [task for task in batch if task.result.output is None]
     for task in batch:
@@ -246,6 +221,8 @@ def _log(batch: Batch, statuses: dict[int, tuple[str, float]]) -> None:
             logger.warning(message, name, tries, retry_in, result.error, extra=fields)
         elif status == "queued" and result.outcome == "snoozed":
             logger.info("%s snoozed for %.1f s", name, retry_in, extra=fields)
+        elif status == "queued" and result.outcome == "waiting":
+            logger.info("%s is waiting", name, extra=fields)
         elif status == "queued" and result.outcome == "declined":
             message = "%s has the arguments of another release, and waits for its worker"
             logger.warning(message, name, extra=fields)

@@ -11,8 +11,10 @@ from functools import partial
 from typing import Any
 
 from pgflowq.broker.leases import Lease
+from pgflowq.worker.checkpointer import Checkpointer
 from pgflowq.worker.execution.attempt import fetch_payload
 from pgflowq.worker.execution.records import Result
+from pgflowq.worker.execution.requests import Request
 from pgflowq.worker.in_flight import InFlightTask, StopReason
 from pgflowq.worker.logs import logger
 from pgflowq.worker.prefetch import ALONE, OVERLAPPING, SLOW_SECONDS, TIERS
@@ -42,6 +44,7 @@ class Dispatcher:
     ) -> None:
         self.held: dict[Lease, InFlightTask] = {}
         """The tasks that have no result yet."""
+        self.checkpointer = Checkpointer(worker, self.held)
         self._settings = worker.settings
         self._database = worker.database
         self._on_finished = on_finished
@@ -166,6 +169,9 @@ class Dispatcher:
             elif token == "retire":
                 child.is_retiring = True
                 self._take_back(child)
+            elif token == "ask":
+                reply = partial(child.answer_coroutine, message[1])
+                self.checkpointer.add(Request._make(message[2]), reply)
             elif token == "began":
                 child.overlapping[message[1]].began_at = time.monotonic()
             else:
@@ -266,18 +272,21 @@ class Dispatcher:
         self._dispatch()
 
     def _on_requests(self, child: ChildProcess, requests: list[Any]) -> None:
-        """Fetch the payloads that a child asks for, since it has no connection of its own."""
+        """Get what a child's threads ask for, since it has no connection of its own."""
 
         def reply(fetching: asyncio.Future[str | None]) -> None:
             if fetching.cancelled():
                 return
             if error := fetching.exception():
                 logger.warning("could not fetch a payload: %s", error)
-            child.send_payload(None if error else fetching.result())
+            child.answer_thread(None if error else fetching.result())
 
-        for request in requests:
-            fetching = self._loop.run_in_executor(None, fetch_payload, self._database, *request)
-            fetching.add_done_callback(reply)
+        for kind, request in requests:
+            if kind == "ask":
+                self.checkpointer.add(Request._make(request), child.answer_thread)
+            else:
+                fetching = self._loop.run_in_executor(None, fetch_payload, self._database, *request)
+                fetching.add_done_callback(reply)
 
 
 def _may_wait_in_child(task: InFlightTask) -> bool:

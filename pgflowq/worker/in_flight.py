@@ -49,4 +49,4 @@ class InFlightTask:
         if self.stop_reason == "timeout":
             error = f"TimeoutError: timed out after {self.step.spec['timeout']:g} s"
             return Result(self.claimed.token, "failed", None, error, result.traceback)
-        return result if result.outcome == "completed" else self.released()
+        return result if result.outcome in ("completed", "waiting") else self.released()

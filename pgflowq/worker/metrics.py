@@ -24,6 +24,8 @@ def serve_metrics(worker: WorkerState, held: Sized) -> Iterator[Callable[[Batch]
             spec, outcome = task.step.spec, task.result.outcome
             if outcome == "failed" and task.claimed.attempt < spec["max_attempts"]:
                 outcome = "retried"
+            elif outcome == "waiting":
+                outcome = "snoozed"
             if outcome not in ("released", "declined"):
                 outcome = "failed" if outcome == "fatal" else outcome
                 metrics.count(task.step.flow_name, spec["name"], outcome, task.result.seconds)

@@ -111,6 +111,7 @@ class _Supervisor:
             "claim tasks": self._claimer.claim,
             "record results": self._completer.record,
             "record results meanwhile": self._completer.record_past_slow_write,
+            "store checkpoints": self._dispatcher.checkpointer.answer,
             "watch locked runs": self._completer.watch_locks,
             **self._maintenance.periodic_jobs(),
             **({"check for work": self._end_burst} if self._worker.settings.burst else {}),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import threading
 import time
 import traceback
 from collections import OrderedDict
@@ -28,11 +29,14 @@ from pgflowq.definitions.step import Step
 from pgflowq.errors import Fail, PayloadError, Retry, Snooze
 from pgflowq.payloads.encoding import storable_text
 from pgflowq.payloads.limits import PayloadLimits
+from pgflowq.worker.execution.handler_pass import HandlerPass, LeaseLost
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
+from pgflowq.worker.execution.requests import Link
 
 _REMEMBERED_PAYLOADS = 16
 _SHARED_FROM_BYTES = 16_384
 _NO_HOOKS = nullcontext()
+_FIRST_CALL = threading.Lock()
 _OWN_DIRECTORY = str(Path(__file__).parent)
 
 
@@ -61,6 +65,7 @@ class ExecutionContext:
     """Calls `fetch_payload`, or has the supervisor call it. It returns None if that fails."""
     wait_for: Callable[[Coroutine[Any, Any, Any]], Any]
     """Runs a coroutine on the process's event loop, from another thread."""
+    link: Link
     fetcher: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     """Fetches for async handlers. With one thread, a map's tasks find what the first has loaded."""
     _map_payloads: OrderedDict[object, tuple[bool, Any]] = field(default_factory=OrderedDict)
@@ -100,6 +105,7 @@ class Attempt:
         self._may_block = True
         self._fetched_input: str | None = None
         self._batch_length: int | None = None
+        self._pass: HandlerPass | None = None
         self._began_at = time.perf_counter()
 
     def call(self) -> Any:
@@ -118,6 +124,8 @@ class Attempt:
             return await self.handler.function(*args, **kwargs)
 
     def succeeded(self, value: object) -> Result:
+        if self._pass and self._pass.calls:
+            return self._waiting(self._pass.calls)
         try:
             output = self.step.encode_result(value, self._execution.payload_limits)
             if self._batch_length is not None:
@@ -128,6 +136,10 @@ class Attempt:
         return Result(self.claimed.token, "completed", output, None, None, None, seconds)
 
     def failed(self, error: BaseException) -> Result:
+        if self._pass and self._pass.calls:
+            return self._waiting(self._pass.calls)
+        if isinstance(error, LeaseLost):
+            return Result(self.claimed.token, "released")
         if isinstance(error, PayloadUnavailable):
             return Result(self.claimed.token, "snoozed", delay=1.0)
         if isinstance(error, Snooze):
@@ -158,6 +170,7 @@ class Attempt:
             error=_run_error(details) if self.step.spec["kind"] == "failure" else None,
             _trace_context=details.get("trace_context"),
             _load_input=lambda: self.run_input(from_json),
+            _pass=self._handler_pass,
         )
 
     def item(self, decoder: Decoder) -> Any:
@@ -176,6 +189,18 @@ class Attempt:
             return decoder(self.claimed.outputs)
         wanted = [name for name in self._facts.depends_on if names is None or name in names]
         return self._fetched("outputs", wanted, decoder) if wanted else {}
+
+    def _handler_pass(self) -> HandlerPass:
+        with _FIRST_CALL:  # A handler's threads may make their first calls together.
+            if self._pass is None:
+                execution, app = self._execution, self._execution.client.app
+                flow, limits = app.flows[self._facts.flow_name], execution.payload_limits
+                self._pass = HandlerPass(execution.link, self.claimed, app, flow, limits)
+            return self._pass
+
+    def _waiting(self, calls: list[bytes]) -> Result:
+        seconds = time.perf_counter() - self._began_at
+        return Result(self.claimed.token, "waiting", b"[%b]" % b",".join(calls), seconds=seconds)
 
     def _fetched(self, part: str, names: list[str], decoder: Decoder) -> Any:
         if self.step.spec["kind"] != "map":
@@ -224,6 +249,8 @@ class Attempt:
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
         if isinstance(error, Fail) or (isinstance(error, PayloadError) and not self._is_bound):
+            return False
+        if self._pass and error in self._pass.final_errors:
             return False
         try:
             return self.step.retry_on is None or bool(self.step.retry_on(error))

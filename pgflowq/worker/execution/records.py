@@ -61,7 +61,10 @@ class StepFacts(NamedTuple):
 
 
 class Result(NamedTuple):
-    """How an attempt ended. The outcomes are those of `pgflowq.report`."""
+    """How an attempt ended. The outcomes are those of `pgflowq.report`.
+
+    With the outcome `waiting`, the `output` is the calls for `pgflowq.start_checkpoints`.
+    """
 
     token: int
     outcome: str

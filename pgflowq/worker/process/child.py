@@ -11,6 +11,7 @@ import asyncio
 import fcntl
 import functools
 import inspect
+import itertools
 import math
 import os
 import resource
@@ -25,7 +26,7 @@ from contextvars import Context, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from pgflowq.client import tracing
+from pgflowq.client import blocking, tracing
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.payloads.limits import PayloadLimits
@@ -33,6 +34,7 @@ from pgflowq.worker.execution.attempt import ExecutionContext
 from pgflowq.worker.execution.django_connections import attempt_class
 from pgflowq.worker.execution.event_loop import start_event_loop
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
+from pgflowq.worker.execution.requests import Answer, Request
 from pgflowq.worker.logs import logger
 from pgflowq.worker.process.inherited_pools import reopen_pools
 from pgflowq.worker.process.process_table import ProcessTable
@@ -53,7 +55,7 @@ class Descriptors(NamedTuple):
     work: int
     tickets: int
     control: int
-    payloads: int
+    requests: int
     lifeline: int
 
 
@@ -83,11 +85,13 @@ class _Child:
         self._pid = os.getpid()
         self._work = BlockingChannel(socket.socket(fileno=descriptors.work))
         self._tickets = socket.socket(fileno=descriptors.tickets)
-        self._payloads = BlockingChannel(socket.socket(fileno=descriptors.payloads))
-        self._payloads_lock = threading.Lock()
-        ((limits, self._queues),) = self._payloads.receive()
+        self._requests = BlockingChannel(socket.socket(fileno=descriptors.requests))
+        self._requests_lock = threading.Lock()
+        ((limits, self._queues),) = self._requests.receive()
         limits = PayloadLimits(*limits)
-        self._execution = ExecutionContext(client, settings, limits, self._fetch, self._await)
+        self._execution = ExecutionContext(client, settings, limits, self._fetch, self._await, self)
+        self._request_numbers = itertools.count()
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
         self._attempt_class = attempt_class()
         self._running: int | None = None
         """The token of the task on the main thread, while that may be interrupted."""
@@ -112,6 +116,7 @@ class _Child:
             raise RuntimeError("an on_process_start hook failed") from error
         if tracing.is_on():  # A start hook is the place to set a tracer provider.
             self._execution.client.app.task_hooks.insert(0, tracing.attempt_span)
+        self._context.run(blocking.is_in_handler.set, True)
         self._loop.call_soon_threadsafe(self._announce)
 
         inbox: deque[tuple[Any, Any]] = deque()
@@ -198,15 +203,32 @@ class _Child:
             self._running = None
             raise Interrupted(self._stop_request[1])
 
-    def _fetch(self, *request: Any) -> str | None:
-        """Ask the supervisor for a payload. An interrupt waits, or it would cut a frame in two."""
+    def _fetch(self, *arguments: Any) -> str | None:
+        payload: str | None = self._exchange(("payload", arguments))
+        return payload
+
+    def ask(self, request: Request) -> Answer:
+        answer: Answer = self._exchange(("ask", tuple(request)))
+        return answer
+
+    async def aask(self, request: Request) -> Answer:
+        if asyncio.get_running_loop() is not self._loop:  # A sync handler runs a loop of its own.
+            on_our_loop = asyncio.run_coroutine_threadsafe(self.aask(request), self._loop)
+            return await asyncio.wrap_future(on_our_loop)
+        number = next(self._request_numbers)
+        self._answers[number] = self._loop.create_future()
+        self._control.send(("ask", number, tuple(request)))
+        return await self._answers[number]
+
+    def _exchange(self, message: object) -> Any:
+        """Ask the supervisor and wait. An interrupt waits too, or it would cut a frame in two."""
         is_main = threading.current_thread() is threading.main_thread()
         running = self._running
         if is_main:
             self._running = None
-        with self._payloads_lock:
-            self._payloads.send(request)
-            answer: str | None = self._payloads.receive()[0]
+        with self._requests_lock:
+            self._requests.send(message)
+            answer = self._requests.receive()[0]
         if is_main:
             self._running = running
             self._interrupt_if_requested()
@@ -234,6 +256,9 @@ class _Child:
                         attempt = self._overlap(claimed, StepFacts._make(facts))
                         task = self._loop.create_task(attempt, context=self._context.copy())
                         self._overlapping[claimed.token] = task
+                case ("answer", number, answer):
+                    if not (awaited := self._answers.pop(number)).cancelled():
+                        awaited.set_result(answer)
                 case ("stop", token, why):
                     # Deferred, since a task that is cancelled before it starts sends no result.
                     self._loop.call_soon(self._stop, token, why, read_table)

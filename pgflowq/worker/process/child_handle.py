@@ -41,18 +41,18 @@ class ChildProcess:
 
         work, their_work = socket.socketpair()
         control, their_control = socket.socketpair()
-        payloads, their_payloads = socket.socketpair()
+        requests, their_requests = socket.socketpair()
         self._ticket_writer, self._ticket_reader = socket.socketpair()
         their_lifeline, self._lifeline = os.pipe()
-        theirs = (their_work, self._ticket_reader, their_control, their_payloads)
+        theirs = (their_work, self._ticket_reader, their_control, their_requests)
         fork_server.request(Descriptors._make([*(end.fileno() for end in theirs), their_lifeline]))
         os.close(their_lifeline)
-        for end in (their_work, their_control, their_payloads):
+        for end in (their_work, their_control, their_requests):
             end.close()
         self._work = Channel(work, partial(on_messages, self))
         self._control = Channel(control, partial(on_messages, self))
-        self._payloads = Channel(payloads, partial(on_requests, self))
-        self._payloads.send(setup)
+        self._requests = Channel(requests, partial(on_requests, self))
+        self._requests.send(setup)
 
     @property
     def tasks(self) -> list[InFlightTask]:
@@ -87,8 +87,11 @@ class ChildProcess:
     def interrupt(self, task: InFlightTask) -> None:
         self._control.send(("stop", task.claimed.token, task.why_stopped()))
 
-    def send_payload(self, payload: str | None) -> None:
-        self._payloads.send(payload)
+    def answer_thread(self, answer: object) -> None:
+        self._requests.send(answer)
+
+    def answer_coroutine(self, number: int, answer: object) -> None:
+        self._control.send(("answer", number, answer))
 
     def dismiss(self) -> None:
         """Let an idle child exit."""
@@ -107,7 +110,7 @@ class ChildProcess:
             pass
 
     def close(self) -> None:
-        channels = self._work, self._control, self._payloads
+        channels = self._work, self._control, self._requests
         for link in (*channels, self._ticket_writer, self._ticket_reader):
             link.close()
         os.close(self._lifeline)

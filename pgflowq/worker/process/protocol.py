@@ -6,8 +6,10 @@ Each child has four sockets, and a pipe that only tells it when the supervisor h
 - `tickets` carries the token of each sync task, which the child must read before it starts that
   task. The supervisor can read from the child's end too, and so takes back tasks that wait.
 - `control` carries `("run", tasks)` for async tasks and `("stop", token, why)` to the child, and
-  `("ready",)`, `("began", token)` and the results of async tasks back.
-- `payloads` carries the child's settings once, and then its requests for large payloads.
+  `("ready",)`, `("began", token)` and the results of async tasks back. An async handler's
+  `("ask", number, request)` gets `("answer", number, answer)`.
+- `requests` carries the child's settings once. Then a thread of the child may wait on it for the
+  answer to `("payload", arguments)`, or to `("ask", request)` for a checkpoint or a stream.
 
 A child that wants to be replaced sends `("retire",)` just before a result.
 """

@@ -10,7 +10,7 @@ declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
-        ended_dashboard_sessions, limits
+        ended_dashboard_sessions, limits, checkpoints, stream_items
     }';
     reading constant name[] := '{current_claim, current_version, workflow_states, awaited_commit, why_waiting}';
     monitoring constant name[] := '{

@@ -134,6 +134,26 @@ begin
         )
         %3$s
 
+        create or replace function pgflowq_queues.hold_%1$s(message_ids bigint[], lease_tokens integer[])
+        returns text[]
+        language plpgsql set search_path = pg_catalog, pg_temp as $$
+        begin
+            return array(
+                select case
+                    when wanted.lease_token = (
+                        select read_ct from pgmq.q_%1$s where msg_id = wanted.message_id
+                        for key share skip locked
+                    ) then 'held'
+                    when wanted.lease_token = (
+                        select read_ct from pgmq.q_%1$s where msg_id = wanted.message_id
+                    ) then 'busy'
+                    else 'lost'
+                end
+                from unnest(message_ids, lease_tokens) as wanted (message_id, lease_token)
+            );
+        end
+        $$;
+
         create or replace function pgflowq_queues.peek_%1$s(
             lanes text[], most integer[], due_by timestamptz
         )
@@ -215,7 +235,7 @@ begin
         revoke all on function pgflowq_queues.send_%1$s, pgflowq_queues.lanes_%1$s,
             pgflowq_queues.lease_%1$s, pgflowq_queues.delete_%1$s, pgflowq_queues.end_%1$s,
             pgflowq_queues.replace_%1$s, pgflowq_queues.resume_%1$s, pgflowq_queues.peek_%1$s,
-            pgflowq_queues.pick_%1$s from public;
+            pgflowq_queues.pick_%1$s, pgflowq_queues.hold_%1$s from public;
         $functions$,
         short_name,
         format(leasing, short_name, format(

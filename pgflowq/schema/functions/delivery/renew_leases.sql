@@ -12,7 +12,7 @@ begin
             select h.message_id, h.lease_token, (
                 select m.ctid from %1$s m
                 where m.msg_id = h.message_id and m.read_ct = h.lease_token
-                for update skip locked
+                for no key update skip locked
             ) as locked_row
             from unnest($1, $2) as h (message_id, lease_token)
         ),

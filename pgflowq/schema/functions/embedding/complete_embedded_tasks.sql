@@ -10,6 +10,7 @@ declare
     ended pgflowq.ended_claim[];
     with_retention uuid[];
     with_keys uuid[];
+    child_runs uuid[];
 begin
     execute 'select pgflowq_queues.end_' || pgflowq.pgmq_name(queue) || '($1, $2)'
     into ended using reports, message_ids;
@@ -28,10 +29,14 @@ begin
             finished_at = clock_timestamp(), ended_event = nextval('pgflowq.event_ids')
         from unnest(ended) e
         where r.run_id = any (array[e.run_id])
-        returning r.run_id, r.retention, r.key_fields is not null as has_keys
+        returning r.run_id, r.retention, r.key_fields is not null as has_keys, r.parent_run_id
     )
-    select array_agg(run_id) filter (where retention is not null), array_agg(run_id) filter (where has_keys)
-    into with_retention, with_keys from completed;
+    select array_agg(run_id) filter (where retention is not null), array_agg(run_id) filter (where has_keys),
+        array_agg(run_id) filter (where parent_run_id is not null)
+    into with_retention, with_keys, child_runs from completed;
+    if child_runs is not null then
+        perform pgflowq.report_to_checkpoints(child_runs);
+    end if;
     if with_keys is not null then
         perform pgflowq.release_keys(with_keys);
     end if;

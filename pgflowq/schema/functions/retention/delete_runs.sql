@@ -14,7 +14,7 @@ declare
     families no scroll cursor for
         select c.run_id, c.position, f.*
         from unnest(run_ids) with ordinality c (run_id, position), lateral (
-            select sum(greatest(s.count, t.count, s.items)) as tasks,
+            select sum(greatest(1, s.count, t.count, s.items)) as tasks,
                 max(greatest(coalesce(r.finished_at, 'infinity'), s.ended_at, t.ended_at)) as ended_at
             from (
                     select run_id, finished_at from pgflowq.runs where run_id = c.run_id
@@ -31,7 +31,7 @@ declare
                     from pgflowq.run_tasks where run_id = r.run_id
                 ) t
         ) f
-        -- A run with an embedded task is that one row.
+        -- A run with an embedded task has no steps, and no subflows.
         where (select task_message_id is null from pgflowq.runs where run_id = c.run_id);
     unended uuid[] := '{}';
     ended uuid[];
@@ -64,14 +64,18 @@ begin
         ))
         returning run_id, task_message_id
     )
-    select count(*), array_agg(run_id) filter (where task_message_id is null) into deleted, with_steps
+    select array_agg(run_id), array_agg(run_id) filter (where task_message_id is null) into ended, with_steps
     from gone;
+    with gone as (delete from pgflowq.runs where root_run_id = any (with_steps) returning run_id)
+    select ended || array_agg(run_id), with_steps || array_agg(run_id) into ended, with_steps from gone;
+
+    deleted := coalesce(cardinality(ended), 0);
+    delete from pgflowq.checkpoints where run_id = any (ended);
+    delete from pgflowq.checkpoint_signals where run_id = any (ended);
+    delete from pgflowq.stream_items where run_id = any (ended);
     if with_steps is null then
         return;
     end if;
-
-    with gone as (delete from pgflowq.runs where root_run_id = any (with_steps) returning run_id)
-    select deleted + count(*), with_steps || array_agg(run_id) into deleted, with_steps from gone;
     delete from pgflowq.run_index where run_id = any (with_steps);
     delete from pgflowq.run_steps where run_id = any (with_steps);
     delete from pgflowq.run_tasks where run_id = any (with_steps);

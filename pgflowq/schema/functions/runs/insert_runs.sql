@@ -1,6 +1,6 @@
 -- Inserts runs, and returns the steps that depend on no other, for the caller to start. A run of
 -- one plain step has none to return: its task is embedded in it, and is sent here.
--- The runs are of one version and select the same steps, and either all or none are subflows.
+-- The runs are of one version and select the same steps, and either all or none have a parent.
 -- `step` is any step of that version. A run whose id or idempotency key exists is left out.
 -- Pending runs are only inserted.
 create or replace function pgflowq.insert_runs(
@@ -17,7 +17,8 @@ begin
     if cardinality(new_runs) = 0 then
         return '{}';
     elsif step.is_lone_task and not are_pending
-        and first_run.selected_steps is null and first_run.root_run_id is null
+        and first_run.selected_steps is null
+        and (first_run.root_run_id is null or first_run.parent_checkpoint is not null)
     then
         select pgflowq.send_messages(
             step.queue_name, array_agg(pgflowq.task_body(run_id, step.step_id, 0)),
@@ -51,7 +52,7 @@ begin
             selected_steps, workflow_name, scheduled_for, environment, release_id,
             pinned_commit, trace_context, root_run_id, parent_run_id, parent_step_id,
             parent_task_index, remaining_branches, retention, task_step_id, task_message_id,
-            labels, key_fields
+            labels, key_fields, parent_checkpoint
         )
         select run_id, step.flow_name, version_id, coalesce(priority, 0), coalesce(input, 'null'),
             idempotency_key, not_before, selected_steps, workflow_name, scheduled_for,
@@ -59,7 +60,7 @@ begin
             parent_step_id, parent_task_index, flow.branch_ends,
             case when root_run_id is null then step.retention end,
             case when message_ids is not null then step.step_id end, message_ids[ordinality],
-            labels, key_fields
+            labels, key_fields, parent_checkpoint
         from unnest(new_runs) with ordinality
         on conflict do nothing
         returning run_id

@@ -10,8 +10,15 @@ begin
         if not exists (
             select from pgflowq.run_steps s join pgflowq.run_tasks t using (run_id, step_id)
             where s.run_id = run.parent_run_id and s.step_id = run.parent_step_id
-                and t.task_index = run.parent_task_index and t.child_run_id = run.run_id
-                and s.status in ('failed', 'cancelled')
+                and t.task_index = run.parent_task_index and s.status in ('failed', 'cancelled')
+                and (t.child_run_id = run.run_id or run.parent_checkpoint in (
+                    select name from pgflowq.checkpoints
+                    where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
+                        and status = 'cancelled'
+                    union all
+                    select name from pgflowq.last_waits(array[(t.run_id, t.step_id)::pgflowq.step_ref])
+                    where task_index = t.task_index
+                ))
         ) then
             return false;
         end if;

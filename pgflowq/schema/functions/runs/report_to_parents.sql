@@ -1,5 +1,6 @@
 -- Reports the end of subflows' runs as the outcome of the tasks that they belong to, and
--- returns the endings of the parents' steps that follow.
+-- returns the endings of the parents' steps that follow. A handler's child runs report to their
+-- checkpoints instead.
 create or replace function pgflowq.report_to_parents(run_ids uuid[])
 returns pgflowq.step_ending[]
 language plpgsql as $$
@@ -19,12 +20,13 @@ declare
         from pgflowq.runs r, lateral (
             select * from pgflowq.run_tasks
             where run_id = r.parent_run_id and step_id = r.parent_step_id
-                and task_index = r.parent_task_index and status = 'started'
+                and task_index = r.parent_task_index and status = 'started' and child_run_id = r.run_id
             offset 0
         ) t
         where r.run_id = any (run_ids) and r.finished_at is not null
     );
 begin
+    perform pgflowq.report_to_checkpoints(run_ids);
     if cardinality(reports) = 0 then
         return '{}';
     end if;

@@ -31,6 +31,11 @@ begin
     on conflict do nothing;
 
     perform pgflowq.withdraw_tasks(failure_steps, 'skipped');
+    delete from pgflowq.checkpoints c using unnest(failure_steps) f
+    where c.run_id = any (array[f.run_id]) and c.step_id = f.step_id;
+    perform pgflowq.reopen_checkpoints(array(
+        select c from pgflowq.last_waits(reset_steps) c where status = 'failed'
+    ));
     delete from pgflowq.run_steps s using unnest(failure_steps) f
     where s.run_id = any (array[f.run_id]) and s.step_id = f.step_id;
 

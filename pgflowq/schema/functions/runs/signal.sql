@@ -1,4 +1,4 @@
--- Gives a waiting step its payload, or keeps it until the step starts. The first signal wins:
+-- Gives a waiting step or handler its payload, or keeps it until the wait starts. The first signal wins:
 -- any other, or one for a step that has ended, changes nothing and returns false.
 create or replace function pgflowq.signal(run_id uuid, step_name text, payload jsonb default null)
 returns boolean
@@ -7,6 +7,7 @@ declare
     run pgflowq.runs := pgflowq.locked_run(run_id);
     waiting_step integer;
     step_status text;
+    is_new boolean;
 begin
     payload := coalesce(payload, 'null');
     perform pgflowq.check_payload(payload, 'The signal');
@@ -14,6 +15,10 @@ begin
     from pgflowq.steps d
     where d.version_id = run.version_id and d.step_name = signal.step_name and d.kind = 'wait';
     if not found then
+        is_new := pgflowq.signal_handlers(run, step_name, payload);
+        if is_new is not null then
+            return is_new;
+        end if;
         raise exception 'Flow "%" does not wait for "%".', run.flow_name, step_name
             using errcode = 'PQ001', hint = format('It waits for: %s.', coalesce((
                 select string_agg(d.step_name, ', ' order by d.position) from pgflowq.steps d

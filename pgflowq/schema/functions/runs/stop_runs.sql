@@ -26,7 +26,7 @@ begin
     perform pgflowq.withdraw_tasks(
         array(
             select (run_id, step_id)::pgflowq.step_ref from pgflowq.run_steps
-            where run_id = any (run_ids) and status = 'started'
+            where run_id = any (run_ids) and status in ('started', 'failed')
         ),
         'cancelled'
     );

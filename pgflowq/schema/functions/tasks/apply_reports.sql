@@ -8,6 +8,7 @@ declare
     with_rows pgflowq.report[];
     embedded pgflowq.ended_claim[];
     recorded record;
+    waiting pgflowq.report[];
 begin
     for batch in
         select d.queue_name, t.is_whole_run, array_agg(r) as reports,
@@ -55,6 +56,20 @@ begin
         perform pgflowq.cancel_idle_steps(recorded.stopped_runs);
         perform pgflowq.start_failure_steps(recorded.stopped_runs);
         perform pg_notify('pgflowq_steps', '');
+    end if;
+    if recorded.incomplete is not null then
+        waiting := array(
+            select r from unnest(with_rows) r
+            where outcome = 'waiting' and (token in (select token from unnest(recorded.incomplete))) is true
+                -- Another report of the batch may have stopped the run.
+                and 'queued' = (
+                    select status from pgflowq.run_tasks
+                    where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index
+                )
+        );
+    end if;
+    if waiting <> '{}' then
+        perform pgflowq.start_checkpoints(waiting);
     end if;
     return recorded.incomplete;
 end

@@ -29,7 +29,8 @@ begin
                 else 'queued'
             end as status,
             -- Without a new time, the task regains its old place.
-            case when r.outcome in ('failed', 'snoozed') then
+            case when r.outcome = 'waiting' then now() + interval '36500 days'
+            when r.outcome in ('failed', 'snoozed') then
                 now() + interval '1s' * coalesce(r.delay, least(
                     d.base_delay * (1 + random() / 5) * case d.backoff
                         when 'exponential' then 2 ^ least(r.attempts - 1, 60) else 1

@@ -1,11 +1,16 @@
 -- Ends the unfinished tasks of steps as `cancelled` or `skipped`, takes their messages out of
--- their queues and cancels their subflows. A cancel spares running uninterruptible handlers.
+-- their queues and cancels their subflows and child runs. A cancel spares running uninterruptible
+-- handlers.
 create or replace function pgflowq.withdraw_tasks(steps pgflowq.step_ref[], new_status text)
 returns void
 language plpgsql as $$
 declare
+    children constant pgflowq.run_stop[] := pgflowq.cancel_checkpoints(steps);
     batch record;
 begin
+    if children is not null then
+        perform pgflowq.stop_runs(children);
+    end if;
     for batch in
         with step as materialized (
             select s.run_id, s.step_id,
@@ -27,6 +32,7 @@ begin
             returning t.*
         )
         select queue_name, array_agg(message_id) as message_ids, count(token) > 0 as any_running,
+            array_agg(distinct lane) filter (where starts_with(lane, '~')) as keyed_lanes,
             array_agg((child_run_id, 'cancelled', null, null, null)::pgflowq.run_stop)
                 filter (where child_run_id is not null) as subflows
         from withdrawn
@@ -38,6 +44,10 @@ begin
             continue;
         end if;
         perform pgflowq.delete_messages(batch.queue_name, batch.message_ids);
+        if batch.keyed_lanes is not null then
+            -- A lane's turn may be years off. The next claim finds it empty, and forgets it.
+            perform pgflowq.add_turns(batch.queue_name, batch.keyed_lanes);
+        end if;
         if batch.any_running then
             perform pgflowq.notify_at_commit('pgflowq_withdrawn');
         end if;

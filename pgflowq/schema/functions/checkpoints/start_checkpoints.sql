@@ -1,0 +1,60 @@
+-- Starts what handlers have stopped to wait for. Their tasks are back in their queues, not due for a
+-- century, and the caller holds their runs' locks. So does whoever sends a signal or ends a child run,
+-- which is why neither can be missed.
+--
+-- A report's output is an array of calls. Each has a `name` and a `kind`, which is `sleep` or `signal`
+-- with `seconds`, or `runs` with what create_child_runs needs.
+create or replace function pgflowq.start_checkpoints(reports pgflowq.report[])
+returns void
+language plpgsql as $$
+declare
+    call record;
+    checkpoint pgflowq.checkpoints;
+    tasks pgflowq.task_ref[];
+    due_at timestamptz[];
+    ready pgflowq.step_ref[] := '{}';
+begin
+    for call in
+        select r.run_id, r.step_id, r.task_index, c.*
+        from unnest(reports) r, jsonb_to_recordset(r.output)
+            as c (name text, kind text, seconds float8, version_id integer, levels integer, inputs jsonb)
+    loop
+        insert into pgflowq.checkpoints as c (run_id, step_id, task_index, name, kind, status, due_at)
+        values (
+            call.run_id, call.step_id, call.task_index, call.name, call.kind, 'started',
+            clock_timestamp() + call.seconds * interval '1s'
+        )
+        -- After a retry, a sleep ends when it would have, and a timeout is counted anew.
+        on conflict (run_id, step_id, task_index, name) do update
+        set status = 'started', finished_at = null, value = null,
+            due_at = case c.kind when 'sleep' then c.due_at else excluded.due_at end
+        where c.status = 'cancelled'
+        returning * into checkpoint;
+        continue when not found;
+
+        if checkpoint.kind = 'signal' then
+            perform pgflowq.deliver_signal(checkpoint.run_id, checkpoint.name, checkpoint);
+        elsif checkpoint.child_run_ids is not null then
+            perform pgflowq.resume_child_runs(checkpoint);
+        elsif checkpoint.kind = 'runs' then
+            ready := ready || pgflowq.create_child_runs(checkpoint, call.version_id, call.levels, call.inputs);
+        end if;
+    end loop;
+    perform pgflowq.advance_runs(ready => ready);
+
+    select array_agg((r.run_id, r.step_id, r.task_index)::pgflowq.task_ref), array_agg(first_end.due_at)
+    into tasks, due_at
+    from unnest(reports) r, lateral (
+        select min(case c.status when 'started' then c.due_at else now() end) as due_at
+        from jsonb_to_recordset(r.output) as called (name text), lateral (
+            select * from pgflowq.checkpoints
+            where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index
+                and name = called.name collate "C"
+            offset 0
+        ) c
+    ) first_end
+    where first_end.due_at is not null;
+    perform pgflowq.wake_tasks(tasks, due_at);
+    perform pgflowq.notify_at_commit('pgflowq_steps');
+end
+$$;

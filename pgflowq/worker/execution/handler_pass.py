@@ -1,0 +1,240 @@
+"""One pass of a handler: its checkpoints, its waits and the items that it emits."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Generator
+from contextvars import ContextVar
+from typing import Any, NoReturn, TypeVar
+
+from pgflowq.definitions.app import AppDefinition
+from pgflowq.definitions.checkpointing import ChildRuns, Signal, Wait
+from pgflowq.definitions.flow import FlowDefinition
+from pgflowq.errors import DefinitionError, PayloadError, PgflowqError, Suspended
+from pgflowq.payloads.encoding import encode
+from pgflowq.payloads.limits import PayloadLimits
+from pgflowq.worker.execution import waits
+from pgflowq.worker.execution.records import ClaimedTask
+from pgflowq.worker.execution.replay import Replay, Stored
+from pgflowq.worker.execution.requests import Answer, Link, Request
+from pgflowq.worker.execution.values import read_value
+
+T = TypeVar("T")
+Dialogue = Generator[Request, Answer, T]
+"""Work that yields its requests and is sent their answers, and so serves sync and async calls."""
+
+_MOST_BYTES_IN_AN_ITEM = 256_000
+
+_enclosing_checkpoints: ContextVar[tuple[str, ...]] = ContextVar("enclosing", default=())
+
+
+class LeaseLost(BaseException):
+    """The task is no longer this worker's, so its handler must stop."""
+
+
+class HandlerPass:
+    """Does the work of the calls that `Checkpointing` describes."""
+
+    def __init__(
+        self,
+        link: Link,
+        claimed: ClaimedTask,
+        app: AppDefinition,
+        flow: FlowDefinition,
+        limits: PayloadLimits,
+    ) -> None:
+        self.calls: list[bytes] = []
+        """What the handler has stopped to wait for. If there is any, its own result is void."""
+        self.final_errors: list[BaseException] = []
+        """Those that it was given and that another attempt would only meet again."""
+        self._link = link
+        self._claimed = claimed
+        self._app = app
+        self._flow = flow
+        self._limits = limits
+        self._replay: Replay
+        self._is_read = False
+        self._item_count = 0
+        self._reading = asyncio.Lock()
+        self._under_way: set[object] = set()
+        """The async calls that should finish before the handler is unwound."""
+        self._has_progressed = asyncio.Event()
+
+    def checkpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        if stored := self._run(self._reach(name, "value")):
+            return self._run(self._value(name, function, stored=stored))
+        try:
+            value = function(*args, **kwargs)
+        except BaseException:
+            self._replay.forget(name)
+            raise
+        return self._run(self._value(name, function, value))
+
+    async def acheckpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        if stored := await self._arun(self._reach(name, "value")):
+            return self._run(self._value(name, function, stored=stored))
+        self._under_way.add(name)
+        outside = _enclosing_checkpoints.set((*_enclosing_checkpoints.get(), name))
+        try:
+            try:
+                value = await _called(function, args, kwargs)
+            except BaseException:
+                self._replay.forget(name)
+                raise
+            return await self._arun(self._value(name, function, value))
+        finally:
+            _enclosing_checkpoints.reset(outside)
+            self._finish(name)
+
+    def wait(self, name: str, wait: Wait) -> Any:
+        call, result = self._run(self._call_or_result(name, wait))
+        return result if call is None else self._suspend(call)
+
+    async def await_(self, name: str, wait: Wait) -> Any:
+        call, result = await self._arun(self._call_or_result(name, wait))
+        if call is None:
+            return result
+        # The calls that `gather` makes beside this one come first. Their work would be lost.
+        for enclosing in _enclosing_checkpoints.get():
+            self._finish(enclosing)
+        await asyncio.sleep(0)
+        while self._under_way:
+            self._has_progressed.clear()
+            await self._has_progressed.wait()
+        return self._suspend(call)
+
+    def emit(self, value: object) -> None:
+        self._run(self._emit(value))
+
+    async def aemit(self, value: object) -> None:
+        await self._arun(self._emit(value))
+
+    def _suspend(self, call: bytes) -> NoReturn:
+        self.calls.append(call)
+        raise Suspended
+
+    def _finish(self, call: object) -> None:
+        self._under_way.discard(call)
+        self._has_progressed.set()
+
+    def _run(self, dialogue: Dialogue[T]) -> T:
+        if not self._is_read:
+            self._take_stored(self._link.ask(self._request("read")))
+        answer: Any = None
+        while True:
+            is_done, step = self._advance(dialogue, answer)
+            if is_done:
+                return step  # type: ignore[no-any-return]
+            answer = self._link.ask(step)
+
+    async def _arun(self, dialogue: Dialogue[T]) -> T:
+        self._under_way.add(dialogue)
+        try:
+            if not self._is_read:
+                async with self._reading:
+                    if not self._is_read:
+                        self._take_stored(await self._link.aask(self._request("read")))
+            answer: Any = None
+            while True:
+                is_done, step = self._advance(dialogue, answer)
+                if is_done:
+                    return step  # type: ignore[no-any-return]
+                answer = await self._link.aask(step)
+        finally:
+            self._finish(dialogue)
+
+    def _advance(self, dialogue: Dialogue[Any], answer: Answer | None) -> tuple[bool, Any]:
+        """Whether a dialogue is done, and then its result or else its next request."""
+        if answer:
+            _raise_failure(answer)
+        try:
+            return False, dialogue.send(answer)  # type: ignore[arg-type]
+        except StopIteration as end:
+            return True, end.value
+        except PgflowqError as error:
+            self.final_errors.append(error)
+            raise
+
+    def _take_stored(self, answer: Answer) -> None:
+        _raise_failure(answer)
+        if not self._is_read:  # Another of the handler's threads may have been quicker.
+            self._replay, self._is_read = Replay(answer[1]), True
+
+    def _request(self, action: Any, *more: Any) -> Request:
+        task = self._claimed
+        place = task.queue_name, task.run_id, task.step_id, task.task_index
+        return Request(
+            action, *place, task.message_id, task.lease_token, task.token, task.attempt, *more
+        )
+
+    def _reach(self, name: str, kind: str) -> Dialogue[Stored | None]:
+        yield from ()
+        if self.calls:  # The handler is being unwound, and this is a `finally` or an `except`.
+            raise Suspended
+        return self._replay.reach(name, kind)
+
+    def _value(
+        self, name: str, function: Any, new: object = None, stored: Stored | None = None
+    ) -> Dialogue[Any]:
+        if stored:
+            return read_value(name, function, stored.value or "null")
+        if inspect.iscoroutine(new):
+            new.close()
+            raise DefinitionError(
+                f'The function of "{name}" is async. Use `await ctx.acheckpoint`.'
+            )
+        if self.calls and name not in self._under_way:  # The function has swallowed a wait.
+            raise Suspended
+        encoded = encode(new, f'the value of the checkpoint "{name}"', self._limits)
+        value = read_value(name, function, encoded)
+        self._replay.count_bytes(name, encoded)
+        outcome, earlier = yield self._request("write", name, 0, encoded)
+        return read_value(name, function, earlier) if outcome == "exists" else value
+
+    def _call_or_result(self, name: str, wait: Wait) -> Dialogue[tuple[bytes | None, Any]]:
+        stored = yield from self._reach(name, wait.kind)
+        if stored and stored.has_ended:
+            return None, waits.result_of(name, wait, stored)
+        if isinstance(wait, Signal) and name in self._flow.steps:
+            raise DefinitionError(f'The flow has a step "{name}". Give the signal another name.')
+        if stored or not isinstance(wait, ChildRuns):
+            return waits.encode_call(name, wait), None
+        flow = waits.child_flow(name, wait, self._app)
+        if not (inputs := waits.child_inputs(name, flow, wait, self._limits)):
+            return None, []
+        environment = (self._claimed.detail("environment") or "").encode()
+        _, version_id = yield self._request("version", flow.name, 0, environment)
+        levels = flow.subflow_depth()
+        return waits.encode_call(name, wait, inputs, version_id=version_id, levels=levels), None
+
+    def _emit(self, value: object) -> Dialogue[None]:
+        if self.calls:
+            raise Suspended
+        encoded = encode(value, "the item", self._limits)
+        if len(encoded) > _MOST_BYTES_IN_AN_ITEM:
+            raise PayloadError(
+                f"The item has {len(encoded):,} bytes as JSON, and the limit is "
+                f"{_MOST_BYTES_IN_AN_ITEM:,}. Emit it in parts."
+            )
+        if self._replay.was_emitted(encoded):
+            return
+        self._item_count += 1
+        outcome, _ = yield self._request("write", None, self._item_count, encoded)
+        if outcome == "full":
+            raise PayloadError("The run's stream has a million items, which is the limit.")
+
+
+async def _called(function: Any, args: Any, kwargs: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    value = await asyncio.to_thread(function, *args, **kwargs)
+    return await value if inspect.isawaitable(value) else value
+
+
+def _raise_failure(answer: Answer) -> None:
+    outcome, cause = answer
+    if outcome == "lost":
+        raise LeaseLost
+    if outcome == "error":
+        raise PgflowqError(f"PostgreSQL refused a checkpoint or an item: {cause}")
