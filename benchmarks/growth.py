@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from benchmarks.environment import ledger
 from benchmarks.ledger import expect
-from benchmarks.measuring import run_through, time_backlog
+from benchmarks.measuring import WARM_RUNS, Meter, run_through, time_backlog, wait_until
 from benchmarks.processes import running
 from benchmarks.results import Sample
 from benchmarks.systems import CHAIN_STEPS
@@ -17,6 +18,7 @@ from benchmarks.workloads import drain, time_maps
 from pgflowq.db.statements import statements
 
 if TYPE_CHECKING:
+    from benchmarks.systems.on_pgflowq_checkpoints import Checkpoints
     from benchmarks.systems.on_pgflowq_keys import Fair, Limited, Ordered
     from benchmarks.systems.on_pgflowq_parallel import Narrow
 
@@ -95,6 +97,31 @@ def held_back(driver: Limited | Ordered, size: int) -> Sample:
     driver.overlook_existing_runs()
     sample = drain(driver, size)
     expect([_count_runs(driver, "started")], [size * _HELD_BACK_FOR_EACH_DRAINED])
+    return sample
+
+
+def long_loop(driver: Checkpoints, size: int) -> Sample:
+    with running(driver.worker_commands()) as worker:
+        run_through(driver, worker, driver.enqueue_chains, WARM_RUNS, CHAIN_STEPS)
+        worker.wait_until_quiet()
+        meter = Meter(worker)
+        with meter.timing():
+            last = driver.run_chain(0, size)
+        expect([last], [size])
+        ledger.close_account(size)
+        return meter.throughput(size)
+
+
+def beside_sleepers(driver: Checkpoints, size: int) -> Sample:
+    if not _count_runs(driver, "started"):
+        with running(driver.worker_commands()) as worker:
+            driver.start_sleepers(size)
+            wait_until(lambda: driver.count_sleepers() == size, worker)
+        _index_runs(driver)
+        driver.connection.execute("vacuum")
+    driver.overlook_existing_runs()
+    sample = drain(driver, size)
+    expect([driver.count_sleepers()], [size])
     return sample
 
 

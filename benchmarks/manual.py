@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from benchmarks.plan import (
     CASES,
+    CHECKPOINTS,
     COMPARISONS,
     DRAIN_PEERS,
     GROWTH,
@@ -41,7 +42,7 @@ def speed(results: Results) -> str:
             *summary_cells(series, case.metric),
             _text(Figure(name, "celery-redis"), results),
         ]
-        for name, case in (COMPARISONS | GROWTH | KEYS | RESOURCES).items()
+        for name, case in (COMPARISONS | GROWTH | KEYS | CHECKPOINTS | RESOURCES).items()
         for system, suffix in _OURS.items()
         if (series := results.series(name, system))
     ]

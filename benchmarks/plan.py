@@ -228,6 +228,47 @@ KEYS = {
     ),
 }
 
+
+
+def _checkpoints(title: str, workload: str, size: int, driver: str, **options: Any) -> Case:
+    driver = f"on_pgflowq_checkpoints:{driver}"
+    return _ours(title, "checkpoints", workload, size, driver=driver, **options)
+
+
+CHECKPOINTS = {
+    "checkpoints": _checkpoints(
+        "Checkpoints of many runs, 16 children", "workloads:chains", 1_000, "SixteenAtOnce"
+    ),
+    "checkpoints-async": _checkpoints(
+        "Checkpoints of many runs, async", "workloads:chains", 1_500, "AsyncCheckpoints"
+    ),
+    "checkpoints-latency": _checkpoints(
+        "One run of ten checkpoints",
+        "workloads:chain_latency",
+        30,
+        "Checkpoints",
+        metric="median_ms",
+    ),
+    "dbos-latency": Case(
+        "One workflow of ten steps",
+        "checkpoints",
+        "workloads:chain_latency",
+        {"dbos": 30},
+        metric="median_ms",
+        driver="on_dbos:DbosInProcess",
+    ),
+    "checkpoints-1k": _checkpoints(
+        "One run of 1,000 checkpoints", "growth:long_loop", 1_000, "Checkpoints"
+    ),
+    "checkpoints-10k": _checkpoints(
+        "One run of 10,000 checkpoints", "growth:long_loop", 10_000, "Checkpoints"
+    ),
+    "run-many": _checkpoints("run_many of 10,000", "workloads:one_map", 10_000, "Checkpoints"),
+    "sleepers": _checkpoints(
+        "10,000 sleeping runs", "growth:beside_sleepers", 10_000, "Checkpoints", kept="sleepers"
+    ),
+}
+
 RESOURCES = {
     "busy": _ours(
         "200 children on 50 ms sleeps", "resources", "resources:busy", 12_000, metric="busy_percent"
@@ -247,7 +288,7 @@ RESOURCES = {
     ),
 }
 
-CASES = COMPARISONS | STORAGE | GUEST | GROWTH | KEYS | RESOURCES
+CASES = COMPARISONS | STORAGE | GUEST | GROWTH | KEYS | CHECKPOINTS | RESOURCES
 
 PARTS = list(dict.fromkeys(case.part for case in CASES.values()))
 # These take ten minutes each, and run only when they are named.

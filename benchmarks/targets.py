@@ -128,6 +128,7 @@ def _later(title: str, case: str, metric: str, must: float, aim: float | None = 
 
 
 _REDIS, _CELERY = "celery-redis", "celery-pgflowq"
+_DBOS_STEPS = Figure("chains", "dbos")
 # The bytes of the release at commit 408a630, for a chain's step and a map's item. They were
 # measured by the cases of these names, at their full size, on PostgreSQL 15.18.
 _RELEASE_BYTES = {
@@ -210,6 +211,23 @@ TARGETS = {
         *(_cost(f"{name}-100k-keys", f"{name}-100k") for name in KEYED_OPTIONS),
         _cost("limited-held", "limited"),
         _cost("ordered-held", "ordered"),
+    ],
+    "Checkpoints and child runs": [
+        *(
+            Target(f"{CASES[name].title}, against DBOS", Figure(name), _DBOS_STEPS, 5, 15)
+            for name in ("checkpoints", "checkpoints-async")
+        ),
+        Target(
+            "Speed of one run of ten checkpoints, against DBOS",
+            Figure("checkpoints-latency"),
+            Figure("dbos-latency", "dbos"),
+            1.5,
+            3,
+            inverted=True,
+        ),
+        Target("run_many of 10,000, against a map", Figure("run-many"), Figure("map-10k"), 0.4, 0.8),
+        _cost("checkpoints-10k", "checkpoints-1k"),
+        _cost("sleepers", "backlog-10k"),
     ],
     "Resources": [
         Target("Busy time of 200 children on 50 ms sleeps", Figure("busy"), None, 80, 95),

@@ -45,7 +45,21 @@ class Dbos:
         self._chains = [self._client.enqueue(options, first) for first in firsts]
 
 
-def work() -> None:
+class DbosInProcess(Dbos):
+    """DBOS's quickest way to run one workflow: the client calls it, with no queue or worker."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        _launch()
+
+    def worker_commands(self) -> list[list[str]]:
+        return []
+
+    def run_chain(self, first: int) -> int:
+        return int(chain(first))
+
+
+def _launch() -> None:
     DBOS(
         config={
             "name": "bench",
@@ -55,6 +69,10 @@ def work() -> None:
         }
     )
     DBOS.launch()
+
+
+def work() -> None:
+    _launch()
     DBOS.register_queue("chains", worker_concurrency=8, polling_interval_sec=0.05)
     threading.Event().wait()
 
