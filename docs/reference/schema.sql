@@ -191,6 +191,7 @@ create table pgflowq.runs (
     retention interval,
     labels jsonb,
     key_fields jsonb,
+    parent_checkpoint text,
     constraint runs_pkey primary key (run_id),
     constraint finished_runs_say_when check ((status::text = 'started'::text) = (finished_at is null))
 ) with (fillfactor=85);
@@ -625,6 +626,47 @@ create table pgflowq.limit_keys (
     constraint limit_keys_pkey primary key (limit_name, key)
 ) with (fillfactor=50);
 
+create table pgflowq.checkpoints (
+    run_id uuid not null,
+    step_id integer not null,
+    task_index integer not null,
+    name text collate "C" not null,
+    kind text not null,
+    status text not null,
+    event_id bigint not null default nextval('pgflowq.event_ids'::regclass),
+    started_at timestamptz not null default clock_timestamp(),
+    finished_at timestamptz,
+    due_at timestamptz,
+    remaining_runs integer,
+    child_run_ids uuid[],
+    value json,
+    constraint checkpoints_pkey primary key (run_id, step_id, task_index, name)
+);
+create index checkpoints_that_wait on pgflowq.checkpoints (run_id, name) where kind <> 'value'::text;
+
+create table pgflowq.checkpoint_signals (
+    run_id uuid not null,
+    name text collate "C" not null,
+    payload jsonb not null,
+    sent_at timestamptz not null default clock_timestamp(),
+    constraint checkpoint_signals_pkey primary key (run_id, name)
+);
+
+create table pgflowq.stream_items (
+    run_id uuid not null,
+    item_id integer not null,
+    step_id integer not null,
+    task_index integer not null,
+    attempt integer not null,
+    event_id bigint not null default nextval('pgflowq.event_ids'::regclass),
+    token bigint not null,
+    serial integer not null,
+    emitted_at timestamptz not null default clock_timestamp(),
+    value json not null,
+    constraint stream_items_pkey primary key (run_id, item_id)
+);
+create index stream_items_by_task on pgflowq.stream_items (run_id, step_id, task_index, event_id);
+
 create type pgflowq.leased_message as (
     message_id bigint,
     lease_token integer,
@@ -652,7 +694,8 @@ create type pgflowq.new_run as (
     parent_step_id integer,
     parent_task_index integer,
     labels jsonb,
-    key_fields jsonb
+    key_fields jsonb,
+    parent_checkpoint text
 );
 
 create type pgflowq.run_stop as (
@@ -814,6 +857,20 @@ create type pgflowq.held_lane as (
     lane text,
     held_by text,
     due_at timestamptz
+);
+
+create type pgflowq.handler_write as (
+    request integer,
+    run_id uuid,
+    step_id integer,
+    task_index integer,
+    message_id bigint,
+    lease_token integer,
+    token bigint,
+    attempt integer,
+    name text,
+    serial integer,
+    value json
 );
 
 -- A view calls this. Its body is with the other functions.

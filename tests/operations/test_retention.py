@@ -11,6 +11,8 @@ from tests.support.waiting import eventually
 NOW = timedelta(0)
 # They name a run and are no part of it.
 OTHER_TABLES = {"message_audit", "firings"}
+# A finished run has no row in the first. tests/checkpoints fills the others, and prunes them.
+NOT_FILLED_HERE = {"keyed_runs", "checkpoints", "checkpoint_signals", "stream_items"}
 
 
 def stored(sql):
@@ -61,7 +63,7 @@ def test_a_pruned_run_leaves_no_row_in_any_table(app, database, sql, puppet):
     run.retry(force=True)
     puppet.report(puppet.claim("busy"), "failed", error="no")
     puppet.finish("busy")
-    assert all(stored(sql).values()), stored(sql)
+    assert {table for table, rows in stored(sql).items() if not rows} == NOT_FILLED_HERE
 
     assert count_prunable_runs(database, NOW) == 1
     assert prune(database, NOW).runs == 1
