@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
-import inspect
 import uuid
 import weakref
 from collections import Counter
@@ -16,7 +14,7 @@ from pgflowq.api.app import living_clients
 from pgflowq.api.flow import Flow
 from pgflowq.api.internals import handles_on, parts_of
 from pgflowq.api.task import Task
-from pgflowq.client import starting
+from pgflowq.client import blocking, starting
 from pgflowq.client.client import Client
 from pgflowq.client.run import Run
 from pgflowq.client.starting import StartOptions
@@ -25,25 +23,26 @@ from pgflowq.definitions.app import AppDefinition
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.definitions.flow import FlowDefinition, Outputs
 from pgflowq.definitions.step import Step
-from pgflowq.errors import DefinitionError, RunFailed, RunStateError
+from pgflowq.errors import DefinitionError, RunFailed, RunStateError, Suspended
+from pgflowq.testing.awaiting import awaited
 from pgflowq.testing.link import DirectLink
-from pgflowq.testing.mocks import mock_handler, mocks_by_step
+from pgflowq.testing.mocks import RunMocks, mock_handler
+from pgflowq.testing.timeouts import Timeout
+from pgflowq.testing.waiting import Waits
 from pgflowq.worker.catalog import Catalog
 from pgflowq.worker.completer import encode_reports
 from pgflowq.worker.execution.attempt import Attempt, ExecutionContext, fetch_payload
-from pgflowq.worker.execution.event_loop import start_event_loop
+from pgflowq.worker.execution.handler_pass import LeaseLost
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask, Result, StepFacts
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE
+from pgflowq.worker.process.child import Interrupted
 
 SQL = statements(__file__)
 R = TypeVar("R")
 Mocks = Mapping[Any, Any]
 
 _MOST_SNOOZES = 100
-
-# As in a worker, async handlers share one loop, whichever loop the test itself may be on.
-_event_loop = functools.cache(start_event_loop)
 
 _hooks_called: weakref.WeakKeyDictionary[AppDefinition, set[object]] = weakref.WeakKeyDictionary()
 
@@ -67,30 +66,35 @@ def run(flow: Any, input: Any = None, *, mocks: Mapping[Any, Any] = {}, **option
 
     The run goes through the real engine, so it needs a database, such as the one from the
     `pgflowq_database` fixture. Its tasks run one at a time, so a breakpoint in a handler works.
-    Start delays, debounces, backoff, snoozes, rates and limits' pauses are skipped, and handlers'
-    timeouts are not enforced. When nothing else can run, a wait gets its mock, or else it times
-    out. Runs that the handlers start stay enqueued.
+    Start delays, debounces, backoff, snoozes, sleeps, rates and limits' pauses are skipped. When
+    nothing else can run, a wait for a signal gets its mock, or else it times out. Subflows and the
+    child runs of `Context.run` are run too. Other runs that the handlers start stay enqueued.
+
+    A step's `timeout` is enforced in real time, except under a debugger. No process can be killed
+    here, so a handler that cannot be interrupted fails only once it returns.
 
     Args:
         flow: The flow or task to start, or a `Run` that the code under test has started.
         input: The flow's input, or a dict of the task's arguments. Leave it out for a `Run`.
-        mocks: Replacements for steps. A key is a step's function, a step's name, or
-            `"flow.step"` for a step of a subflow. If the value is an exception or an exception
-            class, the step raises it on every attempt. If it is callable, it is called in place
-            of the handler. Any other value is the step's output, or the payload of a wait's signal.
+        mocks: Replacements for steps. A key is a step's function, a step's name, a task, or
+            `"flow.step"` for a step of a subflow or child run. If the value is an exception or an
+            exception class, the step raises it on every attempt. If it is callable, it is called in
+            place of the handler. Any other value is the step's output, or the payload of a wait's
+            signal. For `Context.wait_for`, the key is the signal's name or `"flow.signal"`.
         **options: The options of `Flow.start`. Leave them out for a `Run`.
 
     Returns:
-        The finished run. Its `get()` returns the result at once.
+        The finished run. Its `get()` returns the result at once, and its `stream()` has what the
+        handlers emitted.
 
     Raises:
         Exception: Whatever the handler raised that failed the run, once the failure handlers have
             run. If a failure handler fails too, its exception is raised.
-        RunFailed: The run failed without an exception in a handler, as when a wait times out.
+        RunFailed: The run failed without an exception in a handler, as when a step times out.
         RunStateError: The run cannot finish here. For example, a wait has neither a mock nor a
             timeout, a queue is paused, or a worker has taken the run's tasks.
-        DefinitionError: A key of `mocks` is not a step of the flow, or a `Run` was given together
-            with an input or options.
+        DefinitionError: A key of `mocks` is neither a step nor a signal that a handler has waited
+            for, or a `Run` was given together with an input or options.
 
     Example:
         ```python
@@ -111,20 +115,19 @@ def run(flow: Any, input: Any = None, *, mocks: Mapping[Any, Any] = {}, **option
 
 
 class _Driver:
-    """Serves one run and its subflows, a task at a time, and leaves all other runs alone."""
+    """Serves one run with its subflows and child runs, a task at a time, and no other run."""
 
     def __init__(self, client: Client, flow: FlowDefinition, mocks: Mocks) -> None:
         self._client = client
-        self._mocks = mocks_by_step(flow, mocks)
+        self._mocks = RunMocks(client.app, flow, mocks)
         self._database = client.database
         self._catalog = Catalog(client, ())
         self._id = str(uuid.uuid4())
         settings = WorkerSettings(environment=client.app.environment)
         fetch = functools.partial(fetch_payload, client.database)
         limits = client.database.payload_limits
-        self._execution = ExecutionContext(
-            client, settings, limits, fetch, _awaited, DirectLink(client, self._catalog)
-        )
+        self._link = DirectLink(client, self._catalog)
+        self._execution = ExecutionContext(client, settings, limits, fetch, awaited, self._link)
         self._snoozes: Counter[object] = Counter()
         # By traceback, which is what a run keeps of an exception, even a subflow's.
         self._errors: dict[str | None, BaseException] = {}
@@ -133,10 +136,20 @@ class _Driver:
         run.status()  # Raises if there is no such run.
         self._catalog.refresh()
         self._begin_if_pending(run)
-        while self._serve_next_step(run) or self._end_a_wait(run):
+        waits = Waits(self._client, run.id, self._mocks)
+        while self._serve_next_step(run) or waits.end_one():
             pass
         if run.status() == "started":
             raise RunStateError(f"Run {run.id} cannot go on here: a worker has taken its tasks.")
+        failure = self._failure(run)
+        unused_key = self._mocks.unused_key_error(waits.awaited_signals())
+        if failure and unused_key:  # Either may be the cause of the other.
+            failure.add_note(str(unused_key))
+        if error := failure or unused_key:
+            raise error
+        return run
+
+    def _failure(self, run: Run[Any]) -> BaseException | None:
         failure = None
         # A broken failure handler must not hide behind the failure that the test expects.
         for step, message, traceback in self._database.fetch(SQL["failures"], {"run": run.id}):
@@ -144,9 +157,7 @@ class _Driver:
             if failure and error is not failure:
                 error.__context__ = failure
             failure = error
-        if failure:
-            raise failure
-        return run
+        return failure
 
     def _begin_if_pending(self, run: Run[Any]) -> None:
         for (ahead,) in self._database.fetch(SQL["run_ahead"], [run.id]):
@@ -171,7 +182,9 @@ class _Driver:
             task = InFlightTask(claimed, self._catalog.steps[step_id], ALONE, 0)
             # No other worker will come, so a call that does not fit fails.
             facts = StepFacts._make(task.step.facts)._replace(may_decline=False)
-            task.result = self._attempt(claimed, facts)
+            result = self._attempt(task, facts)
+            task.result = task.result_after_stop(result) if task.stop_reason else result
+            self._link.drain()
             self._database.fetch_once(SQL["settle"], [encode_reports([task])])
             claimed = self._claim(step_id, queue)
         return True
@@ -183,21 +196,24 @@ class _Driver:
         rows = self._database.fetch_once(SQL["claim"].format(columns=CLAIM_COLUMNS), params)
         return next((row for row in map(ClaimedTask._make, rows) if row.token is not None), None)
 
-    def _attempt(self, claimed: ClaimedTask, facts: StepFacts) -> Result:
-        attempt = Attempt(self._execution, claimed, facts)
-        if attempt.step in self._mocks:
-            attempt.handler = mock_handler(self._mocks[attempt.step], attempt.step)
+    def _attempt(self, task: InFlightTask, facts: StepFacts) -> Result:
+        attempt = Attempt(self._execution, task.claimed, facts)
+        if (step := attempt.step) in self._mocks.by_step:
+            attempt.handler = mock_handler(self._mocks.by_step[step], f'step "{step.name}"')
         else:
-            _call_start_hooks(self._client.app, claimed.queue_name)
+            _call_start_hooks(self._client.app, task.claimed.queue_name)
         try:
-            is_async = attempt.handler.is_async
-            value = _awaited(attempt.acall()) if is_async else copy_context().run(attempt.call)
-        except Exception as error:  # Ctrl-C and `pytest.fail` end the test at once.
+            value = copy_context().run(_call, attempt, Timeout(task))
+        except BaseException as error:
+            if _ends_the_test(error):
+                raise
             result = attempt.failed(error)
             if result.outcome == "snoozed":
-                self._count_snooze(claimed, attempt.step)
-            else:
-                self._errors[result.traceback] = error
+                self._count_snooze(task.claimed, step)
+            elif result.traceback and not task.stop_reason:
+                # A child run's exception comes out of its parent, as a subflow's does.
+                of_child = isinstance(error, RunFailed) and self._errors.get(error.traceback)
+                self._errors[result.traceback] = of_child or error
             return result
         return attempt.succeeded(value)
 
@@ -210,22 +226,19 @@ class _Driver:
                 "so mock the step, or what it waits for."
             )
 
-    def _end_a_wait(self, run: Run[Any]) -> bool:
-        """With nothing else to do, send a mock's signal, or else let the first timeout pass."""
-        waits = self._database.fetch(SQL["waits"], {"run": run.id})
-        for run_id, flow_name, name, _ in waits:
-            if (step := self._client.app.flows[flow_name].steps.get(name)) in self._mocks:
-                return self._client.get_run(run_id).signal(name, self._mocks[step])
-        for run_id, flow_name, name, has_timeout in waits:
-            if not has_timeout:
-                raise RunStateError(
-                    f'step "{name}" waits for a signal, and has no timeout. Give it its payload '
-                    f'with mocks={{"{flow_name}.{name}": ...}}, or signal the run first.'
-                )
-            self._database.fetch_once(SQL["skip_timeout"], [run_id, name])
-            self._database.fetch_once(SQL["expire_waits"])
-            return True
-        return False
+
+def _call(attempt: Attempt, timeout: Timeout) -> Any:
+    blocking.is_in_handler.set(True)
+    if attempt.handler.is_async:
+        return awaited(timeout.acall(attempt.acall))
+    return timeout.call(attempt.call)
+
+
+def _ends_the_test(error: BaseException) -> bool:
+    """True of Ctrl-C and `pytest.fail`, and not of the ways in which pgflowq stops a handler."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_ends_the_test, error.exceptions))
+    return not isinstance(error, Exception | Suspended | LeaseLost | Interrupted)
 
 
 def _parts_of_run(run: Run[Any]) -> tuple[Client, FlowDefinition]:
@@ -245,11 +258,5 @@ def _call_start_hooks(app: AppDefinition, queue: str) -> None:
     called = _hooks_called.setdefault(app, set())
     for hook in app.process_hooks:
         if hook not in called and (hook.queues is None or queue in hook.queues):
-            _awaited(hook.function())
+            awaited(hook.function())
             called.add(hook)
-
-
-def _awaited(value: Any) -> Any:
-    while inspect.iscoroutine(value):
-        value = asyncio.run_coroutine_threadsafe(value, _event_loop()).result()
-    return value

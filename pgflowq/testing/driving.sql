@@ -4,6 +4,14 @@
 with queued as (
     select t.* from pgflowq.runs r join pgflowq.step_tasks t using (run_id)
     where %(run)s in (r.run_id, r.root_run_id) and t.status = 'queued'
+        -- A task whose handler waits is due when its sleep or timeout ends, or else in a century.
+        -- At any other time it has been woken or is to be retried, whatever else it has begun.
+        and not exists (
+            select from pgflowq.checkpoints c
+            where (c.run_id, c.step_id, c.task_index) = (t.run_id, t.step_id, t.task_index)
+                and c.kind <> 'value' and c.status = 'started'
+                and (t.queued_at = c.due_at or t.queued_at > now() + interval '99 years')
+        )
 )
 select step_id, queue_name, step_name, pgflowq.release_messages(
     queue_name, array_agg(message_id), null, array_agg(now()),
@@ -48,19 +56,6 @@ select first_run.run_id::text from pgflowq.keyed_runs own, lateral (
     select run_id from pgflowq.keyed_runs where lane = own.lane order by place limit 1
 ) first_run
 where own.run_id = %s and first_run.run_id <> own.run_id;
-
--- name: waits
-select s.run_id::text, s.flow_name, s.step_name, s.expires_at is not null
-from pgflowq.runs r join pgflowq.step_states s using (run_id) join pgflowq.steps d using (step_id)
-where %(run)s in (r.run_id, r.root_run_id) and s.status = 'started' and d.kind = 'wait'
-order by s.expires_at nulls last, s.run_id, s.step_id;
-
--- name: skip_timeout
-update pgflowq.run_steps set expires_at = now()
-where run_id = %s and step_id in (select step_id from pgflowq.steps where step_name = %s);
-
--- name: expire_waits
-select pgflowq.expire_waits();
 
 -- name: failures
 -- What failed the run, and then the failure handlers that failed.

@@ -1,33 +1,94 @@
-"""Mocks for the steps of a flow and of its subflows."""
+"""Mocks for the steps of a flow, of its subflows and of its child runs, and for their signals."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+from pgflowq.api.flow import Flow
 from pgflowq.api.internals import parts_of
 from pgflowq.api.task import Task
+from pgflowq.definitions.app import AppDefinition
 from pgflowq.definitions.flow import FlowDefinition
-from pgflowq.definitions.handler import Handler
+from pgflowq.definitions.handler import Handler, is_context
 from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError
-from pgflowq.suggestions import choices
+from pgflowq.suggestions import choices, looks_like_typo
+
+NO_MOCK: Any = object()
 
 
-def mocks_by_step(flow: FlowDefinition, mocks: Mapping[Any, Any]) -> dict[Step, Any]:
-    """Resolve the keys of `run(mocks=...)` to steps."""
-    by_step = {step: mock for key, mock in mocks.items() for step in _steps_for_key(flow, key)}
-    for step in by_step:
-        if subflow := step.spec["subflow"]:
-            child = next(each for each in flow.with_subflows() if each.name == subflow)
-            raise DefinitionError(
-                f'step "{step.name}" is a subflow, which has no handler to replace. Mock its '
-                f'steps, such as "{subflow}.{next(iter(child.steps))}".'
+class RunMocks:
+    """The argument of `run(mocks=...)`, with its keys resolved to steps and signals."""
+
+    def __init__(self, app: AppDefinition, flow: FlowDefinition, mocks: Mapping[Any, Any]) -> None:
+        self.by_step: dict[Step, Any] = {}
+        self._by_signal: dict[str, Any] = {}
+        self._app = app
+        self._flow = flow
+        # A handler with a Context can run any flow of the app, and wait for a signal of any name.
+        self._is_open = any(map(_takes_context, flow.with_subflows()))
+        self._steps = _steps_by_name(flow, list(app.flows.values()) if self._is_open else [])
+        for key, mock in mocks.items():
+            if steps := self._steps_for(key):
+                self.by_step |= dict.fromkeys(steps, mock)
+            elif isinstance(key, str) and self._may_be_signal(key):
+                self._by_signal[key] = mock
+            else:
+                raise self._unknown(str(getattr(key, "__name__", key)))
+
+    def for_signal(self, flow_name: str, name: str) -> Any:
+        """The payload for a `wait_for` step or a handler's `wait_for`, or else `NO_MOCK`."""
+        if step := self._app.flows[flow_name].steps.get(name):
+            return self.by_step.get(step, NO_MOCK)
+        return self._by_signal.get(f"{flow_name}.{name}", self._by_signal.get(name, NO_MOCK))
+
+    def unused_key_error(self, awaited: list[tuple[str, str]]) -> DefinitionError | None:
+        """Only once the run has ended is it known whether a key was a signal's name or a slip."""
+        names = {name for _, name in awaited}
+        for key in sorted(self._by_signal.keys() - names - set(map(".".join, awaited))):
+            return DefinitionError(
+                f'mocks= names "{key}", which is no step, and no handler has waited for a signal '
+                f"of that name. {choices(key, names | self._short_names())}"
             )
-    return by_step
+        return None
+
+    def _steps_for(self, key: object) -> list[Step]:
+        """A key is a step's name, `"flow.step"`, a function, a task or a Step."""
+        if isinstance(key, Flow):
+            raise _no_handler(f'"{key.name}" is a flow', parts_of(key)[1])
+        if isinstance(key, str):
+            steps = [self._steps[key]] if key in self._steps else []
+        else:
+            key = parts_of(key)[1].steps[key.name] if isinstance(key, Task) else key
+            known = self._steps.values()
+            steps = [s for s in known if key is s or (s.handler and key == s.handler.function)]
+        for step in steps:
+            if subflow := step.spec["subflow"]:
+                raise _no_handler(f'step "{step.name}" is a subflow', self._app.flows[subflow])
+        return steps
+
+    def _may_be_signal(self, key: str) -> bool:
+        """A misspelt step must be refused at once, or its real handler would run."""
+        if not self._is_open:
+            return False
+        if flow := self._app.flows.get(key.partition(".")[0] if "." in key else ""):
+            return _takes_context(flow)
+        return not looks_like_typo(key, self._steps)
+
+    def _unknown(self, name: str) -> DefinitionError:
+        message = f'mocks= names "{name}", which is no step of flow "{self._flow.name}" or of its '
+        message += "subflows or child runs. " if self._is_open else "subflows. "
+        message += choices(name, self._short_names())
+        if self._is_open:
+            message += ' For a signal that a handler waits for, write "flow.signal".'
+        return DefinitionError(message)
+
+    def _short_names(self) -> set[str]:
+        return {name for name in self._steps if not name.startswith(f"{self._flow.name}.")}
 
 
-def mock_handler(mock: Any, step: Step) -> Handler:
+def mock_handler(mock: Any, owner: str) -> Handler:
     """A handler that raises an exception, calls a function, or returns anything else."""
     is_error = issubclass(mock if isinstance(mock, type) else type(mock), BaseException)
 
@@ -36,24 +97,26 @@ def mock_handler(mock: Any, step: Step) -> Handler:
             raise mock
         return mock
 
-    return Handler(constant if is_error or not callable(mock) else mock, f'step "{step.name}"')
+    return Handler(constant if is_error or not callable(mock) else mock, owner)
 
 
-def _steps_for_key(flow: FlowDefinition, key: object) -> list[Step]:
-    """A key is a step of the flow by name, `"flow.step"`, a function or a Step."""
-    named = {step.name: step for step in flow.all_steps()} | {
+def _steps_by_name(flow: FlowDefinition, children: list[FlowDefinition]) -> dict[str, Step]:
+    tasks = {s.name: s for child in children for s in child.steps.values() if s.takes_arguments}
+    qualified = {
         f"{each.name}.{step.name}": step
-        for each in flow.with_subflows()
+        for each in [*flow.with_subflows(), *children]
         for step in each.all_steps()
     }
-    if isinstance(key, str) and key in named:
-        return [named[key]]
-    key = parts_of(key)[1].steps[key.name] if isinstance(key, Task) else key
-    steps = [s for s in named.values() if key is s or (s.handler and key == s.handler.function)]
-    if not steps:
-        name = str(getattr(key, "__name__", key))
-        raise DefinitionError(
-            f'mocks= names "{name}", which is no step of flow "{flow.name}" or of its subflows. '
-            + choices(name, (known for known in named if not known.startswith(f"{flow.name}.")))
-        )
-    return steps
+    return tasks | {step.name: step for step in flow.all_steps()} | qualified
+
+
+def _takes_context(flow: FlowDefinition) -> bool:
+    handlers = (step.handler for step in flow.all_steps() if step.handler)
+    return any(is_context(parameter) for handler in handlers for parameter in handler.parameters)
+
+
+def _no_handler(what: str, flow: FlowDefinition) -> DefinitionError:
+    return DefinitionError(
+        f"{what}, which has no handler to replace. Mock its steps, such as "
+        f'"{flow.name}.{next(iter(flow.steps), "step")}".'
+    )

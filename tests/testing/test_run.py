@@ -7,7 +7,6 @@ import psycopg
 import pytest
 
 from pgflowq import (
-    App,
     Context,
     DefinitionError,
     Input,
@@ -23,19 +22,6 @@ DAY = 86_400
 
 class Declined(Exception):
     pass
-
-
-@pytest.fixture
-def app(module_url):
-    app = App(module_url)
-    yield app
-    app.close()
-
-
-@pytest.fixture
-def flow(app, request):
-    name = request.node.originalname
-    return app.flow(name, queue="shared", base_delay=DAY, max_delay=DAY)
 
 
 def test_it_runs_the_graph_in_this_process_without_its_delays(app, flow):
