@@ -41,6 +41,7 @@ nav:
           - how-to/undo-a-failed-run.md
           - how-to/run-a-subflow.md
           - how-to/wait-for-an-approval.md
+          - how-to/write-an-agent-loop.md
           - how-to/limit-calls.md
           - how-to/order-and-debounce.md
           - how-to/send-webhooks.md
@@ -67,6 +68,7 @@ nav:
       - reference/python.md
       - reference/step-options.md
       - reference/keys.md
+      - reference/checkpoints.md
       - reference/cli.md
       - reference/settings.md
       - reference/celery.md

@@ -42,6 +42,7 @@ SUPPORTING_TYPES = [
     "Progress",
     "StepProgress",
     "Event",
+    "StreamItem",
     "RunStatus",
     "StepStatus",
     "TaskStatus",
@@ -116,7 +117,10 @@ def _members(owner: Documented, level: int) -> Iterator[str]:
         if isinstance(section, griffe.DocstringSectionAttributes)
         for each in section.value
     ]
-    public = [member for name, member in owner.members.items() if not name.startswith("_")]
+    # Users never meet the base class that has `Context`'s methods.
+    inherited = owner.inherited_members if owner.name == "Context" else {}
+    members = {**owner.members, **inherited}
+    public = [member for name, member in members.items() if not name.startswith("_")]
     methods = []
     for member in filter(lambda member: member.docstring, public):
         # A property with an example, such as `App.task`, needs a section as a method does.

@@ -83,3 +83,8 @@ def test_the_celery_app(follow_readme):
 def test_the_webhook_sender(follow_readme):
     # Without fair_by, each of its ten webhooks would wait for about a hundred others.
     assert int(re.findall(r"delivery number (\d+)", follow_readme("webhooks"))[0]) < 500
+
+
+def test_the_agent(follow_readme):
+    # The second request resumes after the fourth item, and the second worker repeats none.
+    assert re.findall(r"(?m)^id: (\d+)$", follow_readme("agent")) == ["1", "2", "3", "4", "5"]
