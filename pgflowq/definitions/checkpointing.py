@@ -166,6 +166,7 @@ class Checkpointing:
         """Start a child run, exactly once, and wait for it as `sleep` does.
 
         Like a subflow, it is cancelled with this run, resumed by its retry, and deleted with it.
+        It is also cancelled if the task ends without its result.
 
         Args:
             name: As for `checkpoint`.
@@ -230,6 +231,9 @@ class Checkpointing:
 
         A later pass does not repeat the items that came before a stored checkpoint. After a failed
         attempt, those that came after the last one are emitted again, under the new attempt.
+
+        In a branch of `asyncio.gather`, or on another thread, a later pass knows an item by its
+        value. If that differs from pass to pass, as a time does, emit it inside a checkpoint.
 
         Args:
             value: Anything that can be written as JSON, in up to 256 kB.

@@ -25,6 +25,8 @@ class _Asked:
     request: Request
     reply: Callable[[Answer], None]
     tries: int = 0
+    may_be_stored: bool = False
+    """Whether an answer to it was lost. Only then is it worth looking for among the items."""
 
 
 class Checkpointer:
@@ -59,6 +61,8 @@ class Checkpointer:
             if not self._is_unavailable:
                 logger.warning("could not store checkpoints, trying again: %s", error)
             self._is_unavailable = True
+            for asked in batch:
+                asked.may_be_stored = True
             answers = [("busy", None)] * len(batch)
         except PgflowqError as error:
             if len(batch) > 1:  # Only the request that is to blame may fail.
@@ -79,7 +83,7 @@ class Checkpointer:
         if (first := requests[0]).action == "version":
             version_id = await self._catalog.own_version(first.name or "", first.value.decode())
             return [("ok", version_id)] * len(requests)
-        is_resent = any(asked.tries for asked in batch)
+        is_resent = any(asked.may_be_stored for asked in batch)
         rows = await self._connection.fetch(*statement_for(requests, is_resent))
         self._is_unavailable = False
         return answers_in(rows, requests)

@@ -80,6 +80,18 @@ def clean_up(ctx: Context) -> None:
     ctx.emit(ctx.run("undo", double, {"number": -1}))
 
 
+asking = app.flow("asking", queue="default")
+asking.wait_for("names")
+
+
+@asking.map(over="names")
+def greet(ctx: Context, name: str) -> str:
+    ctx.emit("greeting")
+    if (greeted := ctx.checkpoint("name", str, name)) == "wrong":
+        raise Fail("no such name")
+    return greeted
+
+
 def call_of(script, journal):
     return {"script": f"{script.__module__}:{script.__name__}", "journal": journal.name}
 

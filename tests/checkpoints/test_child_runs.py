@@ -1,10 +1,12 @@
 """`ctx.run` and `ctx.run_many`, on a worker with one child for parents and children alike."""
 
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
-from pgflowq import Fail, RunFailed, RunStateError
+from pgflowq import Fail, RunFailed, RunStateError, WaitTimeout
+from pgflowq.definitions.flow import FlowDefinition
 from tests.checkpoints import scripts
 from tests.checkpoints.scripts import app, double, fragile, paid, start, streamed
 from tests.support.waiting import eventually
@@ -183,3 +185,35 @@ def test_retention_removes_everything_together(journal, sql, family, with_childr
     sql("select pgflowq.delete_runs(%s::uuid[], 'infinity', false, 1000)", [run.id])
     for table in ("runs", "run_steps", "checkpoints", "checkpoint_signals", "stream_items"):
         assert sql(f"select 1 from pgflowq.{table} where run_id = any (%s::uuid[])", ids) == []
+
+
+def goes_too_deep(ctx, journal):
+    # This saves nesting 128 runs.
+    levels = 0 if journal.details("mended") else 128
+    with patch.object(FlowDefinition, "subflow_depth", return_value=levels):
+        return ctx.run("deep", double, {"number": 1})
+
+
+def test_a_retry_starts_the_children_of_a_call_that_was_refused(journal):
+    run = start(goes_too_deep, journal)
+    with pytest.raises(RunFailed, match="would nest runs 129 deep"):
+        run.get(60)
+    journal.write("mended")
+    run.retry()
+    assert run.get(60) == 2
+
+
+async def gives_up(ctx, journal):
+    try:
+        await asyncio.gather(ctx.arun("child", scripts.patient), ctx.await_for("late", timeout=0))
+    except WaitTimeout:
+        return "gave up"
+
+
+def test_a_task_that_ends_cancels_the_children_that_it_still_waited_for(journal, family, sql):
+    run = start(gives_up, journal)
+    assert run.get(60) == "gave up"
+    assert [child.status() for child in family(run)] == ["cancelled"]
+    assert not sql(
+        "select 1 from pgflowq.checkpoints where (run_id, status) = (%s, 'started')", run.id
+    )

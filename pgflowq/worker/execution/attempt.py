@@ -29,6 +29,7 @@ from pgflowq.definitions.step import Step
 from pgflowq.errors import Fail, PayloadError, Retry, Snooze
 from pgflowq.payloads.encoding import storable_text
 from pgflowq.payloads.limits import PayloadLimits
+from pgflowq.worker.execution.branches import Branches
 from pgflowq.worker.execution.handler_pass import HandlerPass, LeaseLost
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
 from pgflowq.worker.execution.requests import Link
@@ -106,6 +107,7 @@ class Attempt:
         self._fetched_input: str | None = None
         self._batch_length: int | None = None
         self._pass: HandlerPass | None = None
+        self._trunk: object = threading.current_thread()
         self._began_at = time.perf_counter()
 
     def call(self) -> Any:
@@ -116,6 +118,7 @@ class Attempt:
             return self._wait_for(value) if type(value) is CoroutineType else value
 
     async def acall(self) -> Any:
+        self._trunk = asyncio.current_task()
         if not (arguments := self._arguments_without_fetching()):
             fetching = self._execution.fetcher.submit(copy_context().run, self._arguments)
             arguments = await asyncio.wrap_future(fetching)
@@ -195,7 +198,8 @@ class Attempt:
             if self._pass is None:
                 execution, app = self._execution, self._execution.client.app
                 flow, limits = app.flows[self._facts.flow_name], execution.payload_limits
-                self._pass = HandlerPass(execution.link, self.claimed, app, flow, limits)
+                branches = Branches(self._trunk)
+                self._pass = HandlerPass(execution.link, self.claimed, app, flow, limits, branches)
             return self._pass
 
     def _waiting(self, calls: list[bytes]) -> Result:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import itertools
 from collections.abc import Generator
-from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
 from pgflowq.definitions.app import AppDefinition
@@ -15,6 +15,7 @@ from pgflowq.errors import DefinitionError, PayloadError, PgflowqError, Suspende
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.execution import waits
+from pgflowq.worker.execution.branches import Branches, enclosing_checkpoints
 from pgflowq.worker.execution.records import ClaimedTask
 from pgflowq.worker.execution.replay import Replay, Stored
 from pgflowq.worker.execution.requests import Answer, Link, Request
@@ -25,8 +26,8 @@ Dialogue = Generator[Request, Answer, T]
 """Work that yields its requests and is sent their answers, and so serves sync and async calls."""
 
 _MOST_BYTES_IN_AN_ITEM = 256_000
-
-_enclosing_checkpoints: ContextVar[tuple[str, ...]] = ContextVar("enclosing", default=())
+# An error takes two or three turns of the event loop to pass through each `gather` or task group.
+_TURNS_FOR_AN_ERROR = 32
 
 
 class LeaseLost(BaseException):
@@ -43,6 +44,7 @@ class HandlerPass:
         app: AppDefinition,
         flow: FlowDefinition,
         limits: PayloadLimits,
+        branches: Branches,
     ) -> None:
         self.calls: list[bytes] = []
         """What the handler has stopped to wait for. If there is any, its own result is void."""
@@ -53,9 +55,10 @@ class HandlerPass:
         self._app = app
         self._flow = flow
         self._limits = limits
+        self._branches = branches
         self._replay: Replay
         self._is_read = False
-        self._item_count = 0
+        self._serials = itertools.count(1)
         self._reading = asyncio.Lock()
         self._under_way: set[object] = set()
         """The async calls that should finish before the handler is unwound."""
@@ -65,7 +68,8 @@ class HandlerPass:
         if stored := self._run(self._reach(name, "value")):
             return self._run(self._value(name, function, stored=stored))
         try:
-            value = function(*args, **kwargs)
+            with self._branches.checkpoint(name):
+                value = function(*args, **kwargs)
         except BaseException:
             self._replay.forget(name)
             raise
@@ -75,16 +79,15 @@ class HandlerPass:
         if stored := await self._arun(self._reach(name, "value")):
             return self._run(self._value(name, function, stored=stored))
         self._under_way.add(name)
-        outside = _enclosing_checkpoints.set((*_enclosing_checkpoints.get(), name))
         try:
             try:
-                value = await _called(function, args, kwargs)
+                with self._branches.checkpoint(name):
+                    value = await _called(function, args, kwargs)
             except BaseException:
                 self._replay.forget(name)
                 raise
             return await self._arun(self._value(name, function, value))
         finally:
-            _enclosing_checkpoints.reset(outside)
             self._finish(name)
 
     def wait(self, name: str, wait: Wait) -> Any:
@@ -95,13 +98,9 @@ class HandlerPass:
         call, result = await self._arun(self._call_or_result(name, wait))
         if call is None:
             return result
-        # The calls that `gather` makes beside this one come first. Their work would be lost.
-        for enclosing in _enclosing_checkpoints.get():
+        for enclosing in enclosing_checkpoints.get():
             self._finish(enclosing)
-        await asyncio.sleep(0)
-        while self._under_way:
-            self._has_progressed.clear()
-            await self._has_progressed.wait()
+        await self._let_other_branches_go_first()
         return self._suspend(call)
 
     def emit(self, value: object) -> None:
@@ -109,6 +108,20 @@ class HandlerPass:
 
     async def aemit(self, value: object) -> None:
         await self._arun(self._emit(value))
+
+    async def _let_other_branches_go_first(self) -> None:
+        """The work of the calls that `gather` makes beside a wait would otherwise be lost.
+
+        So would the error of one that has failed, until this wait too had ended.
+        """
+        quiet_turns = 0
+        while quiet_turns < (_TURNS_FOR_AN_ERROR if self.final_errors else 1):
+            await asyncio.sleep(0)
+            quiet_turns += 1
+            while self._under_way:
+                quiet_turns = 1
+                self._has_progressed.clear()
+                await self._has_progressed.wait()
 
     def _suspend(self, call: bytes) -> NoReturn:
         self.calls.append(call)
@@ -198,7 +211,8 @@ class HandlerPass:
             return None, waits.result_of(name, wait, stored)
         if isinstance(wait, Signal) and name in self._flow.steps:
             raise DefinitionError(f'The flow has a step "{name}". Give the signal another name.')
-        if stored or not isinstance(wait, ChildRuns):
+        # A call that a retry has reopened may have been refused before it had any children.
+        if (stored and stored.status == "started") or not isinstance(wait, ChildRuns):
             return waits.encode_call(name, wait), None
         flow = waits.child_flow(name, wait, self._app)
         if not (inputs := waits.child_inputs(name, flow, wait, self._limits)):
@@ -217,10 +231,15 @@ class HandlerPass:
                 f"The item has {len(encoded):,} bytes as JSON, and the limit is "
                 f"{_MOST_BYTES_IN_AN_ITEM:,}. Emit it in parts."
             )
-        if self._replay.was_emitted(encoded):
+        serial, is_in_trunk = next(self._serials), self._branches.is_in_trunk()
+        if is_in_trunk or self._branches.is_in_checkpoint():
+            if self._replay.was_emitted(encoded, is_in_order=is_in_trunk):
+                return
+        elif self._replay.was_emitted_by_a_branch(encoded):
             return
-        self._item_count += 1
-        outcome, _ = yield self._request("write", None, self._item_count, encoded)
+        else:
+            serial = -serial  # This marks it for pgflowq.emitted_items.
+        outcome, _ = yield self._request("write", None, serial, encoded)
         if outcome == "full":
             raise PayloadError("The run's stream has a million items, which is the limit.")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pgflowq.errors import DefinitionError, PayloadError
@@ -31,10 +31,11 @@ class Stored(NamedTuple):
 class Replay:
     """`rows` are those of pgflowq.read_checkpoints, less their first column."""
 
-    def __init__(self, rows: Iterable[tuple[Any, ...]]) -> None:
-        self._stored = {name: Stored(*rest) for name, *rest in rows}
-        items = self._stored.pop(None, None)
-        self._last_items = deque(items.value.split() if items and items.value else ())
+    def __init__(self, rows: Sequence[tuple[Any, ...]]) -> None:
+        self._stored = {name: Stored(*rest) for name, *rest in rows if name}
+        digests = {kind: value.split() for name, kind, _, value in rows if not name}
+        self._last_items = deque(digests.get("items", ()))
+        self._branch_items = Counter(digests.get("branch_items", ()))
         self._used: set[str] = set()
         self._count = len(self._stored)
         self._bytes = sum(len(each.value or "") for each in self._stored.values())
@@ -78,18 +79,32 @@ class Replay:
         if self._bytes > _MOST_BYTES:
             raise PayloadError(_too_much(name, f"{_MOST_BYTES:,} bytes of checkpoints"))
 
-    def was_emitted(self, item: bytes) -> bool:
+    def was_emitted(self, item: bytes, is_in_order: bool) -> bool:
         """Whether an earlier pass has emitted the item that the handler emits now.
 
-        That is certain if it got further. After its latest checkpoint it may have stopped anywhere,
-        so there the items are compared.
+        That is certain if it got further, and the item `is_in_order` with the handler's calls.
+        After its latest checkpoint it may have stopped anywhere, so there the items are compared.
         """
-        if self._is_replaying:
+        if self._is_replaying and is_in_order:
             return True
-        if self._last_items and self._last_items.popleft() == hashlib.sha256(item).hexdigest()[:16]:
+        if self._last_items and self._last_items.popleft() == _digest(item):
             return True
         self._last_items.clear()
         return False
+
+    def was_emitted_by_a_branch(self, item: bytes) -> bool:
+        """How far one branch has come says nothing of the others, so only the value can tell."""
+        digest = _digest(item)
+        self._branch_items[digest] -= 1
+        was_emitted = self._branch_items[digest] >= 0
+        if self._branch_items[digest] <= 0:
+            del self._branch_items[digest]
+        return was_emitted
+
+
+def _digest(item: bytes) -> str:
+    """As in pgflowq.emitted_items."""
+    return hashlib.sha256(item).hexdigest()[:16]
 
 
 def _too_much(name: str, limit: str) -> str:

@@ -26,7 +26,8 @@ begin
     ),
     inserted as (
         insert into pgflowq.stream_items (run_id, item_id, step_id, task_index, attempt, token, serial, value)
-        select run_id, item_id, step_id, task_index, attempt, token, serial, value
+        select run_id, item_id, step_id, task_index, attempt, token, serial,
+            coalesce(value, 'null')
         from numbered where is_locked and item_id <= most_items
     )
     select request, case when is_locked then 'full' else 'busy' end

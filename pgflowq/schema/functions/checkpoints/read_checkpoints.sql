@@ -1,8 +1,7 @@
 -- What earlier passes of tasks have stored, for their handlers to replay. `tasks` is a JSON array of
 -- pgflowq.handler_write. It never waits.
 --
--- A last row of the kind `items` has a digest of each item that this attempt has emitted since its latest
--- checkpoint, which a handler whose worker was lost is about to emit again.
+-- Rows without a name are those of emitted_items.
 create or replace function pgflowq.read_checkpoints(tasks json)
 returns table (request integer, name text, kind text, status text, value text)
 language plpgsql security definer as $$
@@ -35,16 +34,12 @@ begin
             where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
             order by event_id;
         end if;
-        -- A message that is leased for the first time begins a new attempt.
-        if task.lease_token > 1 then
-            return query
-            select task.request, null, 'items', null, string_agg(
-                left(encode(sha256(convert_to(value::text, 'UTF8')), 'hex'), 16), ' ' order by event_id
-            )
-            from pgflowq.stream_items
+        if exists (
+            select from pgflowq.stream_items
             where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
-                and event_id > coalesce(latest, 0) and attempt = task.attempt
-            having count(*) > 0;
+        ) then
+            return query
+            select task.request, null, kind, null, digests from pgflowq.emitted_items(task, coalesce(latest, 0));
         end if;
     end loop;
 end

@@ -38,7 +38,7 @@ begin
         on conflict do nothing
     )
     -- This does not see the rows that it inserts.
-    select w.request, 'exists', c.value::text
+    select w.request, 'exists', coalesce(c.value::text, 'null')
     from unnest(writes) w, lateral (
         select value from pgflowq.checkpoints
         where run_id = w.run_id and step_id = w.step_id and task_index = w.task_index

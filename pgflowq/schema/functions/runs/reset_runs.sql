@@ -8,6 +8,7 @@ declare
     asked_again pgflowq.step_ref[] := pgflowq.steps_to_ask_again(run_ids);
     failure_steps pgflowq.step_ref[];
     reset_steps pgflowq.step_ref[];
+    outdated pgflowq.task_ref[];
 begin
     select array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where d.kind = 'failure'),
         array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where is_reset)
@@ -31,8 +32,9 @@ begin
     on conflict do nothing;
 
     perform pgflowq.withdraw_tasks(failure_steps, 'skipped');
-    delete from pgflowq.checkpoints c using unnest(failure_steps) f
-    where c.run_id = any (array[f.run_id]) and c.step_id = f.step_id;
+    perform pgflowq.forget_checkpoints(array(
+        select (run_id, step_id, 0)::pgflowq.task_ref from unnest(failure_steps)
+    ));
     perform pgflowq.reopen_checkpoints(array(
         select c from pgflowq.last_waits(reset_steps) c where status = 'failed'
     ));
@@ -40,15 +42,20 @@ begin
     where s.run_id = any (array[f.run_id]) and s.step_id = f.step_id;
 
     -- A map's items that came from the old payload are of no use with the new one. An unfinished
-    -- subflow that followed it must not be resumed, since the new one may not lead there.
+    -- subflow or handler that followed it must not be resumed, since the new one may not lead there.
     if cardinality(asked_again) > 0 then
-        delete from pgflowq.run_tasks t
-        using unnest(reset_steps) r,
-            lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d,
-            unnest(d.depends_on) dependency
-        where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
-            and (r.run_id, dependency)::pgflowq.step_ref = any (asked_again)
-            and (dependency = d.source_step_id or t.status <> 'completed');
+        with deleted as (
+            delete from pgflowq.run_tasks t
+            using unnest(reset_steps) r,
+                lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d,
+                unnest(d.depends_on) dependency
+            where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
+                and (r.run_id, dependency)::pgflowq.step_ref = any (asked_again)
+                and (dependency = d.source_step_id or t.status <> 'completed')
+            returning (t.run_id, t.step_id, t.task_index)::pgflowq.task_ref as task
+        )
+        select array_agg(task) into outdated from deleted;
+        perform pgflowq.forget_checkpoints(outdated);
     end if;
 
     -- A subflow's task keeps its run, and with it the run's progress.

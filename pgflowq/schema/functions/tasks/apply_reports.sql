@@ -57,6 +57,7 @@ begin
         perform pgflowq.start_failure_steps(recorded.stopped_runs);
         perform pg_notify('pgflowq_steps', '');
     end if;
+    perform pgflowq.abandon_waits(with_rows);
     if recorded.incomplete is not null then
         waiting := array(
             select r from unnest(with_rows) r
