@@ -115,6 +115,12 @@ def print_figures(storm, audit):
     for flow, runs in sorted(audit.keyed_runs.items()):
         print(f"{'runs with keys: ' + flow.rpartition('.')[2]:44}{len(runs):>9,}")
     print()
+    calls = sum(call.task in audit.checkpoints for call in audit.calls.values())
+    print(f"{'checkpoints stored':44}{len(audit.checkpoints):>9,}")
+    print(f"{'further calls of their functions':44}{calls - len(audit.checkpoints):>9,}")
+    print(f"{'child runs':44}{len(audit.child_runs):>9,}")
+    print(f"{'items in streams':44}{sum(map(len, audit.streams.values())):>9,}")
+    print()
     for fault in FAULTS:
         print(f"{fault.__name__.replace('_', ' '):44}{storm.strikes[fault]:>9,}")
     for error, count in sorted(storm.clients.clear_errors.items()):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from pgflowq.db.statements import statements
-from tests.faults.chaos import canvases, flows, key_audit, ledger
+from tests.faults.chaos import canvases, checkpoint_audit, flows, key_audit, ledger
 from tests.faults.chaos.ledger import stamps_in, without_stamps
 from tests.support.servers import query
 
@@ -42,7 +42,15 @@ class Audit:
         self._fleets = fleets
         self._clients = clients
         self._url = url = servers.primary.url()
-        self.executions = ledger.read()
+        noted = ledger.read()
+        self.executions = {stamp: each for stamp, each in noted.items() if not each.pass_began_at}
+        self.calls = {stamp: each for stamp, each in noted.items() if each.pass_began_at}
+        """The executions that are parts of a handler."""
+        self.checkpoints = {row[0]: row[1:] for row in query(url, SQL["checkpoints"])}
+        self.child_runs = query(url, SQL["child_runs"])
+        self.streams = defaultdict(list)
+        for (run_id,) in query(url, SQL["runs_with_streams"]):
+            self.streams[run_id] += flows.app.get_run(run_id).stream()
         self.runs = {row[0]: RunRow(*row[1:]) for row in query(url, SQL["runs"])}
         self._steps = {row[:2]: StepRow(*row[2:]) for row in query(url, SQL["steps"])}
         self._tasks = {row[0]: TaskRow(*row[1:]) for row in query(url, SQL["completed_tasks"])}
@@ -73,6 +81,17 @@ class Audit:
             "every debounced key's last input was handled": key_audit.last_edits_are_handled(
                 self.keyed_runs[flows.reindex.name], self._clients.last_edits
             ),
+            "no stored checkpoint ran again": checkpoint_audit.stored_values_are_final(
+                self.checkpoints, self.calls
+            ),
+            "every pass got a checkpoint's stored value": checkpoint_audit.passes_agree(
+                self.checkpoints, self.calls
+            ),
+            "no child run was started twice": checkpoint_audit.children_are_single(self.child_runs),
+            "no stream has a gap": checkpoint_audit.streams_are_whole(
+                self.streams, self._clients.emitted, self._clients.followed
+            ),
+            "no attempt repeated an item": checkpoint_audit.items_are_single(self.streams),
             "nothing stayed active or queued": self._nothing_is_left(),
             "no process was orphaned": self._nobody_is_left(),
             "PostgreSQL logged no deadlock": self._no_deadlock(),

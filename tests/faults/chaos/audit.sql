@@ -20,6 +20,8 @@ union all
 select format('task %s[%s] of run %s is %s', step_name, task_index, run_id, status)
 from pgflowq.step_tasks where status in ('queued', 'started')
 union all
+select format('run %s waits for "%s"', run_id, name) from pgflowq.checkpoints where status = 'started'
+union all
 select format('a slot of limit %s is taken', limit_name)
 from pgflowq.limit_permits where expires_at > now()
 union all
@@ -41,3 +43,14 @@ select format('a message of queue %s was set aside: %s', queue_name, reason) fro
 select flow_name, run_id::text, input, output,
     coalesce(extract(epoch from finished_at)::float8, 'infinity'), retried_at is not null
 from pgflowq.runs where key_fields is not null;
+
+-- name: checkpoints
+select format('%s:%s:%s/%s', run_id, step_name, task_index, name), extract(epoch from started_at)::float8,
+    value ->> 'by'
+from pgflowq.checkpoints c join pgflowq.steps using (step_id) where c.kind = 'value';
+
+-- name: child_runs
+select flow_name, input -> 'parent', input ->> 'query' from pgflowq.runs where parent_checkpoint is not null;
+
+-- name: runs_with_streams
+select distinct run_id::text from pgflowq.stream_items;

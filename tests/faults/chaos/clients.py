@@ -31,6 +31,10 @@ class Clients:
         """The result that was read for each id."""
         self.last_edits = {}
         """For each debounced page, the revision of the last start that was acknowledged."""
+        self.emitted = {}
+        """For each run with a stream, the values that each of its tasks must have emitted."""
+        self.followed = {}
+        """The items that were read from a run's stream while it went on."""
         self.wrong = []
         self.clear_errors = Counter()
         self.give_up = threading.Event()
@@ -88,6 +92,19 @@ class Clients:
         self.told[f"celery:{result.id}"] = output
         if without_stamps(output) != expected:
             self.wrong.append(f"canvas {result.id} gave {output!r:.200}, not {expected!r:.200}")
+
+    def follow(self, run, last_value):
+        """Read a run's stream as it grows, up to a value or to the end of the run."""
+        items = self.followed.setdefault(run.id, [])
+
+        def read():
+            has_ended = run.status() != "started"
+            items.extend(run.stream(after=items[-1].id if items else None))
+            return has_ended or last_value in [item.value for item in items]
+
+        # `follow=True` has no timeout, and would outlast a run that never ends.
+        while not self.insist("stream", read):
+            time.sleep(0.2)
 
     def retry(self, run):
         self.insist("retry", lambda: run.status() in ("started", "completed") or run.retry())

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.faults.chaos import canvases, flows, ledger
+from tests.faults.chaos import agents, canvases, ledger
 from tests.support.celery_site import Process
 
 _CHILDREN = "2"
@@ -84,7 +84,8 @@ class Fleet:
     def _arguments(self, name):
         if self.face == "flows":
             lease = str(canvases.LEASE_SECONDS)
-            return ["pgflowq", "worker", "-A", f"{flows.__name__}:app", "--lease", lease]
+            # That module adds its flows to the app of `flows`.
+            return ["pgflowq", "worker", "-A", f"{agents.__name__}:app", "--lease", lease]
         app = f"{canvases.__name__}:app"
         return ["celery", "-A", app, "worker", "-n", f"{name}@chaos", "-l", "info"]
 

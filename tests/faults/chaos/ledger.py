@@ -20,6 +20,8 @@ class Execution:
     task: str
     began_at: float
     saw: list[str]
+    pass_began_at: float | None = None
+    """For a part of a handler, such as a checkpoint's function, when that handler began."""
     ended_at: float | None = None
     """None if it was killed or interrupted."""
     returned: bool = False
@@ -30,10 +32,10 @@ def directory():
 
 
 @contextmanager
-def execution(task, *given):
+def execution(task, *given, pass_began_at=None):
     """Note a handler's execution, and yield the function that stamps its output."""
     stamp = os.urandom(8).hex()
-    _note("began", stamp, task, sorted(set(stamps_in(given))))
+    _note("began", stamp, task, sorted(set(stamps_in(given))), pass_began_at)
     try:
         yield lambda value: {"value": value, "by": stamp}
     except Exception:
@@ -71,8 +73,8 @@ def read():
         *lines, _torn = file.read_text().split("\n")
         for at, event, stamp, *details in map(json.loads, lines):
             if event == "began":
-                task, saw = details
-                executions[stamp] = Execution(task, at, saw)
+                task, *more = details
+                executions[stamp] = Execution(task, at, *more)
             else:
                 executions[stamp].ended_at = at
                 executions[stamp].returned = event == "returned"

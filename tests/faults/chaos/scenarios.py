@@ -1,11 +1,12 @@
 """What clients do. Each scenario starts some work, and says what must come of it."""
 
+import itertools
 import time
 from typing import NamedTuple
 
 from celery import chain, chord, group
 
-from tests.faults.chaos import canvases, flows
+from tests.faults.chaos import agents, canvases, flows
 
 ITEMS = 400
 HOSTS = ["north", "south", "west"]
@@ -141,6 +142,47 @@ def batched_map(clients, random):
     clients.expect(run, {"cubes": [number**3 for number in range(width)]})
 
 
+def agent_loop(clients, random):
+    """The approval may come before its wait, while the handler goes to sleep, or after."""
+    serial, turns = clients.serial(), range(agents.TURNS)
+    broken_turn = random.choice([None, None, random.choice(turns)])
+    order = {"serial": serial, "tenant": random.randrange(3), "broken_turn": broken_turn}
+    run = clients.start(agents.agent.flow, **order)
+    if broken_turn is not None:
+        clients.expect(run, 'failed: RunFailed: step "search" failed: broken')
+        flows.repair_file(serial).touch()
+        clients.retry(run)
+    _cancel_and_retry_at_times(clients, run, random)
+    clients.follow(run, f"after {random.choice(turns)}")
+    time.sleep(random.uniform(0, 0.5))
+    _approve(clients, run)
+    notes = [[f"ask {turn}", *(f"Q{turn}{n}" for n in range(agents.WIDTH))] for turn in turns]
+    clients.expect(run, {"agent": [*itertools.chain(*notes), "yes"]})
+    clients.follow(run, "done")
+    clients.emitted[run.id] = [["done", *(f"{w} {t}" for w in ("before", "after") for t in turns)]]
+
+
+def concurrent_waits(clients, random):
+    run = clients.start(agents.swarm, width=2)
+    _cancel_and_retry_at_times(clients, run, random)
+    clients.follow(run, "right ended")
+    time.sleep(random.uniform(0, 0.6))
+    clients.insist("signal", lambda: run.signal("hint", "given"))
+    _approve(clients, run)
+    outputs = {
+        hints: [
+            [f"LEFT{n} DEEPER", f"RIGHT{n} DEEPER", hint, "yes"] for n, hint in enumerate(hints)
+        ]
+        for hints in itertools.product(["given", "none"], repeat=2)
+    }
+    outcome = clients.expect(run, *({"scout": output} for output in outputs.values()))
+    clients.follow(run, None)
+    of_branches = ["left began", "right began", "left ended", "right ended"]
+    for hints, output in outputs.items():
+        if outcome == {"scout": output}:  # Every pass must have seen the race end the same way.
+            clients.emitted[run.id] = [[*of_branches, f"hint: {hint}"] for hint in hints]
+
+
 def celery_chain(clients, random):
     first = canvases.begin.s(1, random.uniform(0, 0.3)).set(countdown=random.choice([None, 0.5]))
     links = chain(first, canvases.add.s(10), canvases.stumble.s(), canvases.add.s(100))
@@ -156,6 +198,21 @@ def celery_diamond(clients, random):
     middle = group(canvases.add.s(more) | canvases.add.s(10) for more in range(3))
     diamond = canvases.begin.s(1) | middle | canvases.gather.s()
     clients.expect_result(clients.send(diamond), [11, 12, 13])
+
+
+def _approve(clients, run):
+    """A run that has failed, since a task lost four workers, would refuse the signal."""
+    while not clients.insist("signal", lambda: run.signal("approval", "yes")):
+        if clients.insist("status", run.status) not in ("failed", "cancelled"):
+            return  # The answer to the first try was lost.
+        clients.retry(run)
+
+
+def _cancel_and_retry_at_times(clients, run, random):
+    while random.random() < 0.35:
+        time.sleep(random.uniform(0, 0.6))
+        clients.insist("cancel", run.cancel)
+        clients.retry(run)
 
 
 def _cancel(clients, run, outcome_if_too_late):
@@ -186,6 +243,8 @@ MIX = {
     unique_starts: Share(1, 1),
     debounced_edits: Share(1, 1),
     batched_map: Share(1, 11),
+    agent_loop: Share(3, 13),
+    concurrent_waits: Share(2, 15),
     celery_chain: Share(3, 4),
     celery_chord: Share(2, 16),
     celery_diamond: Share(2, 8),
