@@ -213,7 +213,7 @@ def test_each_role_calls_only_its_own_functions(site):
     assert worker.isdisjoint({"grant_access", "prune_runs", "pause_queue", "advance_runs"})
     assert reader == {
         *("current_version", "workflow_states", "awaited_commit", "current_claim"),
-        *("why_waiting", "queue_counts", "limit_figures", "held_up_keys"),
+        *("why_waiting", "open_waits", "queue_counts", "limit_figures", "held_up_keys"),
         *("queue_figures", "stalled_tasks", "unserved_tasks"),
         *("signals_of_failed_steps", "is_resumed_by_retry", "projected_size"),
     }

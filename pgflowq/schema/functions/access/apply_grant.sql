@@ -12,7 +12,9 @@ declare
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
         ended_dashboard_sessions, limits, checkpoints, stream_items
     }';
-    reading constant name[] := '{current_claim, current_version, workflow_states, awaited_commit, why_waiting}';
+    reading constant name[] := '{
+        current_claim, current_version, workflow_states, awaited_commit, why_waiting, open_waits
+    }';
     monitoring constant name[] := '{
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
         projected_size, queue_counts, limit_figures, held_up_keys

@@ -1,6 +1,6 @@
 -- Finds up to `most` keys of `ordered_by` whose first run is stuck while others wait behind it. That run:
 --
---   * is not due again for longer than `patience`, or
+--   * is not due again for longer than `patience`, because of a retry, a snooze or a sleep, or
 --   * has waited at one step for that long, for a signal or through retries and snoozes, or
 --   * has been running one step for longer than `slow_after`.
 --
@@ -14,6 +14,7 @@ declare
     task record;
     since timestamptz;
     sent_at timestamptz;
+    wait record;
     due_at timestamptz;
     causes text[];
 begin
@@ -28,7 +29,7 @@ begin
         select min(s.started_at) into since from pgflowq.run_steps s
         where s.run_id = first_run.run_id and s.status = 'started'
             and (select queue_name from pgflowq.steps where step_id = s.step_id) is null;
-        select t.queue_name, t.message_id into task from pgflowq.unfinished_tasks t
+        select t.step_id, t.queue_name, t.message_id into task from pgflowq.unfinished_tasks t
         where t.run_id = first_run.run_id and t.queue_name is not null limit 1;
         due_at := null;
         if found and to_regclass(pgflowq.queue_table(task.queue_name)) is not null then
@@ -41,12 +42,18 @@ begin
             ) into sent_at, due_at using task.message_id;
             -- This spares the closer look in a queue that is merely behind.
             continue when since is null and due_at <= now();
-            since := least(since, sent_at);
+            select * into wait from pgflowq.open_waits(first_run.run_id, task.step_id, 1);
+            if wait.kind in ('signal', 'runs') then
+                -- Either may end at any moment, however far off the task's message is due.
+                due_at := null;
+            end if;
+            -- The message is as old as the handler's first pass, however much it has done since.
+            since := least(since, coalesce(wait.started_at, sent_at));
         end if;
         continue when (since < now() - patience or due_at > now() + patience) is not true;
 
-        select array_agg(w.cause), string_agg(w.reason, ' ') into causes, reason
-        from pgflowq.why_waiting(first_run.run_id) w;
+        select array_agg(w.cause) filter (where w.cause <> 'runs'), string_agg(w.reason, ' ')
+        into causes, reason from pgflowq.why_waiting(first_run.run_id) w;
         continue when not coalesce(causes && '{time, signal}', since < now() - slow_after);
 
         select r.flow_name, pgflowq.key_of(d.run_keys -> 'ordered_by', r.key_fields) into flow_name, key

@@ -1,8 +1,9 @@
 -- Why a run waits: a sentence for the run if it is pending, and otherwise one for each step that waits.
 -- It looks at 20 steps, at the first 20 waiting tasks of each, and at a step's first unfinished subflow.
 --
--- The `cause` is `pending`, `signal`, `time` (a retry, a snooze or a delay), `queue` (which is paused),
--- `limit` or `worker`.
+-- The `cause` is `pending`, `signal`, `time` (a retry, a snooze, a delay or a sleep), `queue` (which is
+-- paused), `limit`, `worker` or `runs` (child runs that are at work). A subflow or a child run that itself
+-- waits passes its cause on.
 create or replace function pgflowq.why_waiting(run uuid)
 returns table (step_name text, cause text, reason text)
 language plpgsql security definer as $$
@@ -59,11 +60,16 @@ begin
         limited := case when step.limit_name is not null then pgflowq.why_limited(step, due) end;
 
         if due is null then
-            cause := 'time';
-            reason := format(
-                '%s %s %s.', subject, case when is_retry then 'will be retried at' else 'is not due until' end,
-                pgflowq.time_in_words(due_at)
-            );
+            select * into cause, reason from pgflowq.why_handler_waits(run, step);
+            if cause is null then
+                -- A wait without an end has ended since its task was read, so that time means nothing.
+                continue when due_at between now() + interval '36499 days' and now() + interval '36501 days';
+                cause := 'time';
+                reason := format(
+                    '%s %s %s.', subject, case when is_retry then 'will be retried at' else 'is not due until' end,
+                    pgflowq.time_in_words(due_at)
+                );
+            end if;
         elsif (select paused from pgflowq.queues where queue_name = step.queue_name) then
             cause := 'queue';
             reason := format('%s waits in the queue "%s", which is paused.', subject, step.queue_name);

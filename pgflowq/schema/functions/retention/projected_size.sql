@@ -16,7 +16,8 @@ declare
         select started_at from pgflowq.runs order by run_id limit 1
     )));
     tables constant regclass[] := '{
-        pgflowq.runs, pgflowq.run_steps, pgflowq.run_tasks, pgflowq.item_packs
+        pgflowq.runs, pgflowq.run_steps, pgflowq.run_tasks, pgflowq.item_packs,
+        pgflowq.checkpoints, pgflowq.stream_items
     }';
     shares constant float8[] := array(
         select least(1, pages * 8192.0 / greatest(pg_relation_size(t), 1)) from unnest(tables) t
@@ -50,6 +51,15 @@ begin
                 + pg_column_size(inputs) + pg_column_size(outputs)
         ) / shares[4]
         from pgflowq.item_packs tablesample system (100 * shares[4]) where run_id >= since
+        union all
+        select run_id, (
+            200 + 2 * pg_column_size(name) + coalesce(pg_column_size(value), 0)
+                + coalesce(pg_column_size(child_run_ids), 0)
+        ) / shares[5]
+        from pgflowq.checkpoints tablesample system (100 * shares[5]) where run_id >= since
+        union all
+        select run_id, (220 + pg_column_size(value)) / shares[6]
+        from pgflowq.stream_items tablesample system (100 * shares[6]) where run_id >= since
     ), flows as (
         -- What is kept for less than the span has reached its size already.
         select root.flow_name, sum(s.bytes * greatest(1, extract(epoch from coalesce(
