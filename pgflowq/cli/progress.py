@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from pgflowq.cli.checkpoints import Follower
 from pgflowq.cli.output import STATUS_STYLES, console, duration, inert, remark, status, text
 from pgflowq.client import read_model
 from pgflowq.client.read_model import RunSummary, StepSummary
@@ -45,6 +46,7 @@ def follow(
     """Show a run's steps until it ends, calling `check` all the while. `keep` the last frame."""
     out = console(stderr=True)
     printed: dict[str, tuple[object, ...]] = {}
+    follower = Follower(database, run.id)
     with Live(console=out, auto_refresh=False, transient=not keep) as live:
         for _ in _frames(timeout, f"Run {run.id} has not ended"):
             summary, steps = (
@@ -55,9 +57,14 @@ def follow(
             if out.is_interactive:
                 shown = steps if is_over else _in_view(steps, out.height - 4)
                 table = step_table(shown, out.width, _SPINNER)
-                live.update(Group(_headline(summary), table), refresh=True)
+                room = out.height - 3 - len(table.split())
+                below = follower.frame(room, out.width, is_over)
+                live.update(Group(_headline(summary), table, *below), refresh=True)
             else:
                 _print_changes(summary, steps, printed)
+                follower.print_changes(is_over)
+                if is_over:
+                    remark(f"Run {run.id} {summary.status} in {duration(summary.duration)}")
             if is_over:
                 return
             check()
@@ -168,8 +175,6 @@ def _print_changes(
             error = step.error and inert(step.error[:_LONGEST_NOTE])
             notes = filter(None, [step.status, count, _remarks(step), error])
             remark(f"  {step.step_name}: {', '.join(notes)}")
-    if run.status != "started":
-        remark(f"Run {run.run_id} {run.status} in {duration(run.duration)}")
 
 
 def _bar(step: StepSummary) -> Text:

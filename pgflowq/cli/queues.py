@@ -41,7 +41,8 @@ def list_(database: Database, as_json: bool) -> None:
 
     \b
     Depth         Messages that are due and wait for a worker.
-    Delayed       Messages that are not due yet: countdowns, start delays and retries.
+    Delayed       Messages that are not due yet: countdowns, start delays, retries, and tasks
+                  whose handlers sleep or wait.
     Held          Work that a key's limit, a paused limit, ordered_by or debounce holds back.
     Running       Messages that a worker holds, including prefetched ones.
     Oldest        The time since the oldest waiting message fell due.
@@ -95,7 +96,8 @@ def purge(database: Database, queue: str, yes: bool, as_json: bool) -> None:
     """Remove what waits in a queue, due or not.
 
     A Celery queue's messages are deleted. In a flow queue, each run that has a task waiting there
-    is cancelled, and `pgflowq retry` can take it up again. It asks first, unless given --yes.
+    is cancelled, even if that task sleeps or waits for a signal or a child run. `pgflowq retry` can
+    take it up again. It asks first, unless given --yes.
     """
     if is_celery := queue_kind(database, queue) == "celery":
         _confirm(yes, f"Delete every message that waits in {queue!r}?")

@@ -7,8 +7,9 @@ import typing
 from typing import Any
 
 import click
+from rich.text import Text
 
-from pgflowq.cli import progress
+from pgflowq.cli import checkpoints, progress
 from pgflowq.cli.completion import flow_names, run_ids
 from pgflowq.cli.exits import Failure
 from pgflowq.cli.options import json_option, with_database_app
@@ -26,12 +27,14 @@ from pgflowq.client.client import Client
 from pgflowq.client.run import Run
 from pgflowq.client.states import RunStatus
 from pgflowq.db.database import Database
+from pgflowq.operations.checkpoints import CheckpointReader
 from pgflowq.operations.wording import shorten
 from pgflowq.payloads.encoding import JsonText
 from pgflowq.payloads.files import read_document
 from pgflowq.releases import releases
 
 _PREVIEW = 400
+_LARGEST_INTEGER = 2**31 - 1
 
 wait_option = click.option(
     "-w", "--wait", is_flag=True, help="Show progress until the run ends, then print its output."
@@ -88,10 +91,31 @@ def runs(
 @click.command()
 @_run_argument
 @click.option("--follow", is_flag=True, help="First show progress until the run ends.")
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(1, _LARGEST_INTEGER),
+    metavar="COUNT",
+    default=10,
+    show_default=True,
+    help="How many checkpoints of a step, child runs of a checkpoint, waits and emitted items.",
+)
+@click.option(
+    "--item",
+    type=click.IntRange(0, _LARGEST_INTEGER),
+    metavar="INDEX",
+    help="Of a map, show this item's checkpoints.",
+)
 @json_option
 @with_database_app
-def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
+def show(
+    client: Client, run_id: str, follow: bool, limit: int, item: int | None, as_json: bool
+) -> None:
     """Show a run: its labels, steps, input and output, and why it waits or failed.
+
+    It also lists what its handlers wait for, their latest checkpoints with their child runs, and
+    the end of its stream. Of a map, it has the checkpoints of one item: the first that waits, that
+    has failed, or that has any.
 
     Long payloads are shortened. --json has every payload in full.
     """
@@ -101,10 +125,13 @@ def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
     details = read_model.details(database, run.id)
     steps = read_model.step_summaries(database, run.id)
     why_waiting = run.why_waiting()
+    reader = CheckpointReader(database.fetch, run.id, in_full=as_json)
+    latest = checkpoints.read_latest(reader, limit, limit, item)
     if as_json:
         outputs = read_model.step_outputs(database, run.id)
         by_name = {s.step_name: vars(s) | {"output": outputs.get(s.step_name)} for s in steps}
-        print_json(vars(details) | {"why_waiting": why_waiting, "steps": by_name})
+        more = {"why_waiting": why_waiting, "steps": by_name} | latest.as_json()
+        print_json(vars(details) | more)
         return
     print_fields(
         {
@@ -121,6 +148,7 @@ def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
             "Release": details.release_id,
             "Pinned to": details.pinned_commit,
             "Parent": details.parent_run_id,
+            "Checkpoint": details.parent_checkpoint,
             "Priority": details.priority or None,
             "Key": details.idempotency_key,
             "Input": details.input and shorten(details.input.text, _PREVIEW),
@@ -129,6 +157,8 @@ def show(client: Client, run_id: str, follow: bool, as_json: bool) -> None:
     )
     say()
     console().print(progress.step_table(steps, console().width))
+    if lines := list(latest.lines()):
+        say(Text("\n").join(lines))
     if warning := releases.no_worker_warning(database, run.id):
         say()
         say(warning)
@@ -195,6 +225,7 @@ def retry(
 def signal(client: Client, run_id: str, name: str, payload: str | None, as_json: bool) -> None:
     """Send a run the signal that it waits for.
 
+    NAME is that of a step that waits, or the one that a handler gives to ctx.wait_for.
     The payload is null unless it is given. In place of JSON, - reads standard input.
     """
     run = client.get_run(run_id)

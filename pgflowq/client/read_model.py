@@ -72,6 +72,7 @@ class RunDetails(RunSummary):
     release_id: int | None
     pinned_commit: str | None
     parent_run_id: str | None
+    parent_checkpoint: str | None
     labels: dict[str, str] | None
 
 

@@ -23,6 +23,7 @@ from pgflowq.api.app import App
 from pgflowq.api.internals import client_of
 from pgflowq.dashboard.access import Access
 from pgflowq.dashboard.pages import (
+    checkpoints,
     limits,
     overview,
     payloads,
@@ -42,6 +43,7 @@ _PAGES: dict[str, Page] = {
     "/": overview.show,
     "/runs": runs.show,
     "/runs/{run_id}": run.show,
+    "/runs/{run_id}/checkpoint": checkpoints.show,
     "/runs/{run_id}/preview": payloads.preview,
     "/runs/{run_id}/download": payloads.download,
     "/queues": queues.show,

@@ -11,7 +11,7 @@ from pgflowq.db.database import Database
 
 class Pruned(NamedTuple):
     runs: int
-    """This includes the runs of subflows."""
+    """This includes subflows and child runs."""
     dead_letters: int
     workers: int
     permits: int

@@ -201,7 +201,7 @@ def test_cancel_checks_every_id_first_and_can_be_repeated(pgflowq):
 
 def test_only_the_first_signal_counts(pgflowq):
     run_id = pgflowq("start", "approval").stdout.strip()
-    assert "It waits for: answer" in pgflowq("signal", run_id, "answr", exits=2).stderr
+    assert 'Did you mean "answer"?' in pgflowq("signal", run_id, "answr", exits=2).stderr
     assert "is not JSON" in pgflowq("signal", run_id, "answer", "yes", exits=2).stderr
     pgflowq("signal", run_id, "answer", "false")
     pgflowq("signal", run_id, "answer", "true", exits=1)

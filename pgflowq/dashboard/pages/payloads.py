@@ -1,4 +1,4 @@
-"""Inputs and outputs. They travel as text, cut short by the database unless downloaded."""
+"""Inputs, outputs and stored values. They travel as text, cut short unless downloaded."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ LARGEST_INLINE_BYTES = 16_000
 
 
 class Place(BaseModel):
-    """Where a payload is kept: on a run, on its step, or on that step's task."""
+    """Where a payload is kept: on a run, a step, a task or a checkpoint, or in the stream."""
 
     run_id: uuid.UUID
     step: str | None = None
     task: TaskIndex | None = None
+    checkpoint: str | None = None
+    item: TaskIndex | None = None
+    """The id of an item of the run's stream."""
     side: Literal["input", "output"]
 
 
@@ -53,7 +56,7 @@ def preview(ctx: RequestContext) -> Response:
 def download(ctx: RequestContext) -> Response:
     place = ctx.fields(Place)
     with ctx.snapshot() as read:
-        rows = read(SQL["payload"], **place.model_dump(), largest=None, characters=2**31 - 1)
+        rows = read(_statement(place), **place.model_dump(), largest=None, characters=2**31 - 1)
     if not rows:
         raise _missing()
     disposition = f'attachment; filename="{place.run_id}-{place.side}.json"'
@@ -62,10 +65,14 @@ def download(ctx: RequestContext) -> Response:
 
 def _preview(read: Read, place: Place, largest: int | None) -> Preview | None:
     limits = {"largest": largest, "characters": _PREVIEW_CHARACTERS + 1}
-    for (text,) in read(SQL["payload"], **place.model_dump(), **limits):
+    for (text,) in read(_statement(place), **place.model_dump(), **limits):
         is_cut = text is None or len(text) > _PREVIEW_CHARACTERS
         return Preview(place, text and text[:_PREVIEW_CHARACTERS], is_cut)
     return None
+
+
+def _statement(place: Place) -> str:
+    return SQL["payload" if place.checkpoint is None and place.item is None else "handler_value"]
 
 
 def _missing() -> HTTPException:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from pgflowq.client.read_model import NO_FILTERS, with_views
 from pgflowq.client.run import Run
 from pgflowq.dashboard import layout
-from pgflowq.dashboard.pages import payloads, step
+from pgflowq.dashboard.pages import checkpoints, payloads, step
 from pgflowq.dashboard.request_context import Read, RequestContext
 from pgflowq.dashboard.timeline import Timeline
 from pgflowq.db.statements import statements
@@ -32,6 +32,9 @@ class _Retry(BaseModel):
 
 class _Signal(BaseModel):
     step: str
+    task: payloads.TaskIndex | None = None
+    name: str | None = None
+    """What the step's handler waits for. Without it, the step itself is the wait."""
     payload: str = ""
 
 
@@ -50,6 +53,7 @@ def show(ctx: RequestContext) -> Response:
         }
         context |= _timeline(read, run, steps) | _retry_choices(read, run)
         context["held_back"] = read(SQL["held_back"], run_id=run_id)
+        context["stream"] = checkpoints.stream(read, run_id, focus.before_item)
         detail = step.detail(read, run, selected, focus)
     return ctx.render(
         "run.html",
@@ -80,8 +84,8 @@ def retry(ctx: RequestContext) -> Response:
 def signal(ctx: RequestContext) -> Response:
     run, given = _run(ctx), ctx.fields(_Signal)
     payload = JsonText(given.payload.strip() or "null")
-    done = "signal" if run.signal(given.step, payload) else "signal-late"
-    return ctx.redirect(f"/runs/{run.id}", step=given.step, done=done)
+    done = "signal" if run.signal(given.name or given.step, payload) else "signal-late"
+    return ctx.redirect(f"/runs/{run.id}", step=given.step, task=given.task, done=done)
 
 
 def _run(ctx: RequestContext) -> Run[Any]:

@@ -3,6 +3,7 @@ select run_id, flow_name, version_id, digest, status, priority, started_at, fini
     retried_at, duration, now(),
     failed_step, error, idempotency_key, not_before, workflow_name, scheduled_for,
     labels, environment, release_id, pinned_commit, root_run_id, parent_run_id, parent_task_index,
+    parent_checkpoint,
     (select step_name from pgflowq.steps where step_id = parent_step_id) as parent_step,
     (select flow_name from pgflowq.steps where step_id = parent_step_id) as parent_flow,
     (select flow_name from pgflowq.runs where run_id = r.root_run_id) as root_flow,
@@ -20,6 +21,7 @@ select s.step_id, s.step_name, s.kind, s.depends_on, s.child_version_id is not n
     case
         when s.status <> 'started' then s.status
         when s.kind = 'wait' or subflows.waits is not null then 'waiting'
+        when s.kind <> 'map' and first_wait.kind is not null then 'waiting'
         when s.kind = 'map' or t.status is distinct from 'queued' then 'started'
         when t.attempts > 0 then 'retrying'
         else 'queued'
@@ -32,7 +34,8 @@ select s.step_id, s.step_name, s.kind, s.depends_on, s.child_version_id is not n
         then coalesce(t.started_at, s.finished_at, now())
         else s.started_at
     end as working_since,
-    items.*, subflows.waits as subflow_waits
+    items.*, subflows.waits as subflow_waits,
+    first_wait.kind as wait_kind, first_wait.task_index as first_waiting_item
 from run_steps s
     -- `offset 0` keeps this a lookup by key for each step, where a join could read a whole map.
     left join lateral (
@@ -40,6 +43,9 @@ from run_steps s
         where run_id = %(run_id)s and step_id = s.step_id and task_index = 0
         offset 0
     ) t on true
+    left join lateral (
+        select * from pgflowq.open_waits(%(run_id)s, s.step_id, 1) where s.status = 'started' offset 0
+    ) first_wait on true
     cross join lateral (
         select count(*) filter (where status = 'failed') as failed_items,
             count(*) filter (where status = 'skipped') as skipped_items,
@@ -72,9 +78,16 @@ from run_steps s
                 join pgflowq.steps step using (version_id), lateral (
                     select run_id, flow_name, step_name from pgflowq.step_states
                     where run_id = child.run_id and step_id = step.step_id and status = 'started'
+                        and (step.kind = 'wait' or exists (
+                            select from pgflowq.checkpoints
+                            where run_id = child.run_id and step_id = step.step_id
+                                and kind = 'signal' and status = 'started'
+                        ))
                     limit 1
                 ) state
-            where step.kind = 'wait'
+            where step.kind = 'wait' or exists (
+                select from pgflowq.checkpoints where run_id = child.run_id and kind = 'signal'
+            )
             limit 5
         ) wait
     ) subflows

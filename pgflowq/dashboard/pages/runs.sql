@@ -1,5 +1,5 @@
 -- name: page
-select run_id, flow_name, status, workflow_name, parent_run_id, failed_step,
+select run_id, flow_name, status, workflow_name, parent_run_id, parent_checkpoint, failed_step,
     left(error, 200) as error, started_at, retried_at, duration,
     (
         select count(*) from pgflowq.steps where version_id = r.version_id and kind <> 'failure'

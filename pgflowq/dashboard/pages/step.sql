@@ -25,18 +25,36 @@ where a.run_id = %(run_id)s and a.step_id = %(step_id)s and a.task_index = %(tas
 order by a.failed_at desc
 limit 20;
 
+-- name: item_phases
+-- A map's items, for the two statements below. A phase tells the ways of being `queued` apart.
+select t.*, p.phase from pgflowq.step_tasks t, lateral (
+    select case
+        when status <> 'queued' then status
+        when queued_at > now() and exists (
+            select from pgflowq.checkpoints
+            where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
+                and status = 'started'
+            offset 0
+        ) then 'waiting'
+        when attempts > 0 then 'retrying'
+        else 'queued'
+    end as phase
+    offset 0 -- Without it the planner would work the phase out again wherever it is used.
+) p
+where run_id = %(run_id)s and step_id = %(step_id)s;
+
 -- name: cells
 -- A map of any width as a few cells, each for a stretch of items.
 select min(task_index) as first, max(task_index) as last,
-    count(*) filter (where status = 'queued' and attempts = 0) as queued,
-    count(*) filter (where status = 'queued' and attempts > 0) as retrying,
+    count(*) filter (where phase = 'queued') as queued,
+    count(*) filter (where phase = 'waiting') as waiting,
+    count(*) filter (where phase = 'retrying') as retrying,
     count(*) filter (where status = 'started') as started,
     count(*) filter (where status = 'completed') as completed,
     count(*) filter (where status = 'failed') as failed,
     count(*) filter (where status = 'skipped') as skipped,
     count(*) filter (where status = 'cancelled') as cancelled
-from pgflowq.step_tasks
-where run_id = %(run_id)s and step_id = %(step_id)s
+from item_phases
 group by task_index / %(cell_size)s
 order by first;
 
@@ -45,11 +63,8 @@ select task_index, phase, left(error, 120) as error,
     case when pg_column_size(input) <= %(largest)s then left(input::text, 121) end as item,
     coalesce(finished_at, now()) - started_at as duration
 from (
-    select * from pgflowq.step_tasks, lateral (
-        select case when status = 'queued' and attempts > 0 then 'retrying' else status end
-    ) p (phase)
-    where run_id = %(run_id)s and step_id = %(step_id)s and task_index >= %(start)s
-        and (%(only)s::text is null or phase = %(only)s)
+    select * from item_phases
+    where task_index >= %(start)s and (%(only)s::text is null or phase = %(only)s)
     order by task_index
     limit %(limit)s
 ) page

@@ -130,11 +130,14 @@ main.addEventListener("submit", (event) => {
   }
 });
 
-// With no step in its address, a run's page turns to the most urgent one. Not while one types.
+// With no step in its address, a run's page turns to the most urgent step and item.
+// Not while one types.
 main.addEventListener("input", (event) => {
   if (!event.target.closest(".step")) return;
   const url = new URL(location.href);
   url.searchParams.set("step", main.querySelector(".node[aria-current]").dataset.step);
+  const task = event.target.form?.querySelector("[type=hidden][name=task]");
+  if (task) url.searchParams.set("task", task.value);
   history.replaceState(null, "", url);
 });
 
