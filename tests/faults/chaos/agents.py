@@ -109,6 +109,6 @@ async def scout(number: dict, order: Input[dict], ctx: Context):
         hint = await ctx.await_for("hint", timeout=0.3)
     except WaitTimeout:
         hint = "none"
+    await ctx.asleep("nap", 0.05)  # Until a later call is stored, a retry takes a timeout back.
     await ctx.aemit(f"hint: {hint}")
-    await ctx.asleep("nap", 0.05)
     return [*found, hint, await ctx.await_for("approval")]
