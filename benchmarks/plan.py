@@ -229,7 +229,6 @@ KEYS = {
 }
 
 
-
 def _checkpoints(title: str, workload: str, size: int, driver: str, **options: Any) -> Case:
     driver = f"on_pgflowq_checkpoints:{driver}"
     return _ours(title, "checkpoints", workload, size, driver=driver, **options)

@@ -225,7 +225,9 @@ TARGETS = {
             3,
             inverted=True,
         ),
-        Target("run_many of 10,000, against a map", Figure("run-many"), Figure("map-10k"), 0.4, 0.8),
+        Target(
+            "run_many of 10,000, against a map", Figure("run-many"), Figure("map-10k"), 0.4, 0.8
+        ),
         _cost("checkpoints-10k", "checkpoints-1k"),
         _cost("sleepers", "backlog-10k"),
     ],

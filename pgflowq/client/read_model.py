@@ -181,13 +181,13 @@ def why_waiting(database: Database, run_id: str) -> str | None:
 
 def events(database: Database, run_id: str, after: int | None) -> Page[Event]:
     """A run's events with ids above `after`."""
-    rows = _read(database, SQL["events"], run_id, after=after or 0)
+    rows = _read(database, SQL["events"], run_id, after=_id_after(after))
     return Page([Event(*row[1:]) for row in rows if row[1] is not None], is_over=rows[0][0])
 
 
 def stream(database: Database, run_id: str, after: int | None) -> Page[StreamItem]:
     """The next items of a run's stream, with ids above `after`."""
-    rows = _read(database, SQL["stream"], run_id, after=after or 0, most=_ITEMS_PER_PAGE)
+    rows = _read(database, SQL["stream"], run_id, after=_id_after(after), most=_ITEMS_PER_PAGE)
     items = [StreamItem(*row[1:]) for row in rows if row[1] is not None]
     return Page(items, is_over=rows[0][0], has_more=len(items) == _ITEMS_PER_PAGE)
 
@@ -218,6 +218,14 @@ def _runs(database: Database, record: type[Record], **filters: object) -> list[R
 
 def _read(database: Database, statement: str, run_id: str, **params: object) -> Rows:
     return found(database.fetch(with_views(statement), {"run_id": run_id, **params}), run_id)
+
+
+def _id_after(after: object) -> int:
+    """It often comes from a request, as the text of a Last-Event-ID header."""
+    text = str(after or 0).strip()
+    if not (text.isascii() and text.removeprefix("-").isdigit() and len(text) <= 18):
+        raise DefinitionError(f"after= takes the id of an event or an item, not {after!r:.80}.")
+    return int(text)
 
 
 def _json(text: str | None) -> Any:

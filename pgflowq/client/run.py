@@ -136,8 +136,8 @@ class Run(Generic[R]):
         """Say what the run is waiting for, in sentences that are meant for people.
 
         That may be an earlier run with its `ordered_by` key, a debounce, a limit that is full,
-        spent or paused, a retry or a delay, a signal, a paused queue or a worker. Each step that
-        waits gets a sentence, and times are in UTC.
+        spent or paused, a retry, a delay or a sleep, a signal, child runs, a paused queue or a
+        worker. Each step that waits gets a sentence, and times are in UTC.
 
         Returns:
             `None` if nothing waits, because the run has ended or workers hold all its tasks.
@@ -285,7 +285,7 @@ class Run(Generic[R]):
         if remaining == 0:
             raise WaitTimeout(
                 f"Run {self.id} has not ended after {deadline.timeout:g} s, and goes on. "
-                "If no worker is taking it, `pgflowq doctor` says why."
+                "run.why_waiting() says what it waits for, and `pgflowq doctor` what is wrong."
             )
         return None
 

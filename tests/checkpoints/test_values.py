@@ -156,6 +156,8 @@ MISTAKES = {
     'the value of the checkpoint "a"': lambda ctx: ctx.checkpoint("a", object),
     '"b" does not fit its annotation': lambda ctx: ctx.checkpoint("b", wrong_type),
     "Use `await ctx.acheckpoint`": lambda ctx: ctx.checkpoint("a", asynchronous),
+    "takes a function, not a str": lambda ctx: ctx.checkpoint("a", wrong_type()),
+    "a dict of its arguments": lambda ctx: ctx.run_many("a", scripts.double, [(3,)]),
     "has 300,002 bytes as JSON": lambda ctx: ctx.emit("x" * 300_000),
     "takes a flow or task of this app": lambda ctx: ctx.run("a", "double"),
     "since that has ordered_by=": lambda ctx: ctx.run("a", scripts.ordered, {"number": 1}),

@@ -217,6 +217,9 @@ def test_readers_follow_a_stream_live_and_resume_it(journal):
                 run.signal("more")
         assert seen == [*range(1200), "last"] == streamed(run)
         assert late.result() == [1199, "last"]
+    assert [item.value for item in run.stream(after="1200")] == ["last"]
+    with pytest.raises(DefinitionError, match="after= takes the id"):
+        list(run.stream(after="x"))
 
 
 def test_an_item_that_is_sent_again_after_a_lost_answer_is_stored_once(journal, database):

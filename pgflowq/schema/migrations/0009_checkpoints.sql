@@ -45,7 +45,8 @@ create table pgflowq.stream_items (
     task_index integer not null,
     attempt integer not null,
     event_id bigint not null default nextval('pgflowq.event_ids'),
-    -- The claim that emitted it, and its number among that claim's items.
+    -- The claim that emitted it, and its number among that claim's items. See emitted_items for
+    -- a negative number, and forget_checkpoints for 0.
     token bigint not null,
     serial integer not null,
     emitted_at timestamptz not null default clock_timestamp(),
@@ -53,6 +54,7 @@ create table pgflowq.stream_items (
     primary key (run_id, item_id)
 );
 create index stream_items_by_task on pgflowq.stream_items (run_id, step_id, task_index, event_id);
+create index stream_items_of_branches on pgflowq.stream_items (run_id, step_id, task_index) where serial < 0;
 
 -- A checkpoint's value to store, or without a `name`, an item to emit.
 create type pgflowq.handler_write as (

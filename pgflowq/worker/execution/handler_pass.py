@@ -65,7 +65,7 @@ class HandlerPass:
         self._has_progressed = asyncio.Event()
 
     def checkpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        if stored := self._run(self._reach(name, "value")):
+        if stored := self._run(self._reach_function(name, function)):
             return self._run(self._value(name, function, stored=stored))
         try:
             with self._branches.checkpoint(name):
@@ -76,7 +76,7 @@ class HandlerPass:
         return self._run(self._value(name, function, value))
 
     async def acheckpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        if stored := await self._arun(self._reach(name, "value")):
+        if stored := await self._arun(self._reach_function(name, function)):
             return self._run(self._value(name, function, stored=stored))
         self._under_way.add(name)
         try:
@@ -186,6 +186,15 @@ class HandlerPass:
         if self.calls:  # The handler is being unwound, and this is a `finally` or an `except`.
             raise Suspended
         return self._replay.reach(name, kind)
+
+    def _reach_function(self, name: str, function: object) -> Dialogue[Stored | None]:
+        stored = yield from self._reach(name, "value")
+        if not callable(function):
+            raise DefinitionError(
+                f'"{name}" takes a function, not a {type(function).__name__}. Write '
+                "ctx.checkpoint(name, function, argument), and do not call the function yourself."
+            )
+        return stored
 
     def _value(
         self, name: str, function: Any, new: object = None, stored: Stored | None = None

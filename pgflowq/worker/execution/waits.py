@@ -38,6 +38,10 @@ def child_inputs(
         )
     if any(step.takes_arguments for step in flow.steps.values()):
         inputs = [{} if input is None else input for input in inputs]
+        if any(isinstance(input, tuple | list | str | int | float) for input in inputs):
+            raise PayloadError(
+                f'"{name}" runs a task, whose input is a dict of its arguments by name.'
+            )
     encoded = encoded_inputs(flow, inputs, limits)
     if sum(map(len, encoded)) > limits.max_payload_bytes:
         raise too_large(f'the list of inputs of "{name}"', limits.max_payload_bytes)
