@@ -1,14 +1,15 @@
-"""The same app, with a loop of checkpoints in place of a chain, and child runs in place of a map."""
+"""The same app, with a loop of checkpoints for a chain, and child runs for a map."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from benchmarks.environment import handle
 from benchmarks.ledger import checksum
 from benchmarks.systems import CHAIN_STEPS
 from benchmarks.systems.on_pgflowq import Pgflowq, app, task
-from pgflowq import Context
+from pgflowq import Context, Task
 
 
 @app.task
@@ -40,7 +41,7 @@ def sleeper(ctx: Context) -> None:
 
 
 class Checkpoints(Pgflowq):
-    task = loop
+    task: Task[[int, int], int, Any] = loop
 
     def enqueue_chains(self, firsts: Sequence[int]) -> None:
         self.runs = self.task.delay_many([(first, CHAIN_STEPS) for first in firsts])

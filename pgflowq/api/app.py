@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 import typing
-import uuid
 import weakref
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, overload
 
+from pgflowq.api.finding import Finding
 from pgflowq.api.flow import Flow
+from pgflowq.api.hooks import Hooks
 from pgflowq.api.limit import Limit
+from pgflowq.api.scheduling import Scheduling
 from pgflowq.api.task import Task
-from pgflowq.api.workflow import Workflow
 from pgflowq.client.client import Client
-from pgflowq.client.run import Run
-from pgflowq.client.states import RunStatus
 from pgflowq.db.url import DatabaseUrl
-from pgflowq.definitions.app import AppDefinition, ProcessHook
+from pgflowq.definitions.app import AppDefinition
 from pgflowq.definitions.context import Context
 from pgflowq.definitions.environments import StepOverrides, make_declaration
-from pgflowq.definitions.flow import Outputs
 from pgflowq.definitions.limits import make_limit
 from pgflowq.definitions.options import (
     AppFlowOptions,
@@ -30,24 +26,17 @@ from pgflowq.definitions.options import (
     TaskOptions,
     check_label,
     checked_options,
-    positive_integer,
     refuse_unknown,
 )
 from pgflowq.definitions.workflow import (
     SCHEDULE_OPTIONS,
     CronTaskOptions,
-    CronWorkflowOptions,
     IntervalTaskOptions,
-    IntervalWorkflowOptions,
 )
 from pgflowq.errors import DefinitionError
-from pgflowq.schedules import declaring, stored
-from pgflowq.suggestions import choices
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Hook = TypeVar("Hook", bound=Callable[[], object])
-Around = TypeVar("Around", bound=Callable[[Context], Iterator[None] | AbstractContextManager[Any]])
 
 living_clients: weakref.WeakSet[Client] = weakref.WeakSet()
 """For `pgflowq.testing`, which moves them all to a throwaway database."""
@@ -83,7 +72,7 @@ class _TaskDecorator(Protocol):
         """Make a function a task that also runs on a schedule, once in `every` interval."""
 
 
-class App:
+class App(Finding, Scheduling, Hooks):
     """Holds a program's tasks, flows and workflows, and the database that they run on.
 
     An app connects on first use, when it also creates the schema in a database that has none. It is
@@ -151,6 +140,7 @@ class App:
         describe in full:
 
         - `name`: the task's name. The default is the function's.
+        - `aliases`: its former names, under which calls may still be queued.
         - `queue`: where its runs wait. The default is `"default"`.
         - `max_attempts` (3), `base_delay` (1 s), `backoff` (`"exponential"`), `max_delay` (1 h)
           and `retry_on` (every exception): how it is retried.
@@ -175,47 +165,6 @@ class App:
             ```
         """
         return typing.cast(_TaskDecorator, self._task)
-
-    @overload
-    def workflow(
-        self, name: str, flow: Flow | Task[..., Any, Any], **options: Unpack[CronWorkflowOptions]
-    ) -> Workflow: ...
-    @overload
-    def workflow(
-        self,
-        name: str,
-        flow: Flow | Task[..., Any, Any],
-        **options: Unpack[IntervalWorkflowOptions],
-    ) -> Workflow: ...
-    def workflow(self, name: str, flow: Flow | Task[..., Any, Any], **options: Any) -> Workflow:
-        """Save a named way to run a flow, on a schedule or on demand.
-
-        Workers fire the schedules, so no other process has to run.
-
-        Args:
-            name: The workflow's name, which is unique in the database.
-            flow: A flow or task of this app.
-            **options: When it runs: `cron` and `timezone`, or `every`, with `overlap` and
-                `catch_up`. With neither `cron` nor `every`, it runs only on demand. What it runs:
-                `input`, `environment`, `release`, `tags`, `steps`, `include_deps` and
-                `include_dependents`. See `CronOptions`, `IntervalOptions` and `RunOptions`.
-
-        Returns:
-            The workflow, with which to run, pause or backfill it.
-
-        Raises:
-            DefinitionError: The name is taken, the flow is another app's, or an option is wrong.
-
-        Example:
-            ```python
-            app.workflow("nightly", sales, cron="30 2 * * *", timezone="Europe/Paris")
-            ```
-        """
-        flow = flow.flow if isinstance(flow, Task) else flow
-        if not isinstance(flow, Flow) or flow._client is not self._client:
-            raise DefinitionError(f"workflow() takes a flow or task of this app, not {flow!r}.")
-        self._definition.add_workflow(name, flow._definition, options)
-        return Workflow(self._client, name, flow)
 
     def environment(
         self,
@@ -290,120 +239,6 @@ class App:
         if self._definition.limits.setdefault(name, limit) != limit:
             raise DefinitionError(f'limit "{name}" is declared twice, differently. Keep one.')
         return Limit(self._client, limit)
-
-    @overload
-    def on_process_start(self, function: Hook, /) -> Hook: ...
-    @overload
-    def on_process_start(
-        self, /, *, queues: Sequence[str] | None = ...
-    ) -> Callable[[Hook], Hook]: ...
-    def on_process_start(
-        self, function: Any = None, /, *, queues: Sequence[str] | None = None
-    ) -> Any:
-        """Have each of a worker's child processes call a function before its first task.
-
-        Use it as `@app.on_process_start` or `@app.on_process_start(queues=[...])`, for example to
-        load a model. No timeout applies to it.
-
-        Args:
-            function: A `def` or `async def` function that takes no arguments.
-            queues: Call it only in workers that serve one of these queues.
-
-        Returns:
-            The function unchanged, or a decorator if no function is given.
-        """
-
-        def decorate(function: Hook) -> Hook:
-            names = [queues] if isinstance(queues, str) else queues
-            self._definition.process_hooks.append(
-                ProcessHook(function, frozenset(names) if names else None)
-            )
-            return function
-
-        return decorate if function is None else decorate(function)
-
-    def around_task(self, hook: Around) -> Around:
-        """Wrap every handler, sync or async, in a hook. The first one defined is the outermost.
-
-        Args:
-            hook: A generator function that takes the `Context` and yields once. The handler runs
-                at the `yield`, and its exception is raised there. A function that returns a
-                context manager works too.
-
-        Returns:
-            The hook, unchanged.
-
-        Raises:
-            DefinitionError: The hook is async.
-
-        Example:
-            ```python
-            @app.around_task
-            def timed(ctx: Context):
-                began = time.monotonic()
-                yield
-                ctx.logger.info("took %.3f s", time.monotonic() - began)
-            ```
-        """
-        if inspect.isasyncgenfunction(hook) or inspect.iscoroutinefunction(hook):
-            raise DefinitionError(
-                "An around_task hook wraps sync handlers too, so it cannot be async. "
-                "Write it with a plain def and one yield."
-            )
-        is_generator = inspect.isgeneratorfunction(hook)
-        wrapper: Any = contextmanager(hook) if is_generator else hook  # type: ignore[arg-type]
-        self._definition.task_hooks.append(wrapper)
-        return hook
-
-    def get_run(self, id: str | uuid.UUID) -> Run[Outputs]:
-        """Find a run by its id.
-
-        Args:
-            id: The run's UUID.
-
-        Returns:
-            The run. Its `get` returns outputs by step name, even for a task. To get a task's bare
-            result, use `Task.get_run`.
-
-        Raises:
-            RunNotFound: No run has that id.
-        """
-        return self._client.get_run(id)
-
-    def list_runs(
-        self,
-        flow: Flow | Task[..., Any, Any] | str | None = None,
-        status: RunStatus | None = None,
-        limit: int = 100,
-        *,
-        workflow: str | None = None,
-    ) -> list[Run[Outputs]]:
-        """List the database's runs, the newest first.
-
-        Args:
-            flow: Only the runs of this flow or task, given as itself or by name.
-            status: Only the runs that are `"started"`, `"completed"`, `"failed"` or `"cancelled"`.
-            limit: The most runs to return.
-            workflow: Only the runs of the workflow with this name.
-
-        Returns:
-            The runs, as `get_run` would return them.
-
-        Raises:
-            DefinitionError: The status is unknown, or the limit is below 1.
-        """
-        if status is not None and status not in (known := typing.get_args(RunStatus)):
-            raise DefinitionError(f'No run is "{status}". {choices(status, known)}')
-        name = flow.name if isinstance(flow, Flow | Task) else flow
-        return self._client.list_runs(name, status, workflow, positive_integer(limit, "limit="))
-
-    def list_workflows(self) -> list[stored.WorkflowState]:
-        """List the database's workflows, after registering this app's if no worker has yet.
-
-        Returns:
-            Each workflow's state, in the order of their names.
-        """
-        return declaring.list_workflows(self._client)
 
     def migrate(self) -> None:
         """Create the schema, or bring it up to date, as `pgflowq migrate` does.

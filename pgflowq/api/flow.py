@@ -192,8 +192,8 @@ class Flow:
 
         Args:
             input: The run's input: anything that pydantic can write as JSON.
-            **options: `connection`, `idempotency_key`, `start_delay`, `priority`, `labels`, and a
-                selection of steps. See `StartOptions`.
+            **options: `connection`, `idempotency_key`, `start_delay`, `eta`, `expires`, `priority`,
+                `labels`, and a selection of steps. See `StartOptions`.
 
         Returns:
             The run. Its `get` waits for the outputs, by step name.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from pgflowq.api.flow import Flow
@@ -88,7 +87,6 @@ class Task(Generic[P, R, F]):
         kwargs: Mapping[str, Any] | None = None,
         *,
         countdown: Duration | None = None,
-        eta: datetime | None = None,
         **options: Unpack[StartOptions],
     ) -> Run[R]:
         """Have a worker call the function, with options such as a delay or a priority.
@@ -97,9 +95,8 @@ class Task(Generic[P, R, F]):
             args: The function's positional arguments, as a tuple or a list.
             kwargs: Its keyword arguments.
             countdown: Seconds, or a timedelta, to wait first. A negative wait means now.
-            eta: When to start, as a datetime with a time zone.
-            **options: `connection`, `idempotency_key`, `start_delay`, `priority` and `labels`. See
-                `StartOptions`.
+            **options: `connection`, `idempotency_key`, `start_delay`, `eta`, `expires`, `priority`
+                and `labels`. See `StartOptions`.
 
         Returns:
             The run. Its `get` waits for the function's result.
@@ -114,14 +111,12 @@ class Task(Generic[P, R, F]):
             send_receipt.apply_async((7,), countdown=60, idempotency_key="order-7")
             ```
         """
-        if sum(when is not None for when in (countdown, eta, options.get("start_delay"))) > 1:
+        waits = countdown, options.get("eta"), options.get("start_delay")
+        if sum(wait is not None for wait in waits) > 1:
             raise DefinitionError("Give only one of countdown=, eta= and start_delay=.")
         if countdown is not None:
             options["start_delay"] = seconds_to_wait(countdown, "countdown=")
-        if eta is not None and (not isinstance(eta, datetime) or eta.utcoffset() is None):
-            raise DefinitionError(f"eta= takes a datetime with a time zone, not {eta!r}.")
-        fields = {"not_before": eta.astimezone(UTC)} if eta else {}
-        return self._start([self._input(args or (), kwargs or {})], options, fields)[0]
+        return self._start([self._input(args or (), kwargs or {})], options)[0]
 
     def delay_many(
         self, calls: Iterable[Sequence[Any]], **options: Unpack[StartManyOptions]
@@ -155,7 +150,7 @@ class Task(Generic[P, R, F]):
             RunNotFound: No run has that id, or it is another task's or flow's.
         """
         run_id, flow_name = self._client.find_run(id)
-        if flow_name != self.name:
+        if flow_name not in (self.name, *self._definition.aliases):
             raise RunNotFound(f'Run {run_id} is of "{flow_name}", not of task "{self.name}".')
         return self._runs([run_id])[0]
 
@@ -180,10 +175,8 @@ class Task(Generic[P, R, F]):
             )
         return cast(TaskBinding, self._step.binding).as_input(args, kwargs)
 
-    def _start(
-        self, inputs: Iterable[Any], options: StartOptions, fields: Mapping[str, Any] = {}
-    ) -> list[Run[R]]:
-        return self._runs(starting.start(self._client, self._definition, inputs, options, fields))
+    def _start(self, inputs: Iterable[Any], options: StartOptions) -> list[Run[R]]:
+        return self._runs(starting.start(self._client, self._definition, inputs, options))
 
     def _runs(self, run_ids: list[str]) -> list[Run[R]]:
         return [self._client.run(run_id, self._result) for run_id in run_ids]

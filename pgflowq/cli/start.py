@@ -53,13 +53,19 @@ def _labels(
 )
 @wait_option
 @timeout_option
-@click.option("--priority", type=click.IntRange(0, 9), help="Higher runs first.")
+@click.option("--priority", type=click.IntRange(-100, 100), help="Higher runs first.")
 @click.option(
     "--delay",
     "start_delay",
     type=click.FloatRange(min=0),
     metavar="SECONDS",
     help="Hold the first steps back.",
+)
+@click.option(
+    "--expires",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Cancel the run unless a worker has begun it by then.",
 )
 @click.option("--idempotency-key", metavar="KEY", help="If a run has this key, use that run.")
 @click.option(

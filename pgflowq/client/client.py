@@ -87,7 +87,7 @@ class Client:
 
     def run_of_flow(self, run_id: str, flow_name: str) -> Run[Outputs]:
         """A handle on a run, whose outputs are typed if this app has the flow."""
-        flow = self.app.flows.get(flow_name)
+        flow = self.app.flows.get(flow_name) or self.app.flows_with_aliases().get(flow_name)
         return self.run(run_id, flow.typed_outputs if flow else dict)
 
     def get_run(self, id: str | uuid.UUID) -> Run[Outputs]:

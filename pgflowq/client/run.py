@@ -7,12 +7,21 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, Unpack
 
 from pgflowq.client import blocking, read_model
 from pgflowq.client.following import aread_all, read_all
+from pgflowq.client.retrying import RetryOptions, encoded_options
 from pgflowq.client.signals import check_signal
-from pgflowq.client.states import Event, Progress, RunStatus, StepState, StreamItem, TaskState
+from pgflowq.client.states import (
+    Event,
+    Progress,
+    RunInfo,
+    RunStatus,
+    StepState,
+    StreamItem,
+    TaskState,
+)
 from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import RETRY_SECONDS, Rows, retry_seconds_for_wait
 from pgflowq.db.loops import on_loop
@@ -25,6 +34,11 @@ _STATUS = "select status from pgflowq.runs where run_id = %s"
 _OUTCOME = (
     "select status, output, failed_step, error, traceback from pgflowq.runs where run_id = %s"
 )
+_INFO = """
+    select flow_name, status, input, coalesce(labels, '{}'), error, started_at, finished_at
+    from pgflowq.runs where run_id = %s
+"""
+_RETRY = "select pgflowq.retry_or_raise(%s, %s::jsonb)"
 
 R = TypeVar("R", covariant=True)
 
@@ -55,6 +69,18 @@ class Run(Generic[R]):
         status: RunStatus = self._fetch(_STATUS)[0][0]
         return status
 
+    async def astatus(self) -> RunStatus:
+        """Return what `status` does, without blocking the event loop."""
+        return await asyncio.to_thread(self.status)
+
+    def info(self) -> RunInfo:
+        """Return the run's flow, status, input, labels, error and times, without waiting."""
+        return RunInfo(*self._fetch(_INFO)[0])
+
+    async def ainfo(self) -> RunInfo:
+        """Return what `info` does, without blocking the event loop."""
+        return await asyncio.to_thread(self.info)
+
     def wait(self, timeout: Duration | None = None) -> RunStatus:
         """Wait for the run to end, in whatever way. It does not wait for a failure handler.
 
@@ -82,7 +108,7 @@ class Run(Generic[R]):
 
         Raises:
             RunFailed: The run failed.
-            RunCancelled: The run was cancelled.
+            RunCancelled: The run was cancelled, or has expired.
             RunNotFound: The run has been deleted, since its retention has run out.
             WaitTimeout: The run has not ended in time. It goes on.
         """
@@ -216,7 +242,18 @@ class Run(Generic[R]):
         """
         return bool(self._fetch("select pgflowq.cancel_run(%s)")[0][0])
 
-    def retry(self, *, force: bool = False, ask_again: bool = False) -> None:
+    async def acancel(self) -> bool:
+        """Do what `cancel` does, without blocking the event loop."""
+        return await asyncio.to_thread(self.cancel)
+
+    def retry(
+        self,
+        *,
+        force: bool = False,
+        ask_again: bool = False,
+        latest: bool = False,
+        skipped: bool = False,
+    ) -> None:
         """Resume a failed or cancelled run where it stopped.
 
         Completed and skipped steps, a map's completed items, and checkpoints are kept. The rest get
@@ -226,13 +263,26 @@ class Run(Generic[R]):
         Args:
             force: Retry although a failure handler has started, and may have undone some steps.
             ask_again: Wait for a new signal in place of every one that a failed step was given.
+            latest: Give each step the options that it has in the deployed version, such as its
+                `timeout`, `max_attempts` and `queue`. The run keeps its own steps and conditions.
+            skipped: Also run the steps and items that were skipped for failing, in subflows too.
+                Every step that depends on them runs again. The run may be one that has completed.
 
         Raises:
             RunStateError: The run is going or has completed, is a subflow, or needs `force`.
         """
         self.status()  # Replaces a stale connection, since the retry itself must not be repeated.
-        function = "retry_and_ask_again" if ask_again else "retry_run"
-        self._database.fetch_once(f"select pgflowq.{function}(%s, %s)", [self.id, force])
+        options = RetryOptions(force=force, ask_again=ask_again, latest=latest, skipped=skipped)
+        encoded = encoded_options(self._database, [self.id], options)
+        self._database.fetch_once(_RETRY, [self.id, encoded])
+
+    async def aretry(self, **options: Unpack[RetryOptions]) -> None:
+        """Do what `retry` does, without blocking the event loop.
+
+        Args:
+            **options: Those of `retry`.
+        """
+        await asyncio.to_thread(self.retry, **options)
 
     def signal(self, name: object, payload: Any = None) -> bool:
         """Answer `Flow.wait_for` or `Context.wait_for`. The first signal wins, even an early one.
@@ -252,6 +302,18 @@ class Run(Generic[R]):
         check_signal(self._database, self.id, name_of(name), encoded)
         rows = self._fetch("select pgflowq.signal(%s, %s, %s::jsonb)", name_of(name), encoded)
         return bool(rows[0][0])
+
+    async def asignal(self, name: object, payload: Any = None) -> bool:
+        """Do what `signal` does, without blocking the event loop.
+
+        Args:
+            name: The wait's name.
+            payload: Its answer.
+
+        Returns:
+            `False` if nothing changed.
+        """
+        return await asyncio.to_thread(self.signal, name, payload)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other.id == self.id
@@ -293,7 +355,7 @@ class Run(Generic[R]):
         if status == "failed":
             raise RunFailed(step, error, traceback)
         if status == "cancelled":
-            raise RunCancelled(f"Run {self.id} was cancelled.")
+            raise RunCancelled(f"Run {self.id} was cancelled{f': {error}' if error else ''}.")
         return self._result_of(output)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic_core import from_json
@@ -34,8 +35,12 @@ class StartOptions(Selection, total=False):
     """Up to 500 characters. If a run of this flow has the key, it is returned and none starts."""
     start_delay: Duration | None
     """Holds the first steps back for this long. A negative delay means now."""
+    eta: datetime | None
+    """Holds the first steps back until this time, which needs a time zone."""
+    expires: Duration | datetime | None
+    """The run is cancelled unless a worker has begun it by this time, or this long from now."""
     priority: int | None
-    """From 0, the default, to 9. Within a queue, higher runs first."""
+    """From -100 to 100, and 0 by default. Within a queue, higher runs first."""
     labels: Mapping[str, object] | None
     """Up to 16 names, each with a text of up to 200 bytes. A number or a UUID becomes its text."""
 
@@ -48,15 +53,11 @@ class StartManyOptions(StartOptions, total=False):
 
 
 def start(
-    client: Client,
-    flow: FlowDefinition,
-    inputs: Iterable[Any],
-    options: StartOptions,
-    fields: Mapping[str, Any] = {},
+    client: Client, flow: FlowDefinition, inputs: Iterable[Any], options: StartOptions
 ) -> list[str]:
-    """Start runs in one transaction and return their ids. `fields` are of pgflowq.new_run."""
+    """Start runs in one transaction and return their ids."""
     caller = caller_transaction(options.get("connection"))
-    if not (runs := _new_runs(client, flow, inputs, options, fields)).ids:
+    if not (runs := _new_runs(client, flow, inputs, options)).ids:
         return []
     try:
         return runs.start(client.database, client.version_to_start(flow).version, caller)
@@ -71,7 +72,7 @@ async def astart(
     """Like `start`, for one input. Only a caller's connection is used on the event loop."""
     if not (caller := caller_transaction(options.get("connection"))):
         return await asyncio.to_thread(start, client, flow, [input], options)
-    runs = await asyncio.to_thread(_new_runs, client, flow, [input], options, {})
+    runs = await asyncio.to_thread(_new_runs, client, flow, [input], options)
     try:
         known = await asyncio.to_thread(client.version_to_start, flow)
         return await runs.astart(client.database, known.version, caller)
@@ -114,11 +115,7 @@ def encoded_inputs(
 
 
 def _new_runs(
-    client: Client,
-    flow: FlowDefinition,
-    inputs: Iterable[Any],
-    options: StartOptions,
-    fields: Mapping[str, Any],
+    client: Client, flow: FlowDefinition, inputs: Iterable[Any], options: StartOptions
 ) -> NewRuns:
     app = client.app
     shared = run_fields(options) if options else {}
@@ -129,7 +126,7 @@ def _new_runs(
     encoded = encoded_inputs(
         flow, inputs, client.database.payload_limits, shared.get("selected_steps"), overrides
     )
-    shared = {**shared, "environment": app.environment, **fields}
+    shared = {**shared, "environment": app.environment}
     return NewRuns(flow.name, encoded, shared, _own_keys(options, len(encoded)))
 
 
@@ -138,11 +135,19 @@ def run_fields(options: StartOptions) -> dict[str, Any]:
     refuse_unknown(options, StartManyOptions.__annotations__, "start")
     shared: dict[str, Any] = {}
     if (priority := options.get("priority")) is not None:
-        if type(priority) is not int or not 0 <= priority <= 9:
-            raise DefinitionError(f"priority= takes 0 to 9, higher first, not {priority!r}.")
+        if type(priority) is not int or not -100 <= priority <= 100:
+            raise DefinitionError(f"priority= takes -100 to 100, higher first, not {priority!r}.")
         shared["priority"] = priority
     if (delay := options.get("start_delay")) is not None:
         shared["start_delay"] = seconds_to_wait(delay, "start_delay=")
+    if (eta := options.get("eta")) is not None:
+        if delay is not None:
+            raise DefinitionError("Give only one of eta= and start_delay=.")
+        shared["not_before"] = _in_utc(eta, "eta=")
+    if isinstance(expires := options.get("expires"), datetime):
+        shared["expires_at"] = _in_utc(expires, "expires=")
+    elif expires is not None:
+        shared["expires_in"] = seconds_to_wait(expires, "expires=")
     if (key := options.get("idempotency_key")) is not None:
         shared["idempotency_key"] = _checked_key(key)
     if (labels := options.get("labels")) is not None:
@@ -150,6 +155,12 @@ def run_fields(options: StartOptions) -> dict[str, Any]:
             raise DefinitionError(f"A start's labels= takes a dict of texts, not {labels!r:.80}.")
         shared["labels"] = from_json(encode(dict(labels), "labels", _LABEL_LIMITS))
     return shared
+
+
+def _in_utc(moment: object, what: str) -> datetime:
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise DefinitionError(f"{what} takes a datetime with a time zone, not {moment!r}.")
+    return moment.astimezone(UTC)
 
 
 def _own_keys(options: Mapping[str, Any], run_count: int) -> list[str]:

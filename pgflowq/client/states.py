@@ -17,6 +17,29 @@ SkipReason = Literal["condition_unmet", "handler_failed", "dependency_skipped", 
 
 
 @dataclass(frozen=True)
+class RunInfo:
+    """What a run is and how it stands, as `Run.info` returns it.
+
+    Attributes:
+        flow: The name of its flow or task.
+        status: Where it stands.
+        input: Its input, as plain JSON. A task's is a dict of the arguments by name.
+        labels: Its labels.
+        error: The message of the error that failed it, or why it expired.
+        started_at: When it was started.
+        finished_at: When it ended, if it has.
+    """
+
+    flow: str
+    status: RunStatus
+    input: Any
+    labels: dict[str, str]
+    error: str | None
+    started_at: datetime
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
 class StepState:
     """One step of a run, as `Run.steps` returns it.
 

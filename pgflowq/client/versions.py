@@ -14,7 +14,7 @@ from pgflowq.definitions.environments import (
 )
 from pgflowq.definitions.graph import Graph
 
-# A version's graph, after those of all its subflows, which were registered before it.
+# A subflow was registered before the flows that run it.
 _GRAPH_WITH_SUBFLOWS = """
     with recursive family (version_id) as (
         select %s::integer
@@ -54,7 +54,7 @@ def version_in_environment(
     database: Database, version_id: int, environment: str | None
 ) -> EnvironmentVersion:
     """A version under an environment's overrides, registered if need be."""
-    family = [graph for (graph,) in database.fetch_once(_GRAPH_WITH_SUBFLOWS, [version_id])]
+    family = graphs_with_subflows(database, version_id)
     graph = family[-1]
     if environment is None or "environments" not in graph:
         return EnvironmentVersion(version_id, graph, {})
@@ -62,8 +62,21 @@ def version_in_environment(
         raise undeclared_environment(environment, list(graph["environments"]))
     input = graph["environments"][environment]["input"]
     derived = [derived_graph(each, environment) for each in family]
+    new_id = register_if_changed(database, version_id, family, derived)
+    return EnvironmentVersion(new_id, graph if new_id == version_id else derived[-1], input)
+
+
+def graphs_with_subflows(database: Database, version_id: int) -> list[Graph]:
+    """A version's graph, after those of all its subflows."""
+    return [graph for (graph,) in database.fetch_once(_GRAPH_WITH_SUBFLOWS, [version_id])]
+
+
+def register_if_changed(
+    database: Database, version_id: int, family: list[Graph], derived: list[Graph]
+) -> int:
+    """The id of the last graph that was derived from a version's, or its own if no step differs."""
     if all(new["steps"] == old["steps"] for new, old in zip(derived, family, strict=True)):
-        return EnvironmentVersion(version_id, graph, input)
+        return version_id
     register = "select pgflowq.register_flows(%s::jsonb)"
     ((version_ids,),) = database.fetch_once(register, [to_json(derived).decode()])
-    return EnvironmentVersion(version_ids[-1], derived[-1], input)
+    return int(version_ids[-1])

@@ -52,11 +52,14 @@ class AppDefinition:
         self, name: str, options: Mapping[str, Any], step_queues: bool = False
     ) -> FlowDefinition:
         """A flow with a name that is still free. The caller adds it to `flows` once it is valid."""
-        folded = check_name(name, "flow or task").lower()
-        for taken in self.flows:
-            if taken.lower() == folded:
+        check_name(name, "flow or task")
+        wanted = {each.lower() for each in (name, *options.get("aliases", ()))}
+        for taken, flow in self.flows_with_aliases().items():
+            if taken.lower() in wanted:
+                alias = "" if taken == flow.name else f', with the alias "{taken}"'
                 raise DefinitionError(
-                    f'The app already has a flow or task "{taken}". Give this one another name.'
+                    f'The app already has a flow or task "{flow.name}"{alias}. Give this one '
+                    "another name."
                 )
         return FlowDefinition(
             name, options, step_queues=step_queues, limits=self.limits, on_change=self._revise
@@ -77,6 +80,10 @@ class AppDefinition:
             known = choices(name, self.flows)
             raise DefinitionError(f'The app has no flow or task "{name}". {known}')
         return self.flows[name]
+
+    def flows_with_aliases(self) -> dict[str, FlowDefinition]:
+        """Each flow under its name, and under each of its former names."""
+        return {alias: flow for flow in self.flows.values() for alias in flow.aliases} | self.flows
 
     def own_workflows(self) -> list[str]:
         """An app that has an environment keeps to that one's workflows and to those with none."""

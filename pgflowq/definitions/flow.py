@@ -52,6 +52,9 @@ class FlowDefinition:
         own = FlowOptions.__annotations__
         self.options = {key: options[key] for key in own if options.get(key) is not None}
         """Those of its `FlowOptions` that are set. The other options are its steps' defaults."""
+        self.aliases: list[str] = self.options.pop("aliases", [])
+        self.new_step_names: dict[str, str] = {}
+        """The name that a step has now, by each of its aliases."""
         check_combination(self.options, f'"{name}"')
         self.steps: dict[str, Step] = {}
         """Each comes after its dependencies. The failure handler is not among them."""
@@ -95,7 +98,7 @@ class FlowDefinition:
         # Binding checks the parameters now, unless an annotation names what is defined later.
         with suppress(UnresolvedAnnotation):
             _ = step.binding
-        self._add(step)
+        self._add(step, checked)
         if takes_arguments or "limits" in step.spec or len(self.steps) == 1:
             with suppress(UnresolvedAnnotation):
                 self.check_fields(is_complete=takes_arguments)
@@ -132,7 +135,7 @@ class FlowDefinition:
         spec.update({"subflow": child.name, "queue": None, "interruptible": True})
         self.subflows[child.name] = child
         child._parents.add(self)
-        return self._add(Step(self.name, spec, self._specs, made_from))
+        return self._add(Step(self.name, spec, self._specs, made_from), checked)
 
     def add_wait(self, name: str, timeout: object, options: Mapping[str, Any]) -> Step:
         owner = f'step "{name}"'
@@ -140,7 +143,7 @@ class FlowDefinition:
         checked |= checked_options({"timeout": timeout}, StepOptions, owner)
         spec = self._spec(name, "wait", {**checked, "limit": None})
         spec["queue"] = None
-        return self._add(Step(self.name, spec, self._specs))
+        return self._add(Step(self.name, spec, self._specs), checked)
 
     def all_steps(self) -> list[Step]:
         """The steps, and then the failure handler if there is one."""
@@ -192,21 +195,34 @@ class FlowDefinition:
         names = {step.handler.function: step.name for step in self.steps.values() if step.handler}
         return {**options, "steps": [names.get(s) or name_of(s) for s in listed(options["steps"])]}
 
+    def renamed_among(self, step_names: Collection[str]) -> dict[str, str]:
+        """The present names of those steps of another version that it has under an alias."""
+        return {
+            alias: name
+            for alias, name in self.new_step_names.items()
+            if alias in step_names and name not in step_names
+        }
+
     def typed_outputs(self, outputs: Outputs) -> Outputs:
         """A run's output, with each value as its step's return annotation where it fits that."""
+        if self.new_step_names:
+            new_names = self.renamed_among(outputs)
+            outputs = {new_names.get(name, name): output for name, output in outputs.items()}
         for name, output in outputs.items():
             if step := self.steps.get(name):
                 with suppress(PayloadError):
                     outputs[name] = step.output_reader(to_json(output))
         return outputs
 
-    def _add(self, step: Step) -> Step:
+    def _add(self, step: Step, options: Mapping[str, Any]) -> Step:
         if step.spec["kind"] == "failure":
             self.failure_step = step
         else:
             self.steps[step.name] = step
             self._specs[step.name] = step.spec
-        self._names_by_lower_case[step.name.lower()] = step.name
+        self.new_step_names |= dict.fromkeys(options.get("aliases", ()), step.name)
+        for name in (step.name, *options.get("aliases", ())):
+            self._names_by_lower_case[name.lower()] = step.name
         self._on_change()
         return step
 
@@ -215,10 +231,12 @@ class FlowDefinition:
     ) -> StepSpec:
         check_name(name, "step")
         owner = f'step "{name}"'
-        if taken := self._names_by_lower_case.get(name.lower()):
-            raise DefinitionError(
-                f'flow "{self.name}" already has a step "{taken}". Pass another name=.'
-            )
+        for wanted in (name, *options.get("aliases", ())):
+            if taken := self._names_by_lower_case.get(wanted.lower()):
+                alias = "" if taken.lower() == wanted.lower() else f', with the alias "{wanted}"'
+                raise DefinitionError(
+                    f'flow "{self.name}" already has a step "{taken}"{alias}. Pass another name=.'
+                )
         source_step = None if source in (None, "run") else self._find(source, owner)
         dependencies = [self._find(given, owner) for given in options.get("depends_on", ())]
         if source_step:
@@ -231,6 +249,7 @@ class FlowDefinition:
 
         spec = {**DEFAULTS, **self._defaults, **options}
         del spec["retry_on"]
+        spec.pop("aliases", None)  # They are no part of a version.
         own_queue = f"{self.name}__{name}" if self._step_queues else self.name
         if spec["max_delay"] is None:
             spec["max_delay"] = max(_LONGEST_RETRY_DELAY, spec["base_delay"])

@@ -94,7 +94,7 @@ class Graph(TypedDict):
     keys: NotRequired[RunKeys]
     environments: NotRequired[dict[str, Overrides]]
     environment: NotRequired[str]
-    """Marks a graph that this environment's overrides have made of another."""
+    """Marks a graph that was made of another, by this environment or, if empty, for a retry."""
 
 
 def has_condition(step: StepSpec) -> bool:

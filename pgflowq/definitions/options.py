@@ -62,6 +62,8 @@ class HandlerOptions(TypedDict, total=False):
 class FlowOptions(TypedDict, total=False):
     """The options of a flow or task as a whole, which no single step takes."""
 
+    aliases: Sequence[str]
+    """Its former names. Work that was queued under one of them is served too."""
     retention: Duration | None
     """How long a completed run is kept. The default is the database's `retention` setting.
 
@@ -104,6 +106,8 @@ class AppFlowOptions(FlowOptions, FlowDefaults):
 class GraphOptions(TypedDict, total=False):
     """A step's place in its flow, and the conditions on which it runs."""
 
+    aliases: Sequence[str]
+    """Its former names. Work that was queued under one of them is served too."""
     depends_on: Sequence[Dependency]
     """The steps that must complete or be skipped first, as functions or names."""
     if_: Any
@@ -154,6 +158,8 @@ class TaskOptions(HandlerOptions, total=False):
 
     name: str
     """The task's name. The default is its function's."""
+    aliases: Sequence[str]
+    """Its former names. Work that was queued under one of them is served too."""
 
 
 DEFAULTS: Mapping[str, Any] = {
@@ -309,6 +315,7 @@ _CHECKS: Mapping[str, Callable[[Any, str], Any]] = {
     "interruptible": one_of(True, False),
     "queue": _queue,
     "tags": _tags,
+    "aliases": lambda value, _: [check_name(name, "flow or step") for name in listed(value)],
     "depends_on": lambda value, _: [] if value is None else listed(value),
     "if_": _pattern,
     "if_not": _pattern,

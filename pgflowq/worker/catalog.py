@@ -41,7 +41,13 @@ class ServedStep:
     """A step as one version of its flow specifies it, and `own`, the step of this worker's code."""
 
     def __init__(
-        self, flow_name: str, spec: StepSpec, own: Step, next_queues: set[str], limits: Limits
+        self,
+        flow_name: str,
+        spec: StepSpec,
+        own: Step,
+        next_queues: set[str],
+        limits: Limits,
+        new_names: Mapping[str, str],
     ) -> None:
         self.flow_name = flow_name
         self.spec = spec
@@ -61,6 +67,7 @@ class ServedStep:
             max_attempts=spec["max_attempts"],
             has_timeout=spec["timeout"] is not None,
             depends_on=spec["depends_on"],
+            former_names={new: old for old, new in new_names.items() if new in spec["depends_on"]},
             may_decline=self.may_decline,
             has_costs="limits" in spec,
         )
@@ -86,6 +93,17 @@ def _limits_allow_prefetch(spec: StepSpec, limits: Limits) -> bool:
         (limit := limits.get(name)) and limit["per"] and limit["rate_count"] is None
         for name in names
     )
+
+
+def _renamed(spec: StepSpec, new_names: Mapping[str, str]) -> StepSpec:
+    """A step of an earlier version, with the names that it and its dependencies have now."""
+    name, source = spec["name"], spec["source"]
+    return {
+        **spec,
+        "name": new_names.get(name, name),
+        "source": source and new_names.get(source, source),
+        "depends_on": [new_names.get(each, each) for each in spec["depends_on"]],
+    }
 
 
 class Catalog:
@@ -172,24 +190,27 @@ class Catalog:
 
     def _new_versions(self) -> _Versions:
         """The versions of the app's flows, from the newest that is known onwards."""
-        params = [list(self._client.app.flows), self.newest_version.version_id]
+        params = [list(self._client.app.flows_with_aliases()), self.newest_version.version_id]
         rows = self._database.fetch_once(_NEW_VERSIONS, params)
         return {Version(*row[:2]): row[2:] for row in rows}
 
     def _steps_of(self, versions: _Versions) -> Iterator[tuple[int, ServedStep]]:
         """The steps, with their ids, for which this worker has a handler whose parameters fit."""
-        limits = self._client.app.limits
+        limits, flows = self._client.app.limits, self._client.app.flows_with_aliases()
         for graph, step_ids in versions.values():
-            flow = self._client.app.flows[graph["name"]]
+            flow = flows[graph["name"]]
+            new_names = flow.renamed_among(step_ids)
+            step_ids = {new_names.get(name, name): id for name, id in step_ids.items()}
+            steps = [_renamed(spec, new_names) for spec in graph["steps"]]
             own_steps = {step.name: step for step in flow.all_steps()}
-            specs = {spec["name"]: spec for spec in graph["steps"]}
+            specs = {spec["name"]: spec for spec in steps}
             next_queues: dict[str, set[str]] = {name: set() for name in specs}
-            for spec in graph["steps"]:
+            for spec in steps:
                 if spec["queue"] and spec["kind"] != "failure":
                     for dependency in spec["depends_on"]:
                         next_queues[dependency].add(spec["queue"])
             for name, spec in specs.items():
                 own = own_steps.get(name)
                 if own and own.handler and spec["queue"] and own.binding.fits(spec, specs):
-                    served = ServedStep(flow.name, spec, own, next_queues[name], limits)
+                    served = ServedStep(flow.name, spec, own, next_queues[name], limits, new_names)
                     yield step_ids[name], served

@@ -90,7 +90,7 @@ def test_the_short_cut_for_a_lone_task_writes_what_the_general_path_does(sql):
         (lambda: send.delay(5), PayloadError, r"arguments\.to: Input should be a valid string"),
         (lambda: send.delay_many([("a",), "b"]), PayloadError, "are a tuple"),
         (lambda: crawl.start_many([{"url": "a"}, {}]), PayloadError, r"number 2: input\.url"),
-        (lambda: crawl.start({"url": "a"}, priority=10), DefinitionError, "0 to 9"),
+        (lambda: crawl.start({"url": "a"}, priority=101), DefinitionError, "-100 to 100"),
         (lambda: crawl.start({"url": "a"}, priorty=1), DefinitionError, "Did you mean"),
         (lambda: send.apply_async(["a"], eta=datetime(2030, 1, 1)), DefinitionError, "time zone"),
         (lambda: app.get_run("17"), RunNotFound, "no run id"),

@@ -168,6 +168,7 @@ def sql_names(connection):
         select proname, proargnames[:pronargs], pronargs - pronargdefaults,
             oidvectortypes(proargtypes), pg_get_function_result(oid)
         from pg_proc where pronamespace = 'pgflowq'::regnamespace and proname = any (%s)
+        order by pronargs desc -- The last overload counts, and later ones have more parameters.
     """
     for name, parameters, required, types, result in connection.execute(
         functions, [re.findall(r"`(\w+)\(", page)]

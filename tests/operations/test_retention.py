@@ -11,8 +11,14 @@ from tests.support.waiting import eventually
 NOW = timedelta(0)
 # They name a run and are no part of it.
 OTHER_TABLES = {"message_audit", "firings"}
-# A finished run has no row in the first. tests/checkpoints fills the others, and prunes them.
-NOT_FILLED_HERE = {"keyed_runs", "checkpoints", "checkpoint_signals", "stream_items"}
+# A run that has ended after a claim has no row in the first two. tests/checkpoints has the others.
+NOT_FILLED_HERE = {
+    "keyed_runs",
+    "expiring_runs",
+    "checkpoints",
+    "checkpoint_signals",
+    "stream_items",
+}
 
 
 def stored(sql):

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import CoroutineType
 from typing import Any, cast
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from pgflowq.client.client import Client
 from pgflowq.db.database import Database
@@ -85,6 +85,19 @@ class ExecutionContext:
                 self._map_payloads.popitem(last=False)
         is_decoded, payload = self._map_payloads[key] = entry
         return payload if is_decoded else decoder(payload)
+
+
+@dataclass(frozen=True)
+class _RenamingDecoder:
+    """Decodes outputs that are stored under their steps' former names. Equal ones share a cache."""
+
+    decoder: Decoder
+    former_names: tuple[tuple[str, str], ...]
+
+    def __call__(self, encoded: str | bytes) -> Any:
+        new_names = {former: name for name, former in self.former_names}
+        outputs = {new_names.get(name, name): value for name, value in from_json(encoded).items()}
+        return self.decoder(to_json(outputs).decode())
 
 
 class Attempt:
@@ -188,9 +201,15 @@ class Attempt:
         return self._fetched("input", [], decoder)
 
     def outputs(self, decoder: Decoder, names: list[str] | None) -> Any:
+        if former_names := self._facts.former_names:
+            decoder = _RenamingDecoder(decoder, tuple(former_names.items()))
         if self.claimed.outputs:
             return decoder(self.claimed.outputs)
-        wanted = [name for name in self._facts.depends_on if names is None or name in names]
+        wanted = [
+            former_names.get(name, name)
+            for name in self._facts.depends_on
+            if names is None or name in names
+        ]
         return self._fetched("outputs", wanted, decoder) if wanted else {}
 
     def _handler_pass(self) -> HandlerPass:

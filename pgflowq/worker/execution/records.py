@@ -54,6 +54,8 @@ class StepFacts(NamedTuple):
     max_attempts: int
     has_timeout: bool
     depends_on: list[str]
+    former_names: dict[str, str]
+    """What its version calls those of its dependencies that have been renamed since."""
     may_decline: bool
     """Whether its version of a task allows calls that this worker's function cannot take."""
     has_costs: bool

@@ -78,7 +78,7 @@ class Maintenance:
             return True
         await self._queues.read_new_versions()
         await self._queues.repair()
-        await self._queues.expire_waits()
+        await self._queues.expire()
         await self._queues.begin_due_runs()
         return False
 

@@ -44,7 +44,7 @@ class QueueMonitor:
         self._subscribe()
 
     async def sweep(self) -> None:
-        """Poll a few queues, recover lost tasks and expire waits. A slow round pauses longer."""
+        """Poll a few queues, recover lost tasks and expire what is due. Slow rounds pause more."""
         polled = list(self._rotation)[:_POLLED_PER_ROUND]
         self._rotation.rotate(-len(polled))
         for queue in polled:
@@ -52,15 +52,16 @@ class QueueMonitor:
         began_at = time.monotonic()
         if self._leases.may_recover:
             await self._recover_lost_tasks(polled)
-        while await self.expire_waits():
+        while await self.expire():
             pass
         await self.begin_due_runs()
         interval = min(1.0, self._lease_seconds / 4)
         await asyncio.sleep(max(interval, 10 * min(time.monotonic() - began_at, interval / 4)))
 
-    async def expire_waits(self) -> int:
-        """End some of the waits whose timeout has passed, and return how many."""
-        return int((await self._connection.fetch("select pgflowq.expire_waits()"))[0][0])
+    async def expire(self) -> int:
+        """End some of the waits and the unbegun runs whose time is up, and return how many."""
+        statement = "select pgflowq.expire_waits() + pgflowq.expire_runs()"
+        return int((await self._connection.fetch(statement))[0][0])
 
     async def begin_due_runs(self) -> None:
         """Begin pending runs. Claims do that sooner, but a flow with no handler has no queue."""

@@ -2,4 +2,4 @@
 create or replace function pgflowq.step_of_lane(lane text)
 returns integer
 language sql immutable
-return substring(split_part(lane, E'\t', -1) from '^\d:(\d{1,9}):')::integer;
+return substring(split_part(lane, E'\t', -1) from '^-?\d{1,3}:(\d{1,9}):')::integer;

@@ -1,24 +1,29 @@
--- Gives a run that is being retried its keys again. Returns whether it is now pending, at the back of
--- its lane. It is not debounced a second time.
-create or replace function pgflowq.rejoin_keys(run pgflowq.runs)
-returns boolean
+-- Gives runs that are being retried their keys again. Returns those that are now pending, at the back of
+-- their lanes, and refuses those whose unique keys other runs have. None is debounced a second time.
+create or replace function pgflowq.rejoin_keys(run_ids uuid[], out pending uuid[], out refusals pgflowq.refusal[])
 language plpgsql as $$
 declare
-    step pgflowq.steps;
-    entry pgflowq.keyed_runs;
-    holder uuid;
+    entries pgflowq.keyed_runs[];
+    holders uuid[];
 begin
-    select * into step from pgflowq.steps where version_id = run.version_id limit 1;
-    if (step.run_keys ?| '{ordered_by, unique_by}') is not true then
-        return false;
-    end if;
-    step.run_keys := step.run_keys - '{debounce, debounce_max}'::text[];
-    entry := pgflowq.entry_for(run.run_id, run.key_fields, null, step);
-    holder := (pgflowq.enter_runs(array[entry]))[1];
-    if holder <> run.run_id then
-        raise exception 'Run % has the same unique_by key as run %, and has not finished.', holder, run.run_id
-            using errcode = 'PQ004', hint = 'Retry when it has, or cancel it.';
-    end if;
-    return entry.lane is not null;
+    for entries in
+        select array_agg(entry)
+        from (select * from pgflowq.runs where run_id = any (run_ids) order by run_id) r,
+            lateral (select s from pgflowq.steps s where version_id = r.version_id limit 1) step (step),
+            pgflowq.entry_for(r.run_id, r.key_fields, null, jsonb_populate_record(step.step, jsonb_build_object(
+                'run_keys', (step.step).run_keys - '{debounce, debounce_max}'::text[]
+            ))) entry
+        where (step.step).run_keys ?| '{ordered_by, unique_by}'
+        group by entry.unique_key is null
+    loop
+        holders := pgflowq.enter_runs(entries);
+        select pending || array_agg(run_id) filter (where holder = run_id and lane is not null),
+            refusals || array_agg((
+                run_id, format('Run %s has the same unique_by key as run %s, and has not finished.', holder, run_id),
+                'Retry when it has, or cancel it.'
+            )::pgflowq.refusal) filter (where holder <> run_id)
+        into pending, refusals
+        from (select *, holders[ordinality] as holder from unnest(entries) with ordinality) entered;
+    end loop;
 end
 $$;

@@ -70,6 +70,7 @@ begin
     select ended || array_agg(run_id), with_steps || array_agg(run_id) into ended, with_steps from gone;
 
     deleted := coalesce(cardinality(ended), 0);
+    delete from pgflowq.expiring_runs where run_id = any (ended);
     delete from pgflowq.checkpoints where run_id = any (ended);
     delete from pgflowq.checkpoint_signals where run_id = any (ended);
     delete from pgflowq.stream_items where run_id = any (ended);

@@ -10,7 +10,7 @@ begin
         run_id, version_id, input, parent.priority, null, not_before, null, null, parent.scheduled_for,
         parent.environment, parent.release_id, parent.pinned_commit, parent.trace_context,
         coalesce(parent.root_run_id, parent.run_id), parent.run_id, step_id, task_index, parent.labels,
-        null, checkpoint
+        null, checkpoint, null
     )::pgflowq.new_run;
 end
 $$;

@@ -1,6 +1,6 @@
 -- Inserts runs, and returns the steps that depend on no other, for the caller to start. A run of
 -- one plain step has none to return: its task is embedded in it, and is sent here.
--- The runs are of one version and select the same steps, and either all or none have a parent.
+-- The runs share their version, selected steps and expiry, and either all or none have a parent.
 -- `step` is any step of that version. A run whose id or idempotency key exists is left out.
 -- Pending runs are only inserted.
 create or replace function pgflowq.insert_runs(
@@ -67,6 +67,9 @@ begin
     )
     select array(select run_id from created) into inserted;
 
+    if first_run.expires_at is not null then
+        insert into pgflowq.expiring_runs select unnest(inserted), first_run.expires_at;
+    end if;
     -- advance_run_index may have passed an id this old, as when the client's clock is behind.
     if pgflowq.first_run_id_at(clock_timestamp() - interval '5s') > any (inserted) then
         perform pgflowq.index_runs(inserted);

@@ -7,8 +7,8 @@ language plpgsql as $$
 declare
     run_id uuid := pgflowq.new_run_id();
 begin
-    if priority not between 0 and 9 then
-        raise exception 'A priority is 0 to 9, not %.', priority using errcode = 'PQ001';
+    if priority not between -100 and 100 then
+        raise exception 'A priority is -100 to 100, not %.', priority using errcode = 'PQ001';
     end if;
     if length(idempotency_key) not between 1 and 500 then
         raise exception 'An idempotency key has 1 to 500 characters.' using errcode = 'PQ002';

@@ -19,6 +19,9 @@ begin
     if shared ? 'start_delay' then
         template.not_before := clock_timestamp() + (shared -> 'start_delay')::float8 * interval '1s';
     end if;
+    if shared ? 'expires_in' then
+        template.expires_at := clock_timestamp() + (shared -> 'expires_in')::float8 * interval '1s';
+    end if;
     if template.labels is not null then
         template.labels := pgflowq.checked_labels(template.labels);
     end if;

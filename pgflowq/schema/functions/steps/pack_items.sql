@@ -1,6 +1,5 @@
 -- Moves the items of completed maps from rows of their own into packs, where they take a fraction
--- of the room. No retry opens such a map again. An item that is large, or did not complete at its
--- first attempt, keeps its row.
+-- of the room. An item that is large, or did not complete at its first attempt, keeps its row.
 create or replace function pgflowq.pack_items(maps pgflowq.step_ref[])
 returns void
 language plpgsql as $$

@@ -10,6 +10,9 @@ declare
     messages pgflowq.task_message[] := pgflowq.read_task_messages(leased);
     claimed pgflowq.claim_row[] := '{}';
 begin
+    if exists (select from pgflowq.expiring_runs) then
+        messages := pgflowq.begin_in_time(queue, messages);
+    end if;
     if step.kind = 'single' and step.queue_name = queue then
         claimed := array(
             select (

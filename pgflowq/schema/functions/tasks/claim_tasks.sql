@@ -27,11 +27,12 @@ declare
     claimed pgflowq.claim_row[];
     outlook pgflowq.claim_row;
 begin
+    perform pgflowq.expire_runs();
     foreach queue in array queues loop
         exit when 0 >= all (budgets);
         next_look := pgflowq.look_again_for_commits(pgflowq.queue_table(queue));
         awaited := '{}';
-        starved_priority := 0;
+        starved_priority := null;
         budgets_before := budgets;
         lanes := pgflowq.read_lanes(queue, '', bookmarks -> queue, budgets);
         heads := lanes.heads;

@@ -9,11 +9,6 @@ returns table (
 language sql stable
 begin atomic
     select l.*, split_part(l.lane, ':', 2), l.lane like '%:solo'
-    from (
-        select h.*, case when h.lane like '_:%:%:%' and ascii(h.lane) between 48 and 57
-            then ascii(h.lane) - 48
-        end as priority
-        from unnest(heads) h
-    ) l
+    from (select h.*, pgflowq.priority_of_lane(h.lane) as priority from unnest(heads) h) l
     where l.priority is null or pgflowq.can_serve_lane(l.lane, steps, own_commit, pinned_only);
 end;
