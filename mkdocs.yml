@@ -45,6 +45,7 @@ nav:
           - how-to/limit-calls.md
           - how-to/order-and-debounce.md
           - how-to/send-webhooks.md
+          - how-to/delay-or-expire-a-run.md
           - how-to/route-to-queues.md
           - how-to/set-up-worker-processes.md
           - how-to/pass-python-values.md

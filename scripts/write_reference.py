@@ -37,6 +37,8 @@ SUPPORTING_TYPES = [
     "LimitOption",
     "Selection",
     "StepOverrides",
+    "RetryOptions",
+    "RunInfo",
     "StepState",
     "TaskState",
     "Progress",

@@ -666,6 +666,14 @@ create table pgflowq.stream_items (
     constraint stream_items_pkey primary key (run_id, item_id)
 );
 create index stream_items_by_task on pgflowq.stream_items (run_id, step_id, task_index, event_id);
+create index stream_items_of_branches on pgflowq.stream_items (run_id, step_id, task_index) where serial < 0;
+
+create table pgflowq.expiring_runs (
+    run_id uuid not null,
+    expires_at timestamptz not null,
+    constraint expiring_runs_pkey primary key (run_id)
+) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000);
+create index expiring_runs_by_time on pgflowq.expiring_runs (expires_at);
 
 create type pgflowq.leased_message as (
     message_id bigint,
@@ -695,7 +703,8 @@ create type pgflowq.new_run as (
     parent_task_index integer,
     labels jsonb,
     key_fields jsonb,
-    parent_checkpoint text
+    parent_checkpoint text,
+    expires_at timestamptz
 );
 
 create type pgflowq.run_stop as (
@@ -871,6 +880,12 @@ create type pgflowq.handler_write as (
     name text,
     serial integer,
     value json
+);
+
+create type pgflowq.refusal as (
+    run_id uuid,
+    message text,
+    hint text
 );
 
 -- A view calls this. Its body is with the other functions.

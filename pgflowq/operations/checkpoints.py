@@ -124,7 +124,7 @@ class CheckpointReader:
         rows = self._read("checkpoints", task, most=most, before=before, name=name, status=status)
         checkpoints = []
         for *columns, text, error in rows:
-            fields = [*columns, None if text is None else self._value(text), error]
+            fields: list[Any] = [*columns, None if text is None else self._value(text), error]
             checkpoint = Checkpoint(*fields)
             if checkpoint.total_runs and most_children:
                 children = self._telling_children(task, checkpoint, most_children)
@@ -145,7 +145,7 @@ class CheckpointReader:
     def stream(self, most: int, *, before: int | None = None) -> list[Item]:
         """The last items, the oldest first."""
         rows = self._read("stream", most=most, before=before)
-        all_fields = [[*columns, self._value(text)] for *columns, text in rows]
+        all_fields: list[list[Any]] = [[*columns, self._value(text)] for *columns, text in rows]
         return [Item(*fields) for fields in all_fields]
 
     def _telling_children(self, task: Task, checkpoint: Checkpoint, most: int) -> list[ChildRun]:

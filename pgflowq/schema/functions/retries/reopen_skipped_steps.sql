@@ -28,12 +28,19 @@ begin
     )
     on conflict do nothing;
 
+    perform pgflowq.forget_checkpoints(array(
+        select (t.run_id, t.step_id, t.task_index)::pgflowq.task_ref from unnest(dependents) s, lateral (
+            select run_id, step_id, task_index from pgflowq.checkpoints
+            where run_id = s.run_id and step_id = s.step_id
+            union
+            select run_id, step_id, task_index from pgflowq.stream_items
+            where run_id = s.run_id and step_id = s.step_id
+        ) t
+    ));
     delete from pgflowq.run_tasks t using unnest(dependents) s
     where t.run_id = any (array[s.run_id]) and t.step_id = s.step_id;
     delete from pgflowq.item_packs p using unnest(dependents) s
     where p.run_id = any (array[s.run_id]) and p.step_id = s.step_id;
-    delete from pgflowq.checkpoints c using unnest(dependents) s
-    where c.run_id = any (array[s.run_id]) and c.step_id = s.step_id;
     perform pgflowq.unpack_items(own);
 
     with reopened as (
