@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import signal
 import threading
 from collections.abc import Coroutine
 from typing import Any
@@ -33,8 +34,17 @@ def _result_of(coroutine: Coroutine[Any, Any, Any]) -> Any:
         finally:
             has_ended.set()
 
-    running = asyncio.run_coroutine_threadsafe(run(), _event_loop())
+    loop = _event_loop()
+    # A timeout that struck before the `try` would leave the coroutine running.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        running = asyncio.run_coroutine_threadsafe(run(), loop)
+    except BaseException:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        raise
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return running.result()
     except Interrupted:
         has_begun.wait()  # If it were cancelled before that, it would never say that it has ended.

@@ -107,7 +107,8 @@ def _child_result(child: Any, mock: Any, input: Any) -> Any:
         raise
     except Exception as error:  # A parent never sees its child's own exception.
         raise RunFailed(child.name, f"{type(error).__name__}: {error}") from error
-    return child._result(_as_json({child.name: result} if is_task else result, "the mock's result"))
+    outputs = _as_json({child.name: result} if is_task else result, "the mock's result")
+    return waits.child_result(child, outputs)
 
 
 def _read_back(name: str, function: Any, value: object) -> Any:

@@ -88,11 +88,11 @@ def test_a_failed_subflow_leads_to_its_parent_which_is_retried_past_its_handler(
     expect(page.locator(".run-heading")).to_contain_text("Retried")
 
 
-def test_a_skipped_subflow_is_not_sent_to_a_parent_that_has_completed(page, home):
+def test_a_skipped_subflow_says_which_retry_takes_it_up(page, home):
     child = child_of(ended(shop.lenient.start(0)), "fragile")
     page.goto(f"{home}/runs/{child.id}")
-    expect(page.locator("#advice")).to_contain_text("start the flow fragile with this run's input")
-    with pytest.raises(RunStateError, match='start the flow "fragile"'):
+    expect(page.locator("#advice")).to_contain_text("with what it skipped")
+    with pytest.raises(RunStateError, match="with skipped=True"):
         child.retry()
 
 

@@ -8,7 +8,7 @@ from pydantic_core import from_json, to_json
 
 from pgflowq.client.starting import encoded_inputs
 from pgflowq.definitions.app import AppDefinition
-from pgflowq.definitions.checkpointing import ChildRuns, Signal, Wait
+from pgflowq.definitions.checkpointing import ChildRuns, FlowOrTask, Signal, Wait
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.errors import DefinitionError, PayloadError, RunCancelled, RunFailed, WaitTimeout
 from pgflowq.payloads.limits import PayloadLimits, too_large
@@ -55,6 +55,11 @@ def encode_call(name: str, wait: Wait, inputs: list[bytes] | None = None, **more
     return call if inputs is None else b'%b,"inputs":[%b]}' % (call[:-1], b",".join(inputs))
 
 
+def child_result(flow_or_task: FlowOrTask[Any], outputs: dict[str, Any]) -> Any:
+    """What `get` would return for a run of it with these outputs."""
+    return flow_or_task._result(outputs)
+
+
 def result_of(name: str, wait: Wait, stored: Stored) -> Any:
     """Return, or raise, what the handler gets from a wait that has ended."""
     value = from_json(stored.value or "null")
@@ -63,7 +68,7 @@ def result_of(name: str, wait: Wait, stored: Stored) -> Any:
     if not isinstance(wait, ChildRuns):
         return value
     if stored.status == "completed":
-        return [wait.flow_or_task._result(outputs) for outputs in value]
+        return [child_result(wait.flow_or_task, outputs) for outputs in value]
     if "refusal" in value:
         raise PayloadError(f'"{name}" failed, because {value["refusal"]}.')
     if value["status"] == "cancelled":
