@@ -1,12 +1,13 @@
 """One interface to the kinds of connection that `pgflowq.transaction` accepts.
 
-Django, SQLAlchemy and psycopg2 are never imported here: whoever has one of their connections
-has imported them already.
+Django, SQLAlchemy, asyncpg and psycopg2 are never imported here: whoever has one of their
+connections has imported them already.
 """
 
 from __future__ import annotations
 
 import asyncio
+import re
 import sys
 import weakref
 from abc import ABC, abstractmethod
@@ -71,7 +72,7 @@ class _AsyncPsycopg(_Psycopg):
     how_to_begin = "`async with connection.transaction():`"
 
     def resolve(self) -> ConnectionAdapter:
-        raise _must_be_awaited(self.connection)
+        raise _must_be_awaited(type(self.connection).__name__)
 
     async def afetch(self, statement: str, params: Sequence[Any]) -> Rows:
         async with psycopg.AsyncCursor(self.connection, row_factory=tuple_row) as cursor:
@@ -88,6 +89,27 @@ class _Psycopg2(_Psycopg):
         with self.connection.cursor(cursor_factory=tuples) as cursor:
             cursor.execute(statement, params)
             return list(cursor.fetchall())
+
+
+class _Asyncpg(ConnectionAdapter):
+    how_to_begin = "`async with connection.transaction():`"
+
+    def commits_at_once(self) -> bool:
+        return not self.connection.is_in_transaction()
+
+    def destination(self) -> Hashable:
+        # asyncpg has no public way to say where a connection leads.
+        return self.connection._addr, self.connection._params.database
+
+    def resolve(self) -> ConnectionAdapter:
+        raise _must_be_awaited("asyncpg connection")
+
+    def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
+        return self.resolve().fetch(statement, params)
+
+    async def afetch(self, statement: str, params: Sequence[Any]) -> Rows:
+        rows = await self.connection.fetch(_for_asyncpg(statement, len(params)), *params)
+        return [tuple(row) for row in rows]
 
 
 class _Django(ConnectionAdapter):
@@ -126,7 +148,7 @@ class _SqlAlchemy(ConnectionAdapter):
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
         if self.connection.dialect.paramstyle == "numeric_dollar":  # asyncpg
-            statement %= tuple(f"${number}" for number in range(1, len(params) + 1))
+            statement = _for_asyncpg(statement, len(params))
         with _cancelled_if_interrupted(self.connection.connection.dbapi_connection):
             rows = self.connection.exec_driver_sql(statement, tuple(params))
             return [tuple(row) for row in rows]
@@ -138,7 +160,7 @@ class _AsyncSqlAlchemy(_SqlAlchemy):
         self._async_connection = connection
 
     def resolve(self) -> ConnectionAdapter:
-        raise _must_be_awaited(self._async_connection)
+        raise _must_be_awaited(type(self._async_connection).__name__)
 
     async def afetch(self, statement: str, params: Sequence[Any]) -> Rows:
         rows: Rows = await self._async_connection.run_sync(lambda _: self.fetch(statement, params))
@@ -160,7 +182,7 @@ class _Session:
 
 class _AsyncSession(_Session):
     def resolve(self) -> ConnectionAdapter:
-        raise _must_be_awaited(self.session)
+        raise _must_be_awaited(type(self.session).__name__)
 
     async def aresolve(self) -> ConnectionAdapter:
         bind_arguments = _bind_arguments(self.session.sync_session)
@@ -173,6 +195,7 @@ _ADAPTERS: Sequence[tuple[str, str, Callable[[Any], ConnectionAdapter | _Session
     ("psycopg", "Connection", _Psycopg),
     ("psycopg", "AsyncConnection", _AsyncPsycopg),
     ("psycopg2.extensions", "connection", _Psycopg2),
+    ("asyncpg", "Connection", _Asyncpg),  # What a pool lends out counts as one too.
     ("django.db.backends.base.base", "BaseDatabaseWrapper", _Django),
     (
         "django.utils.connection",
@@ -195,7 +218,8 @@ def adapt(connection: object) -> ConnectionAdapter | _Session:
             return wrap(connection)
     raise TransactionError(
         f"This {type(connection).__name__} is no connection. Pass the one that has the "
-        "transaction: psycopg's, django.db.connection, or a SQLAlchemy Connection or Session."
+        "transaction: psycopg's, asyncpg's, django.db.connection, or a SQLAlchemy Connection or "
+        "Session."
     )
 
 
@@ -234,6 +258,12 @@ def _bind_arguments(session: Any) -> dict[str, Any]:
     return {}
 
 
+def _for_asyncpg(statement: str, param_count: int) -> str:
+    """Number the placeholders, and send JSON as text, which a user's codec would encode again."""
+    statement = re.sub(r"%s(?=::jsonb?\b(\[\])?)", r"%s::text\1", statement)
+    return statement % tuple(f"${number}" for number in range(1, param_count + 1))
+
+
 def _address(connection: Any) -> Hashable:
     info = connection.info
     return info.host, info.port, info.dbname
@@ -247,8 +277,8 @@ def _require_postgresql(vendor: str) -> None:
         )
 
 
-def _must_be_awaited(connection: object) -> TransactionError:
+def _must_be_awaited(kind: str) -> TransactionError:
     return TransactionError(
-        f"The transaction belongs to an {type(connection).__name__}, which a sync call cannot "
+        f"The transaction belongs to an {kind}, which a sync call cannot "
         "use. Write `await flow.astart(...)` or `await task.adelay(...)`."
     )

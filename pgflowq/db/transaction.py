@@ -73,8 +73,8 @@ class transaction:
 
     Args:
         connection: What holds the transaction: a psycopg `Connection` or `AsyncConnection`, a
-            psycopg2 connection, `django.db.connection`, or a SQLAlchemy `Connection` or `Session`
-            (sync, async or scoped). It must lead to pgflowq's database.
+            psycopg2 or asyncpg connection, `django.db.connection`, or a SQLAlchemy `Connection`
+            or `Session` (sync, async or scoped). It must lead to pgflowq's database.
 
     Raises:
         TransactionError: The connection is of another kind, or is in autocommit mode with no
