@@ -33,6 +33,7 @@ nav:
   - How-to guides:
       - Building:
           - how-to/move-a-celery-app.md
+          - how-to/run-django-tasks.md
           - how-to/enqueue-in-your-transaction.md
           - how-to/retry-a-failing-step.md
           - how-to/write-an-idempotent-step.md
@@ -60,16 +61,20 @@ nav:
           - how-to/upgrade.md
           - how-to/connect-to-postgresql.md
           - how-to/grant-access.md
+          - how-to/find-and-retry-many-runs.md
           - how-to/find-what-is-stuck.md
           - how-to/manage-queues.md
           - how-to/delete-old-runs.md
           - how-to/monitor.md
+          - how-to/report-errors-to-sentry.md
+          - how-to/log-with-a-request-id.md
           - how-to/use-the-dashboard.md
   - Reference:
       - reference/python.md
       - reference/step-options.md
       - reference/keys.md
       - reference/checkpoints.md
+      - reference/hooks.md
       - reference/cli.md
       - reference/settings.md
       - reference/celery.md

@@ -63,7 +63,7 @@ def delayed(driver: Pgflowq, size: int) -> Sample:
     if not _count_runs(driver, "started"):
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(delay, [size] * _DELAYED_FOR_EACH_DRAINED))
-        _index_runs(driver)
+        index_runs(driver)
         driver.connection.execute("vacuum")
     driver.overlook_existing_runs()
     sample = drain(driver, size)
@@ -77,7 +77,7 @@ def history(driver: Pgflowq, size: int) -> Sample:
         with running(driver.worker_commands()) as worker:
             run_through(driver, worker, driver.enqueue, 1)
         _copy_run(driver, finished)
-        _index_runs(driver)
+        index_runs(driver)
         driver.connection.execute("vacuum")
         expect([_count_runs(driver, "completed")], [finished + 1])
     driver.overlook_existing_runs()
@@ -92,7 +92,7 @@ def a_key_for_each(driver: Fair, size: int) -> Sample:
 def held_back(driver: Limited | Ordered, size: int) -> Sample:
     if not _count_runs(driver, "started"):
         driver.hold_back(size * _HELD_BACK_FOR_EACH_DRAINED)
-        _index_runs(driver)
+        index_runs(driver)
         driver.connection.execute("vacuum")
     driver.overlook_existing_runs()
     sample = drain(driver, size)
@@ -117,7 +117,7 @@ def beside_sleepers(driver: Checkpoints, size: int) -> Sample:
         with running(driver.worker_commands()) as worker:
             driver.start_sleepers(size)
             wait_until(lambda: driver.count_sleepers() == size, worker)
-        _index_runs(driver)
+        index_runs(driver)
         driver.connection.execute("vacuum")
     driver.overlook_existing_runs()
     sample = drain(driver, size)
@@ -138,7 +138,7 @@ def _copy_run(driver: Pgflowq, copies: int) -> None:
     )
 
 
-def _index_runs(driver: Pgflowq) -> None:
+def index_runs(driver: Pgflowq) -> None:
     """Do what a worker would long since have done, so that the trial's worker need not."""
     ((newest,),) = driver.connection.execute(SQL["newest_run"])
     while not driver.connection.execute(SQL["is_indexed"], [newest]).rowcount:
@@ -146,3 +146,5 @@ def _index_runs(driver: Pgflowq) -> None:
         if not has_more:
             # The index stays ten seconds behind.
             time.sleep(0.5)
+    while driver.connection.execute("select pgflowq.advance_run_index()").fetchall()[0][0]:
+        pass  # The counts of runs follow the index.

@@ -10,6 +10,9 @@ from benchmarks.plan import (
     GROWTH,
     KEYS,
     RESOURCES,
+    SEARCH,
+    SEARCH_PAGES,
+    SEARCH_SCANS,
     STORAGE,
     SYSTEMS,
 )
@@ -81,6 +84,15 @@ def steady(results: Results) -> str:
     header = ["500 tasks a second", "Minutes 5 and 6", "Minutes 9 and 10"]
     titles = {"size_mb": "Largest size of the database", "median_ms": "Enqueue to handler"}
     return _earlier_and_later(results, "steady", header, titles)
+
+
+def search(results: Results) -> str:
+    rows = []
+    for metric, title in (SEARCH_PAGES | SEARCH_SCANS).items():
+        few, many = (Figure(case, other_metric=metric) for case in SEARCH)
+        if few.median(results):
+            rows.append(_change(title, few, many, results))
+    return table(["The dashboard", "100,000 runs", "A million runs", "Ratio"], rows)
 
 
 def headlines(results: Results) -> str:

@@ -268,6 +268,27 @@ CHECKPOINTS = {
     ),
 }
 
+SEARCH_PAGES = {
+    "label_ms": "A page by a label that one run in 1,000 has",
+    "common_label_ms": "A page by a label that every run has",
+    "flow_ms": "A page by flow",
+    "status_ms": "A page of failed runs",
+    "overview_ms": "The overview of an hour",
+    "week_ms": "The overview of a week",
+}
+# These read every failed run, and so have no target.
+SEARCH_SCANS = {
+    "error_ms": "A search for a text that no error has",
+    "groups_ms": "Failures by error",
+}
+SEARCH = {
+    name: _ours(title, "search", "search:pages", size, metric="overview_ms", once=True, timeout=400)
+    for name, title, size in [
+        ("search-100k", "The dashboard with 100,000 runs", 100_000),
+        ("search-1m", "The dashboard with a million runs", 1_000_000),
+    ]
+}
+
 RESOURCES = {
     "busy": _ours(
         "200 children on 50 ms sleeps", "resources", "resources:busy", 12_000, metric="busy_percent"
@@ -287,7 +308,7 @@ RESOURCES = {
     ),
 }
 
-CASES = COMPARISONS | STORAGE | GUEST | GROWTH | KEYS | CHECKPOINTS | RESOURCES
+CASES = COMPARISONS | STORAGE | GUEST | GROWTH | KEYS | CHECKPOINTS | SEARCH | RESOURCES
 
 PARTS = list(dict.fromkeys(case.part for case in CASES.values()))
 # These take ten minutes each, and run only when they are named.

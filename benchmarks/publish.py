@@ -45,6 +45,7 @@ def main(path: Path, page: Path, readme: Path) -> None:
         "application": manual.application(results),
         "snapshot": manual.snapshot(results),
         "steady": manual.steady(results),
+        "search": manual.search(results),
     }
     texts = {
         page: _with_blocks(page, blocks),

@@ -23,6 +23,8 @@ _ASIDES = {
     "before_median_ms": "earlier",
     "before_server_us": "server's µs earlier",
     "before_size_mb": "earlier",
+    "error_ms": "a search by error text",
+    "groups_ms": "failures by error",
 }
 SUMMARY_HEADER = ["Median", "Range", "Worker µs", "Server µs"]
 _TIMES = "\N{MULTIPLICATION SIGN}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks.plan import CASES, DRAIN_PEERS, KEYED_OPTIONS, SYSTEMS
+from benchmarks.plan import CASES, DRAIN_PEERS, KEYED_OPTIONS, SEARCH_PAGES, SYSTEMS
 from benchmarks.results import BYTES, Results
 
 
@@ -127,6 +127,10 @@ def _later(title: str, case: str, metric: str, must: float, aim: float | None = 
     return Target(title, after, before, must, aim, at_most=True)
 
 
+def _page(case: str, metric: str) -> Figure:
+    return Figure(case, other_metric=metric)
+
+
 _REDIS, _CELERY = "celery-redis", "celery-pgflowq"
 _DBOS_STEPS = Figure("chains", "dbos")
 # The bytes of the release at commit 408a630, for a chain's step and a map's item. They were
@@ -230,6 +234,14 @@ TARGETS = {
         ),
         _cost("checkpoints-10k", "checkpoints-1k"),
         _cost("sleepers", "backlog-10k"),
+    ],
+    "The dashboard with a million runs": [
+        Target(title, _page("search-1m", metric), None, 100, at_most=True)
+        for metric, title in SEARCH_PAGES.items()
+    ],
+    "The dashboard with a million runs, against 100,000": [
+        Target(title, _page("search-1m", metric), _page("search-100k", metric), 1.5, at_most=True)
+        for metric, title in SEARCH_PAGES.items()
     ],
     "Resources": [
         Target("Busy time of 200 children on 50 ms sleeps", Figure("busy"), None, 80, 95),

@@ -38,6 +38,8 @@ SUPPORTING_TYPES = [
     "Selection",
     "StepOverrides",
     "RetryOptions",
+    "RunFilters",
+    "BulkProgress",
     "RunInfo",
     "StepState",
     "TaskState",
@@ -49,8 +51,10 @@ SUPPORTING_TYPES = [
     "StepStatus",
     "TaskStatus",
     "SkipReason",
+    "ScheduleOptions",
     "WorkflowState",
     "Firing",
+    "TaskFailure",
     "RunError",
     "WorkerSettings",
 ]
@@ -73,6 +77,7 @@ def python_page() -> Iterator[str]:
         "Errors": [package[name] for name in errors],
         "Options and returned values": [_find(package, name) for name in SUPPORTING_TYPES],
         "pgflowq.testing": [package["testing"][name] for name in pgflowq.testing.__all__],
+        "pgflowq.django": [package["django.backend.Backend"], package["django.project.app"]],
         "pgflowq.cron": [package["cron.next_occurrence"]],
     }
     yield from ["# Python API", NOTICE.format("docstrings"), PYTHON_INTRODUCTION]

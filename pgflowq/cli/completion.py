@@ -9,6 +9,7 @@ from click.shell_completion import CompletionItem, get_completion_class
 
 from pgflowq.cli.options import open_app, open_database_app
 from pgflowq.client import read_model
+from pgflowq.client.search import RunFilter
 
 _RECENT_RUNS = 30
 
@@ -45,7 +46,7 @@ def run_ids(context: click.Context, _: click.Parameter, prefix: str) -> list[Com
         client = open_database_app(params.get("reference"), params.get("database_url"))
         return [
             CompletionItem(run.run_id, help=f"{run.flow_name}, {run.status}")
-            for run in read_model.list_runs(client.database, limit=_RECENT_RUNS)
+            for run in read_model.list_runs(client.database, RunFilter(), _RECENT_RUNS)
             if run.run_id.startswith(prefix)
         ]
     return []

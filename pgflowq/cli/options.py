@@ -35,6 +35,7 @@ database_url_option = click.option(
     help="The database. Else the app's, else PGFLOWQ_DATABASE_URL, else the local cluster.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 host_option = click.option(
     "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
 )
@@ -47,6 +48,25 @@ def limit_option(default: int = 20, most: int = 10_000) -> Callable[[Command], C
     return click.option("-n", "--limit", type=click.IntRange(1, most), **settings)
 
 
+def parse_labels(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str] | None:
+    """The callback of a `--label NAME=VALUE` option that may be repeated."""
+    labels: dict[str, str] = {}
+    for each in given:
+        name, equals, value = each.partition("=")
+        if not equals or not name:
+            raise click.BadParameter(f"{each!r} is not NAME=VALUE, as in tenant=acme.")
+        if labels.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name!r} is given two values, and a label has one.")
+    return labels or None
+
+
+def confirm(yes: bool, question: str) -> None:
+    if not yes:
+        click.confirm(f"{question} (--yes skips this question)", abort=True, err=True)
+
+
 def app_reference(given: str | None) -> str:
     """The `module:app` of a command that cannot do without one."""
     from pgflowq.api.loading import APP_VARIABLE, configured_app
@@ -55,7 +75,8 @@ def app_reference(given: str | None) -> str:
         return reference
     raise ConfigurationError(
         f"No app is named. Pass -A module:app, set {APP_VARIABLE}, "
-        'or put app = "module:app" under [tool.pgflowq] in pyproject.toml.'
+        'or put app = "module:app" under [tool.pgflowq] in pyproject.toml. In a Django project, '
+        'name "pgflowq.django.Backend" in TASKS, and run this beside manage.py.'
     )
 
 

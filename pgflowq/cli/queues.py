@@ -8,7 +8,7 @@ from datetime import timedelta
 import click
 
 from pgflowq.cli.groups import ListingGroup
-from pgflowq.cli.options import json_option, limit_option, with_database
+from pgflowq.cli.options import confirm, json_option, limit_option, with_database, yes_option
 from pgflowq.cli.output import console, print_json, print_table, say, text, with_former_keys
 from pgflowq.db.database import Database
 from pgflowq.operations import dead_letters
@@ -25,7 +25,6 @@ from pgflowq.payloads.encoding import JsonText
 _ID = click.IntRange(1, 2**63 - 1)
 _WHOLE_BODY = 2**31 - 1
 _ids_argument = click.argument("ids", metavar="[ID]...", nargs=-1, type=_ID)
-_yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
 @click.group(cls=ListingGroup)
@@ -89,7 +88,7 @@ def resume(database: Database, queue: str) -> None:
 
 @queues.command()
 @click.argument("queue")
-@_yes_option
+@yes_option
 @json_option
 @with_database
 def purge(database: Database, queue: str, yes: bool, as_json: bool) -> None:
@@ -100,9 +99,9 @@ def purge(database: Database, queue: str, yes: bool, as_json: bool) -> None:
     take it up again. It asks first, unless given --yes.
     """
     if is_celery := queue_kind(database, queue) == "celery":
-        _confirm(yes, f"Delete every message that waits in {queue!r}?")
+        confirm(yes, f"Delete every message that waits in {queue!r}?")
     else:
-        _confirm(yes, f"Cancel every run that has a task waiting in {queue!r}?")
+        confirm(yes, f"Cancel every run that has a task waiting in {queue!r}?")
     with console(stderr=True).status("Purging"):
         purged = purge_queue(database, queue)
     if as_json:
@@ -161,7 +160,7 @@ def replay(database: Database, queue: str, ids: tuple[int, ...]) -> None:
 @queues.command()
 @click.argument("queue")
 @_ids_argument
-@_yes_option
+@yes_option
 @with_database
 def discard(database: Database, queue: str, ids: tuple[int, ...], yes: bool) -> None:
     """Delete a queue's dead letters.
@@ -169,7 +168,7 @@ def discard(database: Database, queue: str, ids: tuple[int, ...], yes: bool) -> 
     Give their ids, or none for all. Deleting all of them asks first, unless given --yes.
     """
     queue_kind(database, queue)  # Refuse an unknown queue before asking.
-    _confirm(yes or bool(ids), f"Delete every dead letter of {queue!r}?")
+    confirm(yes or bool(ids), f"Delete every dead letter of {queue!r}?")
     count = dead_letters.discard_dead_letters(database, queue, ids or None)
     say(f"Discarded {counted(count, 'message')}.")
 
@@ -179,8 +178,3 @@ def _summary(message: dead_letters.DeadLetter) -> str | None:
     if message.task:
         return f"{shorten(message.task, 60)}[{shorten(message.task_id or '', 40)}]"
     return message.body and shorten(message.body, 60)
-
-
-def _confirm(yes: bool, question: str) -> None:
-    if not yes:
-        click.confirm(f"{question} (--yes skips this question)", abort=True, err=True)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import sys
-import typing
-from typing import Any
+from typing import Any, Unpack
 
 import click
 from rich.text import Text
 
-from pgflowq.cli import checkpoints, progress
-from pgflowq.cli.completion import flow_names, run_ids
+from pgflowq.cli import bulk, checkpoints, progress
+from pgflowq.cli.completion import run_ids
 from pgflowq.cli.exits import Failure
-from pgflowq.cli.options import json_option, with_database_app
+from pgflowq.cli.options import json_option, with_database_app, yes_option
 from pgflowq.cli.output import (
     console,
     inert,
@@ -22,10 +21,13 @@ from pgflowq.cli.output import (
     say,
     status,
 )
-from pgflowq.client import read_model
+from pgflowq.cli.run_filters import with_run_filter
+from pgflowq.client import read_model, search
+from pgflowq.client.bulk import BulkAction
 from pgflowq.client.client import Client
+from pgflowq.client.retrying import RetryOptions
 from pgflowq.client.run import Run
-from pgflowq.client.states import RunStatus
+from pgflowq.client.search import RunFilter
 from pgflowq.db.database import Database
 from pgflowq.operations.checkpoints import CheckpointReader
 from pgflowq.operations.wording import shorten
@@ -34,6 +36,7 @@ from pgflowq.payloads.files import read_document
 from pgflowq.releases import releases
 
 _PREVIEW = 400
+_ERROR_PREVIEW = 60
 _LARGEST_INTEGER = 2**31 - 1
 
 wait_option = click.option(
@@ -49,29 +52,22 @@ _run_argument = click.argument("run_id", metavar="RUN", shell_complete=run_ids)
 
 
 @click.command()
-@click.option("--flow", metavar="NAME", shell_complete=flow_names, help="Only this flow or task.")
-@click.option(
-    "--status",
-    "wanted",
-    type=click.Choice(typing.get_args(RunStatus), case_sensitive=False),
-    help="Only runs in this state.",
-)
-@click.option("--workflow", metavar="NAME", help="Only this workflow.")
 @click.option(
     "-n", "--limit", type=click.IntRange(min=1), default=20, show_default=True, help="How many."
 )
+@click.option("--count", is_flag=True, help="Print only how many runs match.")
 @json_option
 @with_database_app
-def runs(
-    client: Client,
-    flow: str | None,
-    wanted: RunStatus | None,
-    workflow: str | None,
-    limit: int,
-    as_json: bool,
-) -> None:
-    """List runs, newest first."""
-    listed = read_model.list_runs(client.database, flow, wanted, workflow, limit)
+@with_run_filter
+def runs(client: Client, chosen: RunFilter, limit: int, count: bool, as_json: bool) -> None:
+    """List runs, newest first.
+
+    A run must meet every filter that is given. A time without a zone is local.
+    """
+    if count:
+        say(search.count(client.database, chosen))
+        return
+    listed = read_model.list_runs(client.database, chosen, limit)
     if as_json:
         print_json(listed)
         return
@@ -83,6 +79,7 @@ def runs(
         "Started": [run.started_at for run in listed],
         "Took": [run.duration for run in listed],
         "Failed at": [run.failed_step for run in listed],
+        "Error": [run.error and shorten(run.error, _ERROR_PREVIEW) for run in listed],
     }
     filled = {name: cells for name, cells in columns.items() if any(cells)}
     print_table(list(filled), zip(*filled.values(), strict=True), empty="No run matches.")
@@ -123,6 +120,7 @@ def show(
     if follow:
         progress.follow(database, run, keep=False)
     details = read_model.details(database, run.id)
+    release_id = releases.release_of_run(database, run.id)
     steps = read_model.step_summaries(database, run.id)
     why_waiting = run.why_waiting()
     reader = CheckpointReader(database.fetch, run.id, in_full=as_json)
@@ -131,13 +129,14 @@ def show(
         outputs = read_model.step_outputs(database, run.id)
         by_name = {s.step_name: vars(s) | {"output": outputs.get(s.step_name)} for s in steps}
         more = {"why_waiting": why_waiting, "steps": by_name} | latest.as_json()
-        print_json(vars(details) | more)
+        print_json(vars(details) | {"release_id": release_id} | more)
         return
     print_fields(
         {
             "Run": run.id,
             "Flow": details.flow_name,
             "Status": status(details.status),
+            "Reason": details.error if details.status == "cancelled" else None,
             "Waiting": why_waiting,
             "Labels": details.labels and [f"{k}={v}" for k, v in sorted(details.labels.items())],
             "Started": details.started_at,
@@ -145,7 +144,7 @@ def show(
             "Took": details.finished_at and details.duration,
             "Workflow": details.workflow_name,
             "Environment": details.environment,
-            "Release": details.release_id,
+            "Release": release_id,
             "Pinned to": details.pinned_commit,
             "Parent": details.parent_run_id,
             "Checkpoint": details.parent_checkpoint,
@@ -167,13 +166,24 @@ def show(
 
 
 @click.command()
-@click.argument("ids", metavar="RUN...", nargs=-1, required=True, shell_complete=run_ids)
+@click.argument("ids", metavar="[RUN]...", nargs=-1, shell_complete=run_ids)
+@yes_option
 @json_option
 @with_database_app
-def cancel(client: Client, ids: tuple[str, ...], as_json: bool) -> None:
-    """Cancel runs, and stop their handlers."""
-    chosen = [client.get_run(run_id) for run_id in ids]
-    states = {run.id: "cancelled" if run.cancel() else run.status() for run in chosen}
+@with_run_filter
+def cancel(
+    client: Client, ids: tuple[str, ...], chosen: RunFilter, yes: bool, as_json: bool
+) -> None:
+    """Cancel runs, and stop their handlers.
+
+    Give their ids, or filters to cancel all that match. With filters it shows the count and asks
+    first. It then works in batches, and can be interrupted and run again.
+    """
+    if _is_bulk(bool(ids), chosen):
+        bulk.take(BulkAction(client.database, "cancel", chosen), yes, as_json)
+        return
+    given = [client.get_run(run_id) for run_id in ids]
+    states = {run.id: "cancelled" if run.cancel() else run.status() for run in given}
     if as_json:
         print_json([{"run_id": run_id, "status": state} for run_id, state in states.items()])
     else:
@@ -184,30 +194,45 @@ def cancel(client: Client, ids: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
-@_run_argument
+@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=run_ids)
 @click.option("--force", is_flag=True, help="Even if its failure handler has run.")
 @click.option(
     "--ask-again", is_flag=True, help="Wait for a new signal if the failed step was given one."
 )
+@click.option("--latest", is_flag=True, help="With the deployed options, such as a new timeout.")
+@click.option(
+    "--skipped", is_flag=True, help="Also what was skipped for failing, even if the run completed."
+)
 @wait_option
 @timeout_option
+@yes_option
 @json_option
 @with_database_app
+@with_run_filter
 def retry(
     client: Client,
-    run_id: str,
-    force: bool,
-    ask_again: bool,
+    run_id: str | None,
+    chosen: RunFilter,
     wait: bool,
     timeout: float | None,
+    yes: bool,
     as_json: bool,
+    **options: Unpack[RetryOptions],
 ) -> None:
-    """Resume a failed or cancelled run where it stopped.
+    """Resume failed or cancelled runs where they stopped.
 
     Completed and skipped steps, and a map's completed items, are kept. The rest get fresh attempts.
+
+    Give a run's id, or filters to retry all that match. With filters it shows the count and asks
+    first. It then works in batches, and can be interrupted and run again.
     """
-    run = client.get_run(run_id)
-    run.retry(force=force, ask_again=ask_again)
+    if _is_bulk(run_id is not None, chosen):
+        if wait or timeout is not None:
+            raise click.UsageError("--wait and --timeout follow one run, so they need its id.")
+        bulk.take(BulkAction(client.database, "retry", chosen, options), yes, as_json)
+        return
+    run = client.get_run(run_id or "")
+    run.retry(**options)
     if wait or timeout is not None:
         wait_and_print(client.database, run, timeout, as_json)
     elif as_json:
@@ -258,6 +283,14 @@ def wait_and_print(database: Database, run: Run[Any], timeout: float | None, as_
         raise Failure(f"{why}\n\nOnce that is mended: pgflowq retry {run.id}")
     if outcome.status != "completed":
         raise Failure(f"Run {run.id} was cancelled.")
+
+
+def _is_bulk(has_ids: bool, chosen: RunFilter) -> bool:
+    if has_ids and chosen != RunFilter():
+        raise click.UsageError("Give a run's id or filters, not both.")
+    if not has_ids and chosen.is_empty:
+        raise click.UsageError("Give a run's id, or a filter such as --flow or --label.")
+    return not has_ids
 
 
 def _failure(details: read_model.RunDetails) -> str:

@@ -10,7 +10,7 @@ import click
 from pgflowq.cli import progress
 from pgflowq.cli.completion import flow_names
 from pgflowq.cli.exits import Failure
-from pgflowq.cli.options import json_option, with_optional_app
+from pgflowq.cli.options import json_option, parse_labels, with_optional_app
 from pgflowq.cli.output import print_json, remark
 from pgflowq.cli.runs import given_json, timeout_option, wait_and_print, wait_option
 from pgflowq.cli.selection import (
@@ -25,19 +25,6 @@ from pgflowq.client.client import Client
 from pgflowq.client.named_flow import NamedFlow
 from pgflowq.client.starting import StartOptions
 from pgflowq.payloads.files import read_document, read_lines
-
-
-def _labels(
-    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
-) -> dict[str, str] | None:
-    labels: dict[str, str] = {}
-    for each in given:
-        name, equals, value = each.partition("=")
-        if not equals or not name:
-            raise click.BadParameter(f"{each!r} is not NAME=VALUE, as in tenant=acme.")
-        if labels.setdefault(name, value) != value:
-            raise click.BadParameter(f"{name!r} is given two values, and a label has one.")
-    return labels or None
 
 
 @click.command()
@@ -73,7 +60,7 @@ def _labels(
     "labels",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_labels,
+    callback=parse_labels,
     help="Give the run a label. Repeat it for several.",
 )
 @selection_options

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from pgflowq.client import read_model
 from pgflowq.client.run import Run
+from pgflowq.client.search import RunFilter
 from pgflowq.client.versions import Version, version_in_environment
 from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import Database
@@ -101,11 +102,9 @@ class Client:
             raise RunNotFound(f"{id!r} is no run id. Run ids are UUIDs.") from None
         return run_id, read_model.summary(self.database, run_id).flow_name
 
-    def list_runs(
-        self, flow: str | None, status: str | None, workflow: str | None, limit: int
-    ) -> list[Run[Outputs]]:
+    def list_runs(self, chosen: RunFilter, limit: int) -> list[Run[Outputs]]:
         """The newest runs first."""
-        found = read_model.list_runs(self.database, flow, status, workflow, limit)
+        found = read_model.list_runs(self.database, chosen, limit)
         return [self.run_of_flow(run.run_id, run.flow_name) for run in found]
 
     def has_handed_out(self, run: Run[Any]) -> bool:

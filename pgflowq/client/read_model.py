@@ -1,8 +1,8 @@
 """What can be read of a run, for Python, the commands, the diagrams and the dashboard alike.
 
-read_model.sql defines two views: `matching_runs`, with a row for each run, and `run_steps`, with a
-row for each step of one run. Readers select from these, and PostgreSQL computes only the columns
-that they name. The public records that `Run` returns are in `states`.
+There are two views: `matching_runs` in search.sql, with a row for each run, and `run_steps` in
+read_model.sql, with a row for each step of one run. Readers select from these, and PostgreSQL
+computes only the columns that they name. The public records that `Run` returns are in `states`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
+from pgflowq.client import search
 from pgflowq.client.following import Page
+from pgflowq.client.search import RunFilter
 from pgflowq.client.states import (
     Event,
     Progress,
@@ -35,11 +37,6 @@ SQL = statements(__file__)
 _ITEMS_PER_PAGE = 500
 T = TypeVar("T")
 Record = TypeVar("Record", bound="RunSummary | Outcome")
-
-NO_FILTERS = dict.fromkeys(
-    ["ids", "flow", "status", "workflow", "low", "high", "failed_since", "limit"]
-)
-"""The parameters of `matching_runs`."""
 
 # These stay the database's own text, so that no number is rounded.
 _PAYLOADS = ("input", "output")
@@ -107,35 +104,28 @@ class Outcome:
 
 
 def with_views(statement: str) -> str:
-    """Give a select statement the view that it names, as a `with` clause that is inlined."""
-    for name in ("matching_runs", "run_steps"):
-        if name in statement:
-            return f"with {name} as not materialized (\n{SQL[name].rstrip(';')}\n)\n{statement}"
-    return statement
+    """Give a select statement `run_steps` if it names it, as a `with` clause that is inlined."""
+    if "run_steps" not in statement:
+        return statement
+    return f"with run_steps as not materialized (\n{SQL['run_steps'].rstrip(';')}\n)\n{statement}"
 
 
-def list_runs(
-    database: Database,
-    flow: str | None = None,
-    status: str | None = None,
-    workflow: str | None = None,
-    limit: int | None = None,
-) -> list[RunSummary]:
+def list_runs(database: Database, chosen: RunFilter, limit: int) -> list[RunSummary]:
     """The newest first."""
-    return _runs(database, RunSummary, flow=flow, status=status, workflow=workflow, limit=limit)
+    return _runs(database, RunSummary, chosen, limit)
 
 
 def summary(database: Database, run_id: str) -> RunSummary:
-    return found(_runs(database, RunSummary, ids=[run_id]), run_id)[0]
+    return found(_runs(database, RunSummary, RunFilter(ids=[run_id])), run_id)[0]
 
 
 def details(database: Database, run_id: str) -> RunDetails:
-    return found(_runs(database, RunDetails, ids=[run_id]), run_id)[0]
+    return found(_runs(database, RunDetails, RunFilter(ids=[run_id])), run_id)[0]
 
 
 def outcomes(database: Database, run_ids: Sequence[str]) -> list[Outcome]:
     """In the order of the ids."""
-    by_id = {run.run_id: run for run in _runs(database, Outcome, ids=run_ids)}
+    by_id = {run.run_id: run for run in _runs(database, Outcome, RunFilter(ids=run_ids))}
     return [by_id[run_id] for run_id in run_ids if run_id in by_id]
 
 
@@ -203,7 +193,9 @@ def found(rows: list[T], run_id: str) -> list[T]:
     return rows
 
 
-def _runs(database: Database, record: type[Record], **filters: object) -> list[Record]:
+def _runs(
+    database: Database, record: type[Record], chosen: RunFilter, limit: int | None = None
+) -> list[Record]:
     names = [field.name for field in fields(record)]
     columns = [f"{n}::text" if n in _PAYLOADS or n.endswith("run_id") else n for n in names]
     statement = f"select {', '.join(columns)} from matching_runs r order by r.run_id desc"
@@ -212,7 +204,7 @@ def _runs(database: Database, record: type[Record], **filters: object) -> list[R
         record(
             *(_json(value) if wrap else value for wrap, value in zip(is_payload, row, strict=True))
         )
-        for row in database.fetch(with_views(statement), NO_FILTERS | filters)
+        for row in database.fetch(*search.query(database, statement, chosen, limit))
     ]
 
 

@@ -23,7 +23,9 @@ from pgflowq.api.app import App
 from pgflowq.api.internals import client_of
 from pgflowq.dashboard.access import Access
 from pgflowq.dashboard.pages import (
+    bulk,
     checkpoints,
+    failures,
     limits,
     overview,
     payloads,
@@ -46,6 +48,8 @@ _PAGES: dict[str, Page] = {
     "/runs/{run_id}/checkpoint": checkpoints.show,
     "/runs/{run_id}/preview": payloads.preview,
     "/runs/{run_id}/download": payloads.download,
+    "/failures": failures.show,
+    "/bulk/{verb}": bulk.show,
     "/queues": queues.show,
     "/queues/dead-letters": queues.show_dead_letters,
     "/queues/set-aside": queues.show_dead_letters,  # Its former address.
@@ -63,6 +67,7 @@ _ACTIONS: dict[str, Page] = {
     "/runs/{run_id}/cancel": run.cancel,
     "/runs/{run_id}/retry": run.retry,
     "/runs/{run_id}/signal": run.signal,
+    "/bulk/{verb}": bulk.act,
     "/queues/pause": queues.pause,
     "/queues/resume": queues.resume,
     "/queues/replay": queues.replay,

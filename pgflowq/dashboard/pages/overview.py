@@ -8,10 +8,10 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from starlette.responses import Response
 
+from pgflowq.client.run_ids import first_id_at
 from pgflowq.dashboard import charts, formats
 from pgflowq.dashboard.pages import queues
 from pgflowq.dashboard.request_context import RequestContext
-from pgflowq.dashboard.run_ids import first_id_at
 from pgflowq.db.statements import statements
 from pgflowq.schedules import stored
 
@@ -39,7 +39,10 @@ def show(ctx: RequestContext) -> Response:
         end = totals.now - (totals.now - _EPOCH) % width + width
         bounds = [(end - width * n).astimezone(UTC) for n in range(count, -1, -1)]
         ids = [first_id_at(bound) for bound in bounds]
-        buckets = read(SQL["buckets"], lows=ids[:-1], highs=ids[1:])
+        counts = _kept_counts(width, totals.counted_until)
+        buckets = read(
+            SQL["buckets"], lows=ids[:-1], highs=ids[1:], starts=bounds[:-1], width=width, **counts
+        )
         context = {
             "span": span,
             "spans": _SPANS,
@@ -47,13 +50,19 @@ def show(ctx: RequestContext) -> Response:
             "bounds": bounds,
             "totals": totals,
             "buckets": buckets,
-            "flows": read(SQL["flows"], low=ids[0], since=bounds[0]),
+            "flows": read(SQL["flows"], low=ids[0], since=bounds[0], **counts),
             "failed": read(SQL["failures"], low=ids[0], since=bounds[0])[0],
             "failures": read(SQL["latest_failures"], since=bounds[0]),
             "oldest": read(SQL["oldest_unfinished"]),
         }
-    context["workflows"] = stored.list_workflows(ctx.database)
+    context["workflows"] = stored.with_warnings(ctx.database)
     return ctx.render("overview.html", context | _charts(buckets) | queues.queue_context(ctx))
+
+
+def _kept_counts(width: timedelta, counted_until: datetime) -> dict[str, Any]:
+    """Which rows of `run_counts` fit bars of this width, if any do, and the id where they end."""
+    minutes = next((each for each in (30, 1) if width >= timedelta(minutes=each)), None)
+    return {"minutes": minutes, "uncounted": first_id_at(counted_until if minutes else _EPOCH)}
 
 
 def _charts(buckets: list[Any]) -> dict[str, charts.Chart]:

@@ -1,14 +1,23 @@
 -- name: totals
-select now(), (select count(*) from pgflowq.incomplete_runs where status = 'started') as unfinished;
+select now(), (select count(*) from pgflowq.incomplete_runs where status = 'started') as unfinished,
+    (select counted_until from pgflowq.run_counts_progress);
 
 -- name: buckets
--- Runs are counted from indexes alone. Waits need the rows, so each bucket gives a bounded sample
--- from both of its ends: the first tasks of a burst wait least, and the last wait longest.
-select runs.total, runs.total - other.started - other.failed - other.cancelled as completed,
+-- Runs from `uncounted` on are counted from their index, and the rest have been counted by workers.
+-- Waits need the rows, so each bucket gives a bounded sample from both of its ends: the first tasks
+-- of a burst wait least, and the last wait longest.
+select runs.total, greatest(runs.total - other.started - other.failed - other.cancelled, 0) as completed,
     other.*, attempts.*,
     coalesce(waits.seconds[1], 0) as median, coalesce(waits.seconds[2], 0) as tail
-from unnest(%(lows)s::uuid[], %(highs)s::uuid[]) with ordinality as bucket (low, high, position),
-    lateral (select count(*) as total from pgflowq.runs where run_id >= low and run_id < high) runs,
+from unnest(%(lows)s::uuid[], %(highs)s::uuid[], %(starts)s::timestamptz[])
+        with ordinality as bucket (low, high, begins_at, position),
+    lateral (
+        select count(*) + (
+            select coalesce(sum(runs), 0)::bigint from pgflowq.run_counts
+            where minutes = %(minutes)s and starts_at >= begins_at and starts_at < begins_at + %(width)s
+        ) as total
+        from pgflowq.runs where run_id >= greatest(low, %(uncounted)s) and run_id < high
+    ) runs,
     lateral (
         select
             (select count(*) from pgflowq.incomplete_runs
@@ -30,10 +39,10 @@ from unnest(%(lows)s::uuid[], %(highs)s::uuid[]) with ordinality as bucket (low,
         from (
             select task.* from (
                 (select run_id from pgflowq.runs
-                    where run_id >= low and run_id < high order by run_id limit 100)
+                    where run_id >= low and run_id < high order by run_id limit 10)
                 union
                 (select run_id from pgflowq.runs
-                    where run_id >= low and run_id < high order by run_id desc limit 100)
+                    where run_id >= low and run_id < high order by run_id desc limit 10)
             ) run, lateral (
                 select status, queue_name, queued_at, started_at from pgflowq.step_tasks
                 where run_id = run.run_id limit 20
@@ -53,10 +62,18 @@ where status = 'failed' and finished_at >= %(since)s;
 -- name: flows
 select flow_name, runs.total, coalesce(unfinished.count, 0) as started,
     coalesce(failures.count, 0) as failed
-from (select distinct flow_name from pgflowq.flow_versions) flow
-    cross join lateral (
-        select count(*) as total from pgflowq.runs
-        where flow_name = flow.flow_name and run_id >= %(low)s
+from (
+        select flow_name, sum(runs)::bigint as total
+        from (
+            select flow_name, runs from pgflowq.run_counts where minutes = %(minutes)s and starts_at >= %(since)s
+            union all
+            select flow_name, (
+                select count(*) from pgflowq.runs
+                where flow_name = flow.flow_name and run_id >= greatest(%(low)s::uuid, %(uncounted)s)
+            )
+            from (select distinct flow_name from pgflowq.flow_versions) flow
+        ) both_counts
+        group by flow_name
     ) runs
     left join (
         select flow_name, count(*) from pgflowq.incomplete_runs

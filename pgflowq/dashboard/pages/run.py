@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from pgflowq.client.read_model import NO_FILTERS, with_views
+from pgflowq.client import search
+from pgflowq.client.read_model import with_views
 from pgflowq.client.run import Run
 from pgflowq.dashboard import layout
 from pgflowq.dashboard.pages import checkpoints, payloads, step
@@ -25,9 +26,11 @@ SQL = statements(__file__)
 _PHASES_BY_URGENCY = ["failed", "retrying", "waiting", "started", "queued"]
 
 
-class _Retry(BaseModel):
+class RetryFields(BaseModel):
     force: bool = False
     ask_again: bool = False
+    latest: bool = False
+    skipped: bool = False
 
 
 class _Signal(BaseModel):
@@ -41,8 +44,9 @@ class _Signal(BaseModel):
 def show(ctx: RequestContext) -> Response:
     run_id = _run(ctx).id
     focus = ctx.fields(step.Focus)
+    query = search.query(ctx.database, SQL["run"], search.RunFilter(ids=[run_id]))
     with ctx.snapshot() as read:
-        if not (found := read(with_views(SQL["run"]), **NO_FILTERS | {"ids": [run_id]})):
+        if not (found := read(query.statement, **query.params)):
             raise RunNotFound(f"Run {run_id} has just been pruned.")
         (run,) = found
         steps = read(with_views(SQL["steps"]), run_id=run_id)
@@ -77,7 +81,7 @@ def cancel(ctx: RequestContext) -> Response:
 
 def retry(ctx: RequestContext) -> Response:
     run = _run(ctx)
-    run.retry(**ctx.fields(_Retry).model_dump())
+    run.retry(**ctx.fields(RetryFields).model_dump())
     return ctx.redirect(f"/runs/{run.id}", done="retry")
 
 
@@ -103,11 +107,12 @@ def _timeline(read: Read, run: Any, steps: list[Any]) -> dict[str, Any]:
 def _retry_choices(read: Read, run: Any) -> dict[str, Any]:
     is_stopped = run.status in ("failed", "cancelled")
     handlers, signals = [], []
-    if is_stopped and not run.root_run_id:
+    if (is_stopped or run.has_skipped_work) and not run.root_run_id:
         handlers = read(SQL["started_failure_handler"], run_id=run.run_id)
         signals = read(SQL["signals_of_failed_steps"], run_id=run.run_id)
     return {
         "is_stopped": is_stopped,
+        "has_skipped_work": run.has_skipped_work,
         "failure_handler": next(iter(handlers), None),
         "refused_signals": [each.step_name for each in signals if each.is_refused],
         "doubtful_signals": [each.step_name for each in signals if not each.is_refused],

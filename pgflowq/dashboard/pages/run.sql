@@ -2,12 +2,14 @@
 select run_id, flow_name, version_id, digest, status, priority, started_at, finished_at,
     retried_at, duration, now(),
     failed_step, error, idempotency_key, not_before, workflow_name, scheduled_for,
-    labels, environment, release_id, pinned_commit, root_run_id, parent_run_id, parent_task_index,
+    labels, environment, pgflowq.release_of_run(run_id) as release_id,
+    pinned_commit, root_run_id, parent_run_id, parent_task_index,
     parent_checkpoint,
     (select step_name from pgflowq.steps where step_id = parent_step_id) as parent_step,
     (select flow_name from pgflowq.steps where step_id = parent_step_id) as parent_flow,
     (select flow_name from pgflowq.runs where run_id = r.root_run_id) as root_flow,
-    pgflowq.is_resumed_by_retry(run_id)
+    pgflowq.is_resumed_by_retry(run_id),
+    status <> 'started' and root_run_id is null and pgflowq.has_skipped_work(run_id) as has_skipped_work
 from matching_runs r join (select version_id, digest from pgflowq.flow_versions) v using (version_id);
 
 -- name: held_back

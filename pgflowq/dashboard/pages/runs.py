@@ -1,24 +1,22 @@
 """The list of runs. It pages by id, so the millionth run is as near as the first.
 
 To add a column, select it in the `page` statement of runs.sql and show it in templates/runs.html.
-That statement can name any column of pgflowq.runs, through the view in client/read_model.sql.
+That statement can name any column of pgflowq.runs, through the view in client/search.sql.
 """
 
 from __future__ import annotations
 
 import re
 import typing
-import uuid
-from datetime import UTC, datetime
-from typing import Annotated
+from dataclasses import replace
+from typing import Any
 
-from pydantic import AfterValidator, BaseModel
 from starlette.responses import Response
 
-from pgflowq.client.read_model import with_views
+from pgflowq.client import search
 from pgflowq.client.states import RunStatus
-from pgflowq.dashboard.request_context import RequestContext
-from pgflowq.dashboard.run_ids import first_id_at
+from pgflowq.dashboard.filter_fields import FilterFields
+from pgflowq.dashboard.request_context import Read, RequestContext
 from pgflowq.db.statements import statements
 from pgflowq.errors import RunNotFound
 
@@ -29,21 +27,7 @@ _PAGE_SIZE = 50
 _SHORT_ID = re.compile(r"(?:…|\.\.\.)?([0-9a-f]{8,12})")
 
 
-def _in_utc(moment: datetime) -> datetime:
-    try:
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except OverflowError as error:
-        raise ValueError(error) from None
-
-
-class _Filter(BaseModel):
-    flow: str | None = None
-    status: RunStatus | None = None
-    workflow: str | None = None
-    since: Annotated[datetime, AfterValidator(_in_utc)] | None = None
-    until: Annotated[datetime, AfterValidator(_in_utc)] | None = None
-    failed_since: Annotated[datetime, AfterValidator(_in_utc)] | None = None
-    before: uuid.UUID | None = None
+class _Filter(FilterFields):
     id: str | None = None
 
 
@@ -52,28 +36,23 @@ def show(ctx: RequestContext) -> Response:
     ids = _ids_meant_by(ctx, chosen.id) if chosen.id else None
     if ids and len(ids) == 1:
         return ctx.redirect(f"/runs/{ids[0]}")
-    ends = [chosen.before, chosen.until and first_id_at(chosen.until)]
+    wanted = replace(chosen.run_filter(), ids=ids)
+    query = search.query(ctx.database, SQL["page"], wanted, _PAGE_SIZE + 1)
     with ctx.snapshot() as read:
-        (names,) = read(SQL["names"])
-        runs = read(
-            with_views(SQL["page"]),
-            **chosen.model_dump(include={"flow", "status", "workflow", "failed_since"}),
-            ids=ids,
-            low=chosen.since and first_id_at(chosen.since),
-            high=min(filter(None, ends), default=None),
-            limit=_PAGE_SIZE + 1,
-        )
-    return ctx.render(
-        "runs.html",
-        {
-            "runs": runs[:_PAGE_SIZE],
-            "has_older": len(runs) > _PAGE_SIZE,
-            "chosen": chosen,
-            "filters": chosen.model_dump(mode="json", exclude={"before"}, exclude_none=True),
-            "names": names,
-            "statuses": typing.get_args(RunStatus),
-        },
-    )
+        context = form_context(read, chosen)
+        runs = read(query.statement, **query.params)
+    page = {"runs": runs[:_PAGE_SIZE], "has_older": len(runs) > _PAGE_SIZE}
+    return ctx.render("runs.html", context | page)
+
+
+def form_context(read: Read, chosen: FilterFields) -> dict[str, Any]:
+    """What templates/run_filter.html needs."""
+    return {
+        "chosen": chosen,
+        "filters": chosen.for_links(),
+        "names": read(SQL["names"])[0],
+        "statuses": typing.get_args(RunStatus),
+    }
 
 
 def _ids_meant_by(ctx: RequestContext, typed: str) -> list[str]:

@@ -22,6 +22,7 @@ select run_id from pgflowq.runs where run_id::text like '%%' || %(ending)s limit
 
 -- name: names
 -- Hops from one workflow's name to the next in the index. That finds removed workflows too.
+-- Each customer may have a schedule, and a list of thousands would be slow and of no use.
 with recursive workflow (name) as (
     select min(workflow_name) from pgflowq.runs
     union all
@@ -29,4 +30,4 @@ with recursive workflow (name) as (
     from workflow where name is not null
 )
 select array(select distinct flow_name from pgflowq.flow_versions order by 1) as flows,
-    array(select name from workflow where name is not null) as workflows;
+    array(select name from workflow where name is not null limit 500) as workflows;

@@ -163,3 +163,12 @@ if (notice.textContent) {
 fitGraph();
 includePreviews();
 scheduleRefresh();
+
+// A bulk action goes on for as long as its page stays open. After Back, it waits for a click.
+if (performance.getEntriesByType("navigation")[0]?.type === "navigate") {
+  const form = main.querySelector("form[data-continue]");
+  if (form) {
+    form.querySelector("button").hidden = true;
+    setTimeout(() => form.submit(), 50); // The progress is drawn first.
+  }
+}

@@ -24,7 +24,7 @@ from tests.support.celery_site import CelerySite
 from tests.support.waiting import eventually
 from tests.support.workers import Worker
 
-KINDS = ("producer", "worker", "reader")
+KINDS = ("producer", "controller", "worker", "reader")
 _numbers = itertools.count()
 
 CALLABLE = """
@@ -110,6 +110,22 @@ def test_a_producer_cannot_steer_runs(app, runs):
         with pytest.raises(ConfigurationError, match=r"permission denied.*grant_access"):
             action()
     assert waiting.status() == "started"
+
+
+def test_a_controller_steers_runs_and_cannot_claim_their_tasks(site):
+    with closing(make_app(site.controller)) as app:
+        labels = {"by": "controller"}
+        waiting = flow_named(app, "approval").start(labels=labels)
+        assert waiting.cancel()
+        waiting.retry(latest=True)
+        assert app.cancel_runs(labels=labels) == app.retry_runs(labels=labels) == 1
+        assert waiting.signal("approved", 1)
+    assert ("claim_tasks",) not in run(site.controller, CALLABLE)
+    with (
+        closing(make_app(site.producer)) as app,
+        pytest.raises(ConfigurationError, match="permission denied"),
+    ):
+        app.cancel_runs(labels=labels)
 
 
 @pytest.mark.parametrize("kind", ["producer", "worker"])
@@ -213,9 +229,10 @@ def test_each_role_calls_only_its_own_functions(site):
     assert worker.isdisjoint({"grant_access", "prune_runs", "pause_queue", "advance_runs"})
     assert reader == {
         *("current_version", "workflow_states", "awaited_commit", "current_claim"),
+        "release_of_run",
         *("why_waiting", "open_waits", "queue_counts", "limit_figures", "held_up_keys"),
         *("queue_figures", "stalled_tasks", "unserved_tasks"),
-        *("signals_of_failed_steps", "is_resumed_by_retry", "projected_size"),
+        *("signals_of_failed_steps", "is_resumed_by_retry", "projected_size", "has_skipped_work"),
     }
 
 

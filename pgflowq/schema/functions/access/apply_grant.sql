@@ -1,5 +1,5 @@
 -- Grants a role the tables and functions that its kind of access includes. This is the one place
--- that defines what a producer, a worker and a reader may do.
+-- that defines what a producer, a controller, a worker and a reader may do.
 --
 -- No role may write to a table, or see a queue, except through the functions. Those run as their
 -- owner, so a queue that is created later needs no grant.
@@ -10,25 +10,28 @@ declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
-        ended_dashboard_sessions, limits, checkpoints, stream_items
+        ended_dashboard_sessions, limits, checkpoints, stream_items, run_labels
     }';
     reading constant name[] := '{
-        current_claim, current_version, workflow_states, awaited_commit, why_waiting, open_waits
+        current_claim, current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
     }';
     monitoring constant name[] := '{
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
-        projected_size, queue_counts, limit_figures, held_up_keys
+        projected_size, queue_counts, limit_figures, held_up_keys, has_skipped_work
     }';
     starting constant name[] := '{
         start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,
-        declare_workflows, start_slots, limit_key, pause_limit, resume_limit,
+        declare_workflows, create_workflow, unschedule_workflow, start_slots, limit_key, pause_limit, resume_limit,
         celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,
         celery_exchange_kind, celery_bind, celery_queue_length, celery_restore_tables,
         celery_size_chord, celery_read_results
     }';
+    steering constant name[] := '{
+        cancel_run, cancel_batch, signal, retry_run, retry_and_ask_again, retry_or_raise, retry_batch
+    }';
     operating constant name[] := '{
         drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
-        prune_leftovers, cut_release, create_workflow, delete_workflow, pause_workflow, resume_workflow,
+        prune_leftovers, cut_release, delete_workflow, pause_workflow, resume_workflow,
         end_dashboard_session
     }';
 begin
@@ -50,6 +53,7 @@ begin
             where pronamespace = 'pgflowq'::regnamespace and prosecdef and case access
                 when 'reader' then proname = any (reading || monitoring)
                 when 'producer' then proname = any (reading || starting)
+                when 'controller' then proname = any (reading || starting || steering)
                 when 'worker' then proname <> all (operating)
             end
         )

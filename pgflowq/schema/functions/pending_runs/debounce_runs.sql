@@ -7,7 +7,13 @@ returns void
 language plpgsql as $$
 declare
     moved pgflowq.keyed_runs[];
+    answering constant uuid[] := array(
+        select holder from (select unnest(starts), unnest(holders)) as each_start (s, holder)
+        where holder <> (s).run_id
+    );
 begin
+    perform pgflowq.unindex_labels(array_agg(run_id), array_agg(labels))
+    from pgflowq.runs where run_id = any (answering) and labels is not null;
     with latest as materialized (
         select distinct on (holder) holder, s, e,
             (select k from pgflowq.keyed_runs k where run_id = holder) as before
@@ -31,5 +37,6 @@ begin
     select array_agg(before) || array_agg(after) into moved
     from put_off where (before).lane <> (after).lane;
     perform pgflowq.add_run_turns(moved);
+    perform pgflowq.index_labels(answering);
 end
 $$;

@@ -36,6 +36,8 @@ declare
     unended uuid[] := '{}';
     ended uuid[];
     with_steps uuid[];
+    with_labels uuid[];
+    their_labels jsonb[];
 begin
     examined := cardinality(run_ids);
     for family in families loop
@@ -62,14 +64,20 @@ begin
             select run_id from pgflowq.runs where run_id = any (ended) and finished_at < cutoff
             for update skip locked
         ))
-        returning run_id, task_message_id
+        returning run_id, task_message_id, labels
     )
-    select array_agg(run_id), array_agg(run_id) filter (where task_message_id is null) into ended, with_steps
-    from gone;
-    with gone as (delete from pgflowq.runs where root_run_id = any (with_steps) returning run_id)
-    select ended || array_agg(run_id), with_steps || array_agg(run_id) into ended, with_steps from gone;
+    select array_agg(run_id), array_agg(run_id) filter (where task_message_id is null),
+        array_agg(run_id) filter (where labels is not null), array_agg(labels) filter (where labels is not null)
+    into ended, with_steps, with_labels, their_labels from gone;
+    with gone as (delete from pgflowq.runs where root_run_id = any (with_steps) returning run_id, labels)
+    select ended || array_agg(run_id), with_steps || array_agg(run_id),
+        with_labels || array_agg(run_id) filter (where labels is not null),
+        their_labels || array_agg(labels) filter (where labels is not null)
+    into ended, with_steps, with_labels, their_labels from gone;
 
     deleted := coalesce(cardinality(ended), 0);
+    perform pgflowq.unindex_labels(with_labels, their_labels);
+    perform pgflowq.mark_counts_stale(ended);
     delete from pgflowq.expiring_runs where run_id = any (ended);
     delete from pgflowq.checkpoints where run_id = any (ended);
     delete from pgflowq.checkpoint_signals where run_id = any (ended);

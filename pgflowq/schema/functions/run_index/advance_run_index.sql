@@ -1,4 +1,5 @@
--- Brings pgflowq.run_index nearer to ten seconds ago, by a batch. Returns whether more is left.
+-- Brings pgflowq.run_index nearer to ten seconds ago, by a batch, and the counts of runs after it.
+-- Returns whether more is left.
 --
 -- A run can appear late, with an id that the index has passed, in two ways. Its transaction may have
 -- been open all along, so the index waits for those that were open when its goal was set. Or its id
@@ -15,11 +16,12 @@ declare
     reached uuid;
     incomplete uuid[];
     locked uuid[];
+    has_more_to_count constant boolean := pgflowq.advance_run_counts(progress.indexed_below);
 begin
     -- An idle database is not written to. Young runs count too: with a short retention there may
     -- be no others, and readers would have to step over all that were deleted since the last move.
     if not exists (select from pgflowq.runs where run_id >= progress.indexed_below) then
-        return false;
+        return has_more_to_count;
     end if;
     select * into progress from pgflowq.run_index_progress for update skip locked;
     -- An id above the snapshot's highest is from another server, before a restore.
@@ -27,7 +29,7 @@ begin
         or progress.goal_xid >= pg_snapshot_xmin(running)
             and progress.goal_xid < pg_snapshot_xmax(pg_current_snapshot())
     then
-        return false;
+        return has_more_to_count;
     end if;
 
     reached := least(coalesce(progress.goal, progress.indexed_below), (
@@ -47,10 +49,10 @@ begin
 
     if reached < progress.goal then
         update pgflowq.run_index_progress set indexed_below = reached;
-        return cardinality(locked) = cardinality(incomplete);
+        return has_more_to_count or cardinality(locked) = cardinality(incomplete);
     end if;
     update pgflowq.run_index_progress
     set indexed_below = reached, goal = greatest(next_goal, reached), goal_xid = pg_current_xact_id();
-    return progress.goal is null;
+    return has_more_to_count or progress.goal is null;
 end
 $$;

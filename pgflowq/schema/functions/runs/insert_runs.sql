@@ -13,6 +13,7 @@ declare
     flow pgflowq.flow_versions;
     message_ids bigint[];
     inserted uuid[];
+    with_labels uuid[];
 begin
     if cardinality(new_runs) = 0 then
         return '{}';
@@ -63,16 +64,21 @@ begin
             labels, key_fields, parent_checkpoint
         from unnest(new_runs) with ordinality
         on conflict do nothing
-        returning run_id
+        returning run_id, labels is not null as has_labels
     )
-    select array(select run_id from created) into inserted;
+    select coalesce(array_agg(run_id), '{}'), array_agg(run_id) filter (where has_labels)
+    into inserted, with_labels from created;
 
+    if with_labels is not null then
+        perform pgflowq.index_labels(with_labels);
+    end if;
     if first_run.expires_at is not null then
         insert into pgflowq.expiring_runs select unnest(inserted), first_run.expires_at;
     end if;
     -- advance_run_index may have passed an id this old, as when the client's clock is behind.
     if pgflowq.first_run_id_at(clock_timestamp() - interval '5s') > any (inserted) then
         perform pgflowq.index_runs(inserted);
+        perform pgflowq.mark_counts_stale(inserted);
     end if;
     if cardinality(inserted) < cardinality(new_runs) then
         perform pgflowq.delete_messages(step.queue_name, array(

@@ -1,0 +1,177 @@
+"""Cancels or retries all the runs that a filter matches, for Python, commands and the dashboard.
+
+An action passes once through the ids, so it ends even if the runs that it retries fail again.
+Each batch is a transaction of its own, so an action that is interrupted has nothing to clean up.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import psycopg
+
+from pgflowq.client import search
+from pgflowq.client.retrying import RetryOptions, encoded_options
+from pgflowq.client.search import RunFilter
+from pgflowq.db.database import Database
+from pgflowq.errors import DefinitionError
+
+Verb = Literal["cancel", "retry"]
+
+_IDS_PER_PAGE = 5_000
+# One run may have a single task or a huge map, so a batch's size follows the time that it takes.
+_FIRST_BATCH, _LARGEST_BATCH = 16, 512
+_BATCH_SECONDS = 0.2
+_WAITS_PER_BATCH = 10
+
+_CANCEL = "select changed, busy::text[], null from pgflowq.cancel_batch(%s::uuid[])"
+_RETRY = """select changed, busy::text[], refusal
+    from pgflowq.retry_batch(%s::uuid[], %s::text[], %s::jsonb)"""
+_PAGE = "select run_id::text, root_run_id is not null from matching_runs"
+_SURVEY = """select case when root_run_id is null then status::text else 'nested' end,
+    count(*), max(run_id::text collate "C") from matching_runs group by 1"""
+
+
+@dataclass(frozen=True)
+class BulkProgress:
+    """How far `App.cancel_runs` or `App.retry_runs` has come.
+
+    Attributes:
+        changed: How many runs it has cancelled or retried.
+        skipped: How many it has left because their state does not allow the action.
+        nested: How many subflows and child runs it has left to their outermost runs.
+        locked: How many it has left because another transaction kept them locked.
+        refusal: Why one of the skipped runs could not be retried, if that can be put right.
+    """
+
+    changed: int = 0
+    skipped: int = 0
+    nested: int = 0
+    locked: int = 0
+    refusal: str | None = None
+
+    @property
+    def seen(self) -> int:
+        """How many runs it has come to: the sum of the four counts."""
+        return self.changed + self.skipped + self.nested + self.locked
+
+
+class Survey(NamedTuple):
+    """What an action would meet, to show before it is taken."""
+
+    by_status: dict[str, int]
+    """The outermost runs that match."""
+    nested: int
+    eligible: int
+    """How many have a status that allows the action."""
+    before: uuid.UUID
+    """An id above all of theirs, to keep the action from runs that start after it was shown."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_status.values()) + self.nested
+
+
+@dataclass
+class BulkAction:
+    """`remaining` and `progress` move on with each batch, and are enough to resume from."""
+
+    database: Database
+    verb: Verb
+    remaining: RunFilter
+    options: RetryOptions = field(default_factory=RetryOptions)
+    progress: BulkProgress = field(default_factory=BulkProgress)
+
+    def __post_init__(self) -> None:
+        if self.remaining.is_empty:
+            raise DefinitionError(
+                f"Say which runs to {self.verb}, with at least one filter: a flow, a status, "
+                "a workflow, a label, a time or an error."
+            )
+
+    def survey(self) -> Survey:
+        rows = self.database.fetch(*search.query(self.database, _SURVEY, self.remaining))
+        counts = {status: count for status, count, _ in sorted(rows)}
+        nested = counts.pop("nested", 0)
+        newest = max((row[2] for row in rows), default=str(uuid.UUID(int=0)))
+        eligible = sum(counts.get(status, 0) for status in self._statuses)
+        return Survey(counts, nested, eligible, _id_above(newest))
+
+    def batches(self) -> Iterator[BulkProgress]:
+        """Take the action, and yield the progress so far after each batch."""
+        if self.remaining.before is None:  # It must not chase the runs that keep starting.
+            if not (newest := self._page(1, oldest_first=False)):
+                return
+            self.remaining = replace(self.remaining, before=_id_above(newest[0][0]))
+        # Ordered runs must rejoin their key in order, and be cancelled before their turn comes.
+        oldest_first = self.verb == "retry"
+        size = _FIRST_BATCH
+        while page := self._page(_IDS_PER_PAGE, oldest_first):
+            while page:
+                batch, page = page[:size], page[size:]
+                began_at = time.monotonic()
+                self._act(batch)
+                is_quick = time.monotonic() - began_at < _BATCH_SECONDS / 2
+                size = min(size * 2, _LARGEST_BATCH) if is_quick else max(size * 3 // 4, 2)
+                last = uuid.UUID(batch[-1][0])
+                self.remaining = (
+                    replace(self.remaining, after=last)
+                    if oldest_first
+                    else replace(self.remaining, before=last)
+                )
+                yield self.progress
+
+    @property
+    def _statuses(self) -> list[str]:
+        """Those in which a run both matches the filter and allows the action."""
+        stopped = ["failed", "cancelled", *(["completed"] if self.options.get("skipped") else [])]
+        allowed = ["started"] if self.verb == "cancel" else stopped
+        return [status for status in allowed if self.remaining.status in (None, status)]
+
+    def _page(self, limit: int, oldest_first: bool) -> list[tuple[str, bool]]:
+        """The next ids, each with whether its run is nested in another."""
+        query = search.query(self.database, _PAGE, self.remaining, limit, oldest_first=oldest_first)
+        return sorted(self.database.fetch(*query), reverse=not oldest_first)
+
+    def _act(self, batch: list[tuple[str, bool]]) -> None:
+        outermost = [run_id for run_id, is_nested in batch if not is_nested]
+        changed_before, locked = self.progress.changed, 0
+        # A worker soon lets go of a run. A caller's open transaction may not, and may have many.
+        for run_id in self._try(outermost) if outermost else []:
+            if locked >= _WAITS_PER_BATCH or self._try([run_id]):
+                locked += 1
+        so_far = self.progress
+        self.progress = replace(
+            so_far,
+            skipped=so_far.skipped + len(outermost) - locked - (so_far.changed - changed_before),
+            nested=so_far.nested + len(batch) - len(outermost),
+            locked=so_far.locked + locked,
+        )
+
+    def _try(self, run_ids: list[str]) -> list[str]:
+        """Act on runs in one transaction if it can, and return those that were locked."""
+        params: list[object] = [run_ids]
+        if self.verb == "retry":
+            params += [self._statuses, encoded_options(self.database, run_ids, self.options)]
+        try:
+            # It is not repeated after a lost connection: it may have committed.
+            ((changed, busy, refusal),) = self.database.fetch_once(
+                _RETRY if self.verb == "retry" else _CANCEL, params
+            )
+        except psycopg.errors.LockNotAvailable:
+            # Something that one of them needs is locked, such as its unique key. Halving finds it.
+            half = len(run_ids) // 2
+            return self._try(run_ids[:half]) + self._try(run_ids[half:]) if half else run_ids
+        so_far = self.progress
+        self.progress = replace(
+            so_far, changed=so_far.changed + changed, refusal=so_far.refusal or refusal
+        )
+        return sorted(busy, reverse=self.verb == "cancel")
+
+
+def _id_above(run_id: str) -> uuid.UUID:
+    return uuid.UUID(int=uuid.UUID(run_id).int + 1)
