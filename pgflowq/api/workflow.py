@@ -8,6 +8,7 @@ from pgflowq.api.flow import Flow
 from pgflowq.client.client import Client
 from pgflowq.client.run import Run
 from pgflowq.definitions.flow import Outputs
+from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.releases.checkout import current_commit
 from pgflowq.schedules import stored
 from pgflowq.schedules.declaring import declared
@@ -15,9 +16,9 @@ from pgflowq.schedules.planning import new_run
 
 
 class Workflow:
-    """A named, saved way to run a flow, on a schedule or on demand. `App.workflow` makes one.
+    """A named, saved way to run a flow, on a schedule or on demand.
 
-    A tick is a time at which its schedule is due.
+    `App.workflow` and `App.schedule` make one. A tick is a time at which its schedule is due.
 
     Attributes:
         name: The workflow's name.
@@ -40,7 +41,7 @@ class Workflow:
             PayloadError: Its input does not fit the flow.
         """
         client = self._client
-        definition = declared(client, self.name)
+        definition = self._declared()
         run = new_run(client.database, definition, client.app.environment, current_commit())
         return client.run_of_flow(stored.start(client.database, run), self.flow.name)
 
@@ -59,7 +60,7 @@ class Workflow:
                 `start`, or there are over 10,000 ticks.
         """
         client = self._client
-        definition = declared(client, self.name)
+        definition = self._declared()
         row = {**stored.find(client.database, self.name).row, **vars(definition)}
         own = stored.WorkflowRow(row, client.app.environment)
         run_ids = stored.backfill(client.database, own, start, end)
@@ -67,12 +68,12 @@ class Workflow:
 
     def pause(self) -> None:
         """Stop firing until `resume` is called. The pause lasts through restarts and deploys."""
-        declared(self._client, self.name)
+        self._declared()
         stored.pause(self._client.database, self.name)
 
     def resume(self) -> None:
         """Fire again, from the next tick on. The ticks that fell in the pause are not caught up."""
-        declared(self._client, self.name)
+        self._declared()
         stored.resume(self._client.database, self.name)
 
     def firings(self) -> list[stored.Firing]:
@@ -81,8 +82,13 @@ class Workflow:
         Returns:
             Their firings, the newest first.
         """
-        declared(self._client, self.name)
+        self._declared()
         return stored.firings(self._client.database, self.name)
+
+    def _declared(self) -> WorkflowDefinition:
+        if self.name in self._client.app.workflows:
+            return declared(self._client, self.name)
+        return stored.find(self._client.database, self.name).definition
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name}>"

@@ -11,6 +11,7 @@ from pgflowq.client.client import Client
 from pgflowq.db.database import Database
 from pgflowq.releases import releases
 from pgflowq.releases.checkout import current_checkout
+from pgflowq.releases.cleaning import remove_unused_worktrees
 
 
 @click.group()
@@ -27,10 +28,12 @@ def cut(client: Client, environment: str | None, as_json: bool) -> None:
 
     The release is for the app's environment, or --environment. Cutting the same commit again
     changes nothing. Without git, set PGFLOWQ_GIT_COMMIT and, if you like, PGFLOWQ_GIT_BRANCH.
+    The worktrees of other releases are removed if no worker uses them.
     """
     use_environment(client, environment)
     checkout = current_checkout()
     frozen, is_new = releases.cut(client, checkout.commit, checkout.branch)
+    remove_unused_worktrees(client.database, keep=checkout.commit)
     if as_json:
         print_json(vars(frozen) | {"is_new": is_new})
     elif is_new:

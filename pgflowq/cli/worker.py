@@ -21,6 +21,7 @@ from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.releases import releases
 from pgflowq.releases.checkout import current_commit, declared_commit
+from pgflowq.releases.cleaning import remove_unused_worktrees
 from pgflowq.releases.worktree import check_is_from_worktree, restart_in_worktree
 from pgflowq.worker import logs
 from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
@@ -153,6 +154,7 @@ def _enter_release(client: Client, which: str, environment: str | None) -> str |
     flow = next(iter(client.app.flows), None) if which == "latest" else None
     release = releases.find_release(database, which, flow, environment or client.app.environment)
     if declared_commit() != release.git_commit:
+        remove_unused_worktrees(database, keep=release.git_commit)
         client.close()
         restart_in_worktree(release, database.url, [*sys.argv[1:], f"--release={release.id}"])
     return environment or release.environment

@@ -30,8 +30,10 @@ from pgflowq.errors import DefinitionError
 from pgflowq.operations.wording import shorten
 from pgflowq.releases import releases
 from pgflowq.releases.checkout import current_commit
-from pgflowq.schedules import declaring, stored
+from pgflowq.schedules import declaring, saving, stored
 from pgflowq.schedules.planning import new_run
+
+_USUAL_LIMIT = 100
 
 _name_argument = click.argument("name")
 _timezone_option = click.option(
@@ -45,11 +47,27 @@ def workflows() -> None:
 
 
 @workflows.command("list")
+@click.option(
+    "--search",
+    metavar="TEXT",
+    help="Only those with this in their name, of this flow, or with this label as NAME=VALUE.",
+)
+@click.option("--after", metavar="NAME", help="Go on after this workflow.")
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(1, 1_000_000),
+    help=f"How many. The default is {_USUAL_LIMIT}, or all with --json.",
+)
 @json_option
 @with_database_app
-def list_workflows(client: Client, as_json: bool) -> None:
-    """List workflows with their next firing and last result. This is the default."""
-    listed = declaring.list_workflows(client)
+def list_workflows(
+    client: Client, search: str | None, after: str | None, limit: int | None, as_json: bool
+) -> None:
+    """List workflows by name, with their next firing and last result. This is the default."""
+    limit = limit or (None if as_json else _USUAL_LIMIT)
+    found = declaring.list_workflows(client, search, after, limit and limit + 1)
+    listed = found[:limit]
     if as_json:
         print_json(listed)
         return
@@ -66,11 +84,15 @@ def list_workflows(client: Client, as_json: bool) -> None:
             )
             for w in listed
         ],
-        empty="No workflows. Define one with app.workflow() or `pgflowq workflows create`.",
+        empty="No workflow matches."
+        if search or after
+        else "No workflows. Make one with app.workflow(), app.schedule() or `workflows create`.",
     )
     for workflow in listed:
         if workflow.warning:
             remark(text(f"{workflow.name}: {workflow.warning}", "yellow"))
+    if len(found) > len(listed):
+        remark(f"There are more. Go on with --after {listed[-1].name}, or use --search.")
 
 
 @workflows.command()
@@ -104,6 +126,7 @@ def show(client: Client, name: str, limit: int, as_json: bool) -> None:
             "Overlap": workflow.overlap if is_scheduled else None,
             "Catch up": workflow.catch_up if is_scheduled else None,
             "Input": shorten(to_json(workflow.input).decode(), 400),
+            "Labels": [f"{k}={v}" for k, v in sorted(workflow.labels.items())] or None,
             **{
                 key.replace("_", " ").capitalize(): value or None
                 for key, value in workflow.selection.items()
@@ -172,7 +195,7 @@ def create(
     """Save a workflow that is in no code. Without --cron or --every it runs on demand."""
     database = client.database
     options["input"] = given_json(input, "{}", database.payload_limits.max_payload_bytes)
-    stored.create(client, name, flow, options, replace)
+    saving.create(client, name, flow, options, replace)
     _print_state(database, name, "Saved", as_json)
 
 

@@ -72,6 +72,15 @@ class IntervalWorkflowOptions(RunOptions, IntervalOptions):
     """The options of `App.workflow` with an interval."""
 
 
+class ScheduleOptions(RunOptions, CronOptions, IntervalOptions, total=False):
+    """The options of `App.schedule`, which needs either `cron` or `every`."""
+
+    labels: Mapping[str, object] | None
+    """The labels of each run, as for a start. Lists of workflows can be searched by them too."""
+    connection: object
+    """A connection with whose transaction the schedule commits, as for a start."""
+
+
 class CronTaskOptions(TaskOptions, FlowOptions, CronOptions):
     """The options of `App.task` with a cron expression, or with no schedule."""
 
@@ -100,6 +109,7 @@ class WorkflowDefinition:
     every_seconds: float | None
     overlap: str
     catch_up: str
+    labels: dict[str, Any] | None = None
 
     @classmethod
     def checked(cls, name: str, flow_name: str, options: Mapping[str, Any]) -> Self:
@@ -147,7 +157,9 @@ class WorkflowDefinition:
 
     def as_row(self, now: datetime) -> str:
         """What the database stores, with the first firing that a new recurrence would have."""
-        digest = hashlib.sha256(json.dumps(vars(self), sort_keys=True).encode()).hexdigest()
+        # Earlier releases have no labels, and must agree on the digest of a workflow without any.
+        hashed = {name: value for name, value in vars(self).items() if name != "labels" or value}
+        digest = hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest()
         recurrence = self.recurrence(anchor=now)
         first = recurrence and recurrence.after(now)
         return as_json(vars(self) | {"digest": digest, "next_fire_at": first})

@@ -15,7 +15,7 @@ from pgflowq.errors import ConfigurationError
 COMMIT_VARIABLE = "PGFLOWQ_GIT_COMMIT"
 BRANCH_VARIABLE = "PGFLOWQ_GIT_BRANCH"
 
-_COMMIT = re.compile("[0-9a-f]{4,64}")
+COMMIT = re.compile("[0-9a-f]{4,64}")
 
 
 class GitError(ConfigurationError):
@@ -62,7 +62,7 @@ def current_commit() -> str | None:
 
 def declared_commit() -> str | None:
     commit = os.environ.get(COMMIT_VARIABLE, "").strip().lower()
-    if commit and not _COMMIT.fullmatch(commit):
+    if commit and not COMMIT.fullmatch(commit):
         raise ConfigurationError(
             f"{COMMIT_VARIABLE} takes a commit's hash, as `git rev-parse HEAD` prints it, "
             f"not {commit!r}."

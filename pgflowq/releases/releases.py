@@ -71,6 +71,17 @@ def release_of(
     return found[0].id if found and found[0].versions[flow] == version_id else None
 
 
+def record_workers(database: Database, git_commit: str) -> None:
+    """Remember a commit's workers if it is a release's, so that the runs they serve can say so."""
+    database.fetch("select pgflowq.record_release_workers(%s)", [git_commit])
+
+
+def release_of_run(database: Database, run_id: str) -> int | None:
+    """The id of the release that a run was started under, or whose commit has served it."""
+    release_id: int | None = database.fetch("select pgflowq.release_of_run(%s)", [run_id])[0][0]
+    return release_id
+
+
 def graphs_of(database: Database, release: Release) -> list[Graph]:
     return [graph for (graph,) in database.fetch(SQL["graphs"], [release.id])]
 

@@ -10,7 +10,8 @@ import fcntl
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -69,13 +70,29 @@ def check_is_from_worktree(client: Client) -> None:
         )
 
 
-def _worktree(commit: str) -> Path:
-    """The commit's files, kept inside the git directory and shared by the machine's workers."""
-    home = Path(git("rev-parse", "--git-common-dir")).resolve() / "pgflowq"
-    home.mkdir(exist_ok=True)
-    worktree = home / commit
+def worktrees_home() -> Path:
+    return Path(git("rev-parse", "--git-common-dir")).resolve() / "pgflowq"
+
+
+@contextmanager
+def locked(home: Path) -> Iterator[None]:
+    """Whoever adds, enters or removes a worktree holds this lock meanwhile."""
     with (home / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def use_file(worktree: Path) -> Path:
+    """The file on which each worker that uses the worktree holds a shared lock."""
+    return worktree.with_suffix(".in-use")
+
+
+def _worktree(commit: str) -> Path:
+    """The commit's files, kept inside the git directory and shared by the machine's workers."""
+    home = worktrees_home()
+    home.mkdir(exist_ok=True)
+    worktree = home / commit
+    with locked(home):
         if not worktree.exists():
             # --force takes over the record of a worktree that was deleted by hand.
             git("worktree", "add", "--force", "--detach", str(worktree), f"{commit}^{{commit}}")
@@ -85,4 +102,8 @@ def _worktree(commit: str) -> Path:
                 f"The worktree {worktree} is no longer what was committed. Delete it, and the "
                 "worker makes it anew."
             )
+        # It is never closed, so the lock lasts through the restart and ends with the worker.
+        use = os.open(use_file(worktree), os.O_RDONLY | os.O_CREAT, 0o666)
+        os.set_inheritable(use, True)
+        fcntl.flock(use, fcntl.LOCK_SH)
     return worktree

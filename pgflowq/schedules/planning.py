@@ -7,7 +7,7 @@ from typing import Any
 
 from pgflowq.client.client import Client
 from pgflowq.client.starting import encoded_inputs
-from pgflowq.client.versions import current_version, version_in_environment
+from pgflowq.client.versions import EnvironmentVersion, current_version, version_in_environment
 from pgflowq.db.database import Database
 from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.selection import selected_steps
@@ -16,40 +16,65 @@ from pgflowq.payloads.encoding import JsonText
 from pgflowq.releases import releases
 
 
+class RunPlanner:
+    """Works out runs for whoever starts them, whose environment and commit fill what is left open.
+
+    It remembers what it has looked up, so that many workflows of one flow cost no more statements
+    than one does. Make a new one to see a later deploy or release.
+    """
+
+    def __init__(
+        self, database: Database, usual_environment: str | None, git_commit: str | None
+    ) -> None:
+        self._database = database
+        self._usual_environment = usual_environment
+        self._git_commit = git_commit
+        self._known: dict[tuple[object, ...], tuple[EnvironmentVersion, dict[str, Any]]] = {}
+
+    def new_run(self, workflow: WorkflowDefinition) -> dict[str, Any]:
+        """The fields of pgflowq.new_run for a run of the workflow. Raises DefinitionError."""
+        key = (workflow.flow_name, workflow.version_id, workflow.environment, workflow.release)
+        if key not in self._known:
+            self._known[key] = self._look_up(workflow)
+        version, fields = self._known[key]
+        return fields | {
+            "workflow_name": workflow.workflow_name,
+            "version_id": version.version_id,
+            "input": with_overrides(workflow.input.encode(), version.input_overrides).decode(),
+            "selected_steps": selected_steps(version.graph, workflow.selection),
+            "labels": workflow.labels,
+        }
+
+    def _look_up(self, workflow: WorkflowDefinition) -> tuple[EnvironmentVersion, dict[str, Any]]:
+        database, flow_name = self._database, workflow.flow_name
+        environment = workflow.environment or self._usual_environment
+        release_id = pinned_commit = None
+        if workflow.release:
+            release = releases.find_release(database, workflow.release, flow_name, environment)
+            release_id, pinned_commit = release.id, release.git_commit
+            version_id = release.versions[flow_name]
+            environment = environment or release.environment
+        else:
+            version_id = workflow.version_id or current_version(database, flow_name)
+            if self._git_commit:
+                release_id = releases.release_of(
+                    database, self._git_commit, flow_name, version_id, environment
+                )
+        return version_in_environment(database, version_id, environment), {
+            "environment": environment,
+            "release_id": release_id,
+            "pinned_commit": pinned_commit,
+        }
+
+
 def new_run(
     database: Database,
     workflow: WorkflowDefinition,
     usual_environment: str | None,
     git_commit: str | None = None,
 ) -> dict[str, Any]:
-    """The fields of pgflowq.new_run for a run as of now. Raises DefinitionError.
-
-    The last two arguments describe whoever starts it, for a workflow that leaves them open.
-    """
-    flow_name = workflow.flow_name
-    environment = workflow.environment or usual_environment
-    release_id = pinned_commit = None
-    if workflow.release:
-        release = releases.find_release(database, workflow.release, flow_name, environment)
-        release_id, pinned_commit = release.id, release.git_commit
-        version_id = release.versions[flow_name]
-        environment = environment or release.environment
-    else:
-        version_id = workflow.version_id or current_version(database, flow_name)
-        if git_commit:
-            release_id = releases.release_of(
-                database, git_commit, flow_name, version_id, environment
-            )
-    version = version_in_environment(database, version_id, environment)
-    return {
-        "workflow_name": workflow.workflow_name,
-        "version_id": version.version_id,
-        "input": with_overrides(workflow.input.encode(), version.input_overrides).decode(),
-        "selected_steps": selected_steps(version.graph, workflow.selection),
-        "environment": environment,
-        "release_id": release_id,
-        "pinned_commit": pinned_commit,
-    }
+    """The fields of pgflowq.new_run for one run as of now. See `RunPlanner`."""
+    return RunPlanner(database, usual_environment, git_commit).new_run(workflow)
 
 
 def checked_against_code(client: Client, workflow: WorkflowDefinition) -> WorkflowDefinition:

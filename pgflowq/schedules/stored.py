@@ -9,31 +9,22 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from pgflowq.client.client import Client
 from pgflowq.client.new_runs import NewRuns
 from pgflowq.client.states import RunStatus
 from pgflowq.client.versions import Version
 from pgflowq.cron import in_utc
 from pgflowq.db.database import Database
+from pgflowq.db.statements import statements
 from pgflowq.db.transaction import caller_transaction
 from pgflowq.definitions.selection import Selection
 from pgflowq.definitions.workflow import WorkflowDefinition, as_json
 from pgflowq.errors import DefinitionError
 from pgflowq.releases.checkout import current_commit
-from pgflowq.schedules.planning import checked_against_code, new_run
+from pgflowq.schedules.planning import new_run
 from pgflowq.suggestions import choices
 
-_STATES = """
-    select definition, usual_environment, has_worker, last_run_id::text, last_status, last_run_at,
-        awaited_commit, last_outcome, last_reason
-    from pgflowq.workflow_states(%s)
-"""
-_FIRINGS = """
-    select f.scheduled_for, f.fired_at, f.outcome, f.reason, f.run_id::text, r.status
-    from pgflowq.firings f left join pgflowq.runs r using (run_id)
-    where f.workflow_name = %s
-    order by f.firing_id desc
-"""
+SQL = statements(__file__)
+
 # Arrays travel as text, which every driver of a caller's connection handles alike.
 _BACKFILL = "select array_to_string(pgflowq.start_slots(%s::jsonb, %s::timestamptz[]), ' ')"
 
@@ -42,6 +33,8 @@ Outcome = Literal["started", "skipped", "missed", "refused"]
 
 _LONGEST_BACKFILL = 10_000
 _TICKS_PER_STATEMENT = 100
+_MOST_CHOICES = 50
+_MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
@@ -57,10 +50,12 @@ class WorkflowState:
         overlap: Its `overlap` option.
         catch_up: Its `catch_up` option.
         input: The input of its runs, as plain JSON.
+        labels: The labels of its runs.
         selection: The steps that it runs. It is empty for the whole flow.
         environment: The environment that it names, if any.
         release: The id of the release that it is pinned to, or `"latest"`, if it is pinned.
-        in_code: Whether an app's code defines it, rather than `pgflowq workflows create`.
+        in_code: Whether an app's code defines it, rather than `App.schedule` or
+            `pgflowq workflows create`.
         paused: Whether it is paused.
         last_run_id: The id of its latest run, unless it has none or that has been deleted.
         last_status: That run's status.
@@ -77,6 +72,7 @@ class WorkflowState:
     overlap: str
     catch_up: str
     input: Any
+    labels: dict[str, str]
     selection: Selection
     environment: str | None
     release: str | None
@@ -131,8 +127,20 @@ class WorkflowRow:
         return datetime.fromisoformat(stored).astimezone(UTC) if stored else None
 
 
-def list_workflows(database: Database) -> list[WorkflowState]:
-    return [_state(*row) for row in database.fetch(_STATES, [None])]
+def list_workflows(
+    database: Database,
+    search: str | None = None,
+    after: str | None = None,
+    limit: int | None = None,
+) -> list[WorkflowState]:
+    """In the order of their names. `search` is part of a name, a flow's name, or `label=value`."""
+    return _states(database, names(database, search, after, limit))
+
+
+def with_warnings(database: Database) -> list[WorkflowState]:
+    """Some of the workflows that have a warning, found without working out the state of all."""
+    likely = [name for (name,) in database.fetch(SQL["may_have_warnings"])]
+    return [state for state in _states(database, likely) if state.warning][:_MOST_WARNINGS]
 
 
 def get_workflow(database: Database, name: str) -> WorkflowState:
@@ -143,29 +151,7 @@ def get_workflow(database: Database, name: str) -> WorkflowState:
 def firings(database: Database, name: str) -> list[Firing]:
     """What became of the latest hundred ticks, the newest first."""
     _row(database, name)
-    return [Firing(*row) for row in database.fetch(_FIRINGS, [name])]
-
-
-def create(
-    client: Client,
-    name: str,
-    flow_name: str,
-    options: Mapping[str, Any],
-    replacing: bool = False,
-) -> None:
-    """Save a workflow that is in no app's code. `options` are those of `app.workflow`.
-
-    What its first firing would refuse is refused now. That includes the input, given the code.
-    """
-    database = client.database
-    definition = WorkflowDefinition.checked(name, flow_name, options)
-    definition = definition.with_input(options.get("input"), database.payload_limits)
-    row = definition.as_row(database_time(database))
-    if flow_name not in client.app.flows or definition.release:
-        new_run(database, definition, None)
-    else:
-        checked_against_code(client, definition)
-    database.fetch("select pgflowq.create_workflow(%s::jsonb, %s)", [row, replacing])
+    return [Firing(*row) for row in database.fetch(SQL["firings"], [name])]
 
 
 def delete(database: Database, name: str) -> None:
@@ -245,11 +231,27 @@ def backfill(
     return run_ids
 
 
+def names(
+    database: Database,
+    search: str | None = None,
+    after: str | None = None,
+    limit: int | None = None,
+) -> list[str]:
+    params = {"search": search, "after": after, "limit": limit}
+    return [name for (name,) in database.fetch(SQL["names"], params)]
+
+
+def _states(database: Database, wanted: list[str]) -> list[WorkflowState]:
+    return [_state(*row) for row in database.fetch(SQL["states"], [wanted])]
+
+
 def _row(database: Database, name: str) -> tuple[Any, ...]:
-    if name.isprintable() and (rows := database.fetch(_STATES, [name])):
+    if name.isprintable() and (rows := database.fetch(SQL["states"], [[name]])):
         return rows[0]
-    known = [workflow.name for workflow in list_workflows(database)]
-    raise DefinitionError(f"There is no workflow {name!r}. {choices(name, known)}")
+    known = names(database, limit=_MOST_CHOICES + 1)
+    is_few = len(known) <= _MOST_CHOICES
+    hint = choices(name, known) if is_few else "Look for it with `pgflowq workflows --search TEXT`."
+    raise DefinitionError(f"There is no workflow {name!r}. {hint}")
 
 
 def _state(
@@ -285,6 +287,7 @@ def _state(
         overlap=definition.overlap,
         catch_up=definition.catch_up,
         input=from_json(definition.input),
+        labels=definition.labels or {},
         selection=definition.selection,
         environment=definition.environment,
         release=definition.release,

@@ -1,16 +1,22 @@
 """Releases, cut from a real git repository and served by real workers."""
 
+import fcntl
 import json
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
 from pgflowq.releases import releases
-from pgflowq.schedules import stored
+from pgflowq.releases.cleaning import remove_unused_worktrees
+from pgflowq.schedules import saving, stored
+from tests.schedules.conftest import SAMPLE
+from tests.support.apps import flow_named
 from tests.support.waiting import eventually
 
 CODE = """
@@ -119,7 +125,7 @@ def test_a_pinned_workflow_keeps_its_behaviour_until_the_next_release(
 
     # An ordinary worker that runs the release's commit serves it too.
     assert repository.cut()["id"] == 2
-    stored.create(client, "first", "greet", {"release": 1})
+    saving.create(client, "first", "greet", {"release": 1})
     fired = fire()
     assert [run.get(timeout=60) for run in fired] == [{"say": "newest", "repeat": "newest"}] * 2
     by_id = run_now("first")
@@ -172,6 +178,82 @@ def test_a_release_is_never_served_from_other_code(repository, serve, tmp_path):
     Path(repository.root, ".git/pgflowq", commit, "service/src/greeter.py").write_text("")
     worker = serve("--release", 1)
     assert worker.wait() == 2 and "no longer what was committed" in worker.log
+
+
+@pytest.mark.slow
+def test_a_worktree_is_removed_once_no_worker_uses_it(repository, serve, sql):
+    def worktrees():
+        return {path.name for path in home.iterdir() if path.is_dir()}
+
+    home = repository.root / ".git/pgflowq"
+    served = repository.commit("served")
+    repository.cut()
+    worker = serve("--release", 1).ready()
+    idle = repository.commit("idle")
+    repository.cut()
+    assert serve("--release", 2, "--burst").wait() == 0
+    assert worktrees() == {served, idle}
+    with (home / f"{served}.in-use").open() as use, pytest.raises(BlockingIOError):
+        fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    newest = repository.commit("newest")
+    repository.cut()
+    assert worktrees() == {served} and idle not in repository.git("worktree", "list")
+    worker.process.terminate()
+    assert worker.wait() == 0
+    assert serve("--release", 3, "--burst").wait() == 0
+    assert worktrees() == {newest}
+
+
+@pytest.mark.parametrize("user", ["lock", "process", "database", "file", "cache"])
+def test_each_sign_of_use_keeps_a_worktree(user, repository, database, sql, monkeypatch):
+    commit = repository.commit("old")
+    worktree = repository.root / ".git/pgflowq" / commit
+    repository.git("worktree", "add", "--quiet", "--detach", str(worktree))
+    monkeypatch.chdir(repository.path)
+    with ExitStack() as stack:
+        if user == "lock":
+            fcntl.flock(stack.enter_context(Path(f"{worktree}.in-use").open("w")), fcntl.LOCK_SH)
+        elif user == "process":
+            if sys.platform != "linux":
+                pytest.skip("Only Linux shows the directories of processes.")
+            stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=worktree))
+        elif user == "database":
+            state = {"worker_id": str(uuid4()), "hostname": "h", "pid": 1, "status": "draining"}
+            state |= {"queues": [], "version_ids": [], "step_ids": [], "pgflowq_version": "0"}
+            state |= {"concurrency": 1, "running_tasks": 1, "hears_notifications": True}
+            state |= {"git_commit": commit, "pinned_only": True}
+            sql("select pgflowq.heartbeat(%s, '1h', '{}')", json.dumps(state))
+        else:
+            file = worktree / ("report.csv" if user == "file" else "__pycache__/greeter.pyc")
+            file.parent.mkdir(exist_ok=True)
+            file.touch()
+        remove_unused_worktrees(database, keep="abcd")
+    assert worktree.exists() == (user != "cache")
+
+
+def test_a_run_names_the_release_that_served_it_wherever_it_was_started(
+    sample, start_worker, cli, url, sql
+):
+    def serve_as(commit):
+        worker = start_worker(SAMPLE, "-c", 1, "--burst", env={"PGFLOWQ_GIT_COMMIT": commit})
+        assert worker.wait() == 0, worker.log
+
+    def release_of(run_id):
+        return json.loads(cli("show", run_id, "--json", "--database-url", url).stdout)["release_id"]
+
+    app = sample()
+    first, _ = releases.cut(app._client, "aaaa", None)
+    task = flow_named(app, "stamp").start({}).id
+    ((from_sql,),) = sql("select pgflowq.start_flow('etl', '{}')::text")
+    assert release_of(task) is None
+    serve_as("aaaa")
+    later = flow_named(app, "stamp").start({}).id
+    serve_as("bbbb")
+    assert release_of(later) is None
+    second, _ = releases.cut(app._client, "bbbb", None)
+    sql("delete from pgflowq.workers")
+    assert [release_of(id) for id in (task, from_sql, later)] == [first.id, first.id, second.id]
 
 
 def test_latest_keeps_to_the_app_and_the_environment(sample, app, database):

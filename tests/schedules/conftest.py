@@ -66,3 +66,16 @@ def rewind(sql):
         return dict(rows)
 
     return by
+
+
+@pytest.fixture
+def copy_schedule(sql):
+    """Makes copies of a schedule, whose names are its own with a number of five digits."""
+    statement = """
+        insert into pgflowq.workflows
+        select copy.* from pgflowq.workflows w, generate_series(1, %s) n, jsonb_populate_record(
+            w, jsonb_build_object('workflow_name', w.workflow_name || lpad(n::text, 5, '0'))
+        ) copy
+        where w.workflow_name = %s
+    """
+    return lambda name, count: sql(statement, count, name)

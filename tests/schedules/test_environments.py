@@ -1,7 +1,7 @@
 import pytest
 
 from pgflowq import App, DefinitionError, RunFailed
-from pgflowq.schedules import stored
+from pgflowq.schedules import saving, stored
 from tests.support.apps import flow_named
 
 
@@ -39,7 +39,7 @@ def test_a_worker_keeps_to_its_environments_workflows(sample, burst, rewind, sql
     burst("--environment", "staging", "-Q", "staging_loads", **workflows)
     assert [each.name for each in stored.list_workflows(database)] == ["anywhere", "trial"]
     assert len(sample("production", **workflows).list_workflows()) == 3
-    stored.create(client, "live_too", "stamp", {"every": "1h", "environment": "production"})
+    saving.create(client, "live_too", "stamp", {"every": "1h", "environment": "production"})
 
     rewind("1 hour")
     burst("--environment", "staging", **workflows)

@@ -9,13 +9,23 @@ from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.releases.releases import list_releases
 from pgflowq.schedules import stored
 
+_PAGE_SIZE = 50
+
+
+class _Page(BaseModel):
+    search: str | None = None
+    after: str | None = None
+
 
 class _Workflow(BaseModel):
     workflow: str
 
 
 def show(ctx: RequestContext) -> Response:
-    return ctx.render("workflows.html", {"workflows": stored.list_workflows(ctx.database)})
+    page = ctx.fields(_Page)
+    found = stored.list_workflows(ctx.database, page.search, page.after, _PAGE_SIZE + 1)
+    context = {"workflows": found[:_PAGE_SIZE], "has_more": len(found) > _PAGE_SIZE, "page": page}
+    return ctx.render("workflows.html", context)
 
 
 def show_one(ctx: RequestContext) -> Response:
@@ -36,10 +46,17 @@ def run_now(ctx: RequestContext) -> Response:
 def pause(ctx: RequestContext) -> Response:
     name = ctx.fields(_Workflow).workflow
     stored.pause(ctx.database, name)
-    return ctx.redirect("/workflows", done="pause-workflow", target=name)
+    return _back_to_list(ctx, name, "pause-workflow")
 
 
 def resume(ctx: RequestContext) -> Response:
     name = ctx.fields(_Workflow).workflow
     stored.resume(ctx.database, name)
-    return ctx.redirect("/workflows", done="resume-workflow", target=name)
+    return _back_to_list(ctx, name, "resume-workflow")
+
+
+def _back_to_list(ctx: RequestContext, name: str, done: str) -> Response:
+    """Show a list that has the workflow in it, which the first page of a long one may not."""
+    is_on_first_page = name in stored.names(ctx.database, limit=_PAGE_SIZE)
+    search = None if is_on_first_page else name
+    return ctx.redirect("/workflows", search=search, done=done, target=name)

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+import random
 import time
 from datetime import UTC, datetime
 
-import psycopg
-
 from pgflowq.db.loops import on_loop
-from pgflowq.definitions.workflow import as_json
-from pgflowq.errors import DatabaseUnavailable, DefinitionError, PgflowqError, QueueError
 from pgflowq.releases import releases
-from pgflowq.schedules.declaring import declare
-from pgflowq.schedules.planning import new_run
+from pgflowq.schedules.declaring import USE_SCHEDULE, declare, made_at_run_time
+from pgflowq.schedules.planning import RunPlanner
 from pgflowq.schedules.stored import WorkflowRow
 from pgflowq.worker.logs import logger
+from pgflowq.worker.maintenance.firing import fire_ticks
 from pgflowq.worker.service import WorkerState, wait_for
 
-_DUE = "select * from pgflowq.due_workflows(%s, %s)"
-_FIRE = """
-    select outcome, run_id::text, reason, look_again_in
-    from pgflowq.fire_workflow(%s, %s, %s, %s, %s, %s::jsonb, %s)
-"""
+_FIND_DUE = "select * from pgflowq.find_due_workflows(%s, %s)"
+_READ_DUE = "select pgflowq.read_due_workflows(%s, %s::text[], %s)"
 _RETIRE = "select pgflowq.retire_workflows(%s, %s::text[], %s::text[])"
 
 _RECONCILE_SECONDS = 5.0
-_SHORTEST_WAIT_SECONDS = 0.05
+# Each firing is a subtransaction, and more than 64 of those slow down the server's other sessions.
+_TICKS_PER_BATCH = 50
 
 
 class Scheduler:
@@ -49,10 +45,17 @@ class Scheduler:
     async def register(self) -> None:
         """Declare the app's workflows. The worker must have sent its first heartbeat."""
         client = self._worker.client
+        if commit := self._settings.git_commit:
+            await asyncio.to_thread(releases.record_workers, self._database, commit)
         if self._settings.pinned_only:
             pinned = [definition for definition in self._definitions if definition.release]
             await asyncio.to_thread(declare, client, pinned, "release")
         elif self._definitions:
+            for name in await asyncio.to_thread(made_at_run_time, client, self._definitions):
+                logger.warning(
+                    "the code's workflow replaces one that was made at run time",
+                    extra={"workflow": name},
+                )
             await asyncio.to_thread(declare, client, self._definitions, "starting", self._worker.id)
 
     async def fire(self) -> None:
@@ -70,50 +73,32 @@ class Scheduler:
     def _round(self) -> float:
         """Fire one tick of each workflow that is due, and return the seconds to the next round."""
         params = [self._worker.id, self._horizon]
-        ((now, due, next_at, declared),) = self._database.fetch_once(_DUE, params)
+        ((now, due, next_at, declared),) = self._database.fetch_once(_FIND_DUE, params)
         began_at = time.monotonic()
         if self._settings.burst:
             self._horizon, next_at = now, None
-        waits = []
-        for row in due or ():
-            try:
-                waits.append(self._fire(WorkflowRow(row), now.astimezone(UTC)))
-            except DatabaseUnavailable:
-                raise
-            except (PgflowqError, psycopg.Error) as error:  # It stays due, and the others go on.
-                logger.error("could not fire workflow %s: %s", row["workflow_name"], error)
+        waits = self._fire(due, now.astimezone(UTC))
         if began_at >= self._reconcile_at and not self._settings.pinned_only:
             self._reconcile(declared)
         if next_at:
             waits.append(next_at.timestamp() - now.timestamp() - (time.monotonic() - began_at))
         return min([_RECONCILE_SECONDS, *waits])
 
-    def _fire(self, stored: WorkflowRow, now: datetime) -> float:
-        """Fire or skip a workflow's due tick, and return the seconds until the next look."""
-        definition, due_at = stored.definition, stored.next_fire_at
-        name, recurrence = definition.workflow_name, definition.recurrence(due_at)
-        assert due_at and recurrence
-        tick, next_at = recurrence.plan_firing(due_at, now, definition.catch_up)
-        run = refusal = None
-        try:
-            run = new_run(
-                self._database, definition, self._settings.environment, self._settings.git_commit
-            )
-        except (DefinitionError, QueueError) as error:
-            refusal = str(error)
-        params = [name, stored.row["digest"], due_at, tick, next_at, run and as_json(run), refusal]
-        ((outcome, run_id, reason, look_again_in),) = self._database.fetch_once(_FIRE, params)
-        if outcome is None:
-            return max(float(look_again_in), _SHORTEST_WAIT_SECONDS)
-        fields = {"workflow": name, "scheduled_for": (tick or due_at).isoformat()}
-        if outcome != "started":
-            logger.warning("tick %s: %s", outcome, reason, extra=fields)
-            return 0.0
-        fields["run_id"] = run_id
-        logger.info("workflow fired", extra=fields)
-        if definition.release and (warning := releases.no_worker_warning(self._database, run_id)):
-            logger.warning("%s", warning, extra=fields)
-        return 0.0
+    def _fire(self, due: list[str], now: datetime) -> list[float]:
+        """Fire the named workflows in batches, and return how soon each needs another look."""
+        planner = RunPlanner(self._database, self._settings.environment, self._settings.git_commit)
+        batches = [due[at : at + _TICKS_PER_BATCH] for at in range(0, len(due), _TICKS_PER_BATCH)]
+        # Every worker has the same list. In orders of their own they share it, and seldom collide.
+        random.shuffle(batches)
+        waits: list[float] = []
+        for names in batches:
+            if self._worker.draining.is_set():
+                return []
+            rows = self._database.fetch_once(_READ_DUE, [self._worker.id, names, now])
+            workflows = [WorkflowRow(row) for (row,) in rows]
+            # If another worker has fired them all, look again to learn their next ticks.
+            waits += fire_ticks(self._database, planner, workflows, now) if rows else [0.05]
+        return waits
 
     def _reconcile(self, declared: int) -> None:
         """Declare our workflows again if other code replaced any, and retire the removed ones."""
@@ -122,5 +107,9 @@ class Scheduler:
         kept = [definition.workflow_name for definition in self._definitions]
         params = [self._worker.id, list(self._worker.client.app.flows), kept]
         for (name,) in self._database.fetch_once(_RETIRE, params):
-            logger.info("workflow is gone from the code", extra={"workflow": name})
+            logger.warning(
+                "workflow is gone from the code, and fires no more. %s",
+                USE_SCHEDULE,
+                extra={"workflow": name},
+            )
         self._reconcile_at = time.monotonic() + _RECONCILE_SECONDS

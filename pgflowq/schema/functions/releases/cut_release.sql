@@ -25,6 +25,7 @@ begin
         insert into pgflowq.release_flows
         select release, flow_name, version_id
         from pgflowq.flow_versions where version_id = any (version_ids);
+        perform pgflowq.record_release_workers(commit_id);
     end if;
 end
 $$;

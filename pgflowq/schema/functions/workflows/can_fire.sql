@@ -16,6 +16,10 @@ begin
     return exists (
         select from pgflowq.flow_versions
         where flow_name = workflow.flow_name and version_id = any (worker.version_ids)
+    ) or exists (
+        -- The flow has been renamed, and the worker serves its former name as an alias.
+        select from pgflowq.steps
+        where flow_name = workflow.flow_name and step_id = any (worker.step_ids)
     );
 end
 $$;

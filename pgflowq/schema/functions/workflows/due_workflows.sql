@@ -1,22 +1,13 @@
--- Tells a worker's scheduler what to do next. It returns the database's time (or `horizon`, if that
--- is given), the worker's workflows that are due by then, the time at which the next one is due,
--- and the number of definitions that list this worker in `held_by`.
+-- What earlier releases call. It is find_due_workflows, with each workflow's row in place of its name.
 create or replace function pgflowq.due_workflows(
     worker uuid, horizon timestamptz,
     out checked_at timestamptz, out due jsonb, out next_at timestamptz, out held bigint
 )
 language plpgsql security definer as $$
-declare
-    this_worker pgflowq.workers := (select w from pgflowq.workers w where worker_id = worker);
 begin
-    checked_at := coalesce(horizon, clock_timestamp());
-    select
-        jsonb_agg(pgflowq.workflow_json(w) order by next_fire_at)
-            filter (where not paused and next_fire_at <= checked_at),
-        min(next_fire_at) filter (where not paused and next_fire_at > checked_at),
-        count(*) filter (where worker = any (held_by))
-    into due, next_at, held
-    from pgflowq.workflows w
-    where pgflowq.can_fire(this_worker, w);
+    select f.checked_at, f.next_at, f.held,
+        (select jsonb_agg(w) from pgflowq.read_due_workflows(worker, f.due, f.checked_at) w)
+    into checked_at, next_at, held, due
+    from pgflowq.find_due_workflows(worker, horizon) f;
 end
 $$;

@@ -56,6 +56,8 @@ begin
         elsif refusal is not null then
             select 'refused', refusal into outcome, reason;
         else
+            -- A worker of an earlier release does not know that a workflow has labels.
+            run := run || jsonb_build_object('labels', saved.labels);
             begin
                 select 'started', (pgflowq.start_slots(run, array[tick]))[1], null
                 into outcome, run_id, reason;

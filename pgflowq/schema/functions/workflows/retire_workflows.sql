@@ -8,7 +8,8 @@ declare
     this_worker pgflowq.workers := (select w from pgflowq.workers w where worker_id = worker);
     removed text[] := array(
         select workflow_name from pgflowq.workflows
-        where retired_at is null and app_flows && flows and workflow_name <> all (kept)
+        where version_id is not null and retired_at is null
+            and app_flows && flows and workflow_name <> all (kept)
             and coalesce(environment = this_worker.environment, true)
             and defined_at < this_worker.started_at and pgflowq.serving_among(held_by) = '{}'
     );
@@ -18,7 +19,8 @@ begin
     end if;
     perform pgflowq.lock_workflows();
     -- A pinned workflow's row is kept, or the next worker of an old release would add it again.
-    delete from pgflowq.workflows where retired_at < now() - interval '30 days' and release is null;
+    delete from pgflowq.workflows
+    where version_id is not null and retired_at < now() - interval '30 days' and release is null;
     -- The conditions are checked again, because the first read was made without the lock.
     return query
     update pgflowq.workflows set retired_at = now(), held_by = '{}'

@@ -12,8 +12,8 @@ begin
     set flow_name = given.flow_name, version_id = given.version_id, input = given.input,
         selection = given.selection, environment = given.environment, release = given.release,
         cron = given.cron, timezone = given.timezone, every_seconds = given.every_seconds,
-        overlap = given.overlap, catch_up = given.catch_up, digest = given.digest,
-        held_by = given.held_by, app_flows = given.app_flows, retired_at = null,
+        overlap = given.overlap, catch_up = given.catch_up, labels = given.labels,
+        digest = given.digest, held_by = given.held_by, app_flows = given.app_flows, retired_at = null,
         defined_at = case when saved.digest = given.digest and saved.retired_at is null
             then saved.defined_at else given.defined_at
         end,

@@ -7,7 +7,12 @@ returns table (
     last_outcome text, last_reason text
 )
 language plpgsql stable security definer as $$
+declare
+    names text[] := array[only_name];
 begin
+    if only_name is null then
+        names := array(select workflow_name from pgflowq.workflows);
+    end if;
     return query
     select pgflowq.workflow_json(w),
         coalesce(scheduler.is_serving, false), scheduler.environment,
@@ -42,7 +47,7 @@ begin
         order by f.firing_id desc
         limit 1
     ) firing on true
-    where w.retired_at is null and coalesce(w.workflow_name = only_name, true)
+    where w.retired_at is null and w.workflow_name = any (names)
     order by w.workflow_name;
 end
 $$;

@@ -1,0 +1,85 @@
+"""Workflows that are in no app's code, as `App.schedule` and `pgflowq workflows create` make."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pgflowq.client.client import Client
+from pgflowq.client.starting import run_fields
+from pgflowq.db.database import Database, Rows
+from pgflowq.db.transaction import caller_transaction
+from pgflowq.definitions.options import check_label
+from pgflowq.definitions.workflow import WorkflowDefinition
+from pgflowq.errors import DefinitionError, PayloadError
+from pgflowq.schedules.planning import checked_against_code, new_run
+from pgflowq.schedules.stored import database_time
+
+_CREATE = "select pgflowq.create_workflow(%s::jsonb, %s)::text"
+_UNSCHEDULE = "select pgflowq.unschedule_workflow(%s)"
+
+
+def create(
+    client: Client,
+    name: str,
+    flow_name: str,
+    options: Mapping[str, Any],
+    replacing: bool = False,
+    connection: object = None,
+) -> None:
+    """Save a workflow. `options` are those of `app.workflow`, and `labels`.
+
+    What its first firing would refuse is refused now. That includes the input, given the code.
+    """
+    row = _checked_row(client, name, flow_name, options)
+    _fetch(client.database, connection, _CREATE, [row, replacing])
+
+
+async def acreate_or_replace(
+    client: Client, name: str, flow_name: str, options: Mapping[str, Any], connection: object
+) -> None:
+    row = await asyncio.to_thread(_checked_row, client, name, flow_name, options)
+    await _afetch(client.database, connection, _CREATE, [row, True])
+
+
+def unschedule(database: Database, name: str, connection: object) -> bool:
+    params = [check_label(name, "a workflow")]
+    return bool(_fetch(database, connection, _UNSCHEDULE, params)[0][0])
+
+
+async def aunschedule(database: Database, name: str, connection: object) -> bool:
+    params = [check_label(name, "a workflow")]
+    return bool((await _afetch(database, connection, _UNSCHEDULE, params))[0][0])
+
+
+def _checked_row(client: Client, name: str, flow_name: str, options: Mapping[str, Any]) -> str:
+    database = client.database
+    others = {option: value for option, value in options.items() if option != "labels"}
+    definition = WorkflowDefinition.checked(name, flow_name, others)
+    try:
+        labels = run_fields({"labels": options.get("labels")}).get("labels")
+        definition = replace(definition, labels=labels or None)
+        definition = definition.with_input(options.get("input"), database.payload_limits)
+        if flow_name not in client.app.flows or definition.release:
+            database.retry(lambda: new_run(database, definition, None))
+        else:
+            checked_against_code(client, definition)
+    except (DefinitionError, PayloadError) as error:
+        raise type(error)(f'workflow "{name}": {error}') from None
+    return definition.as_row(database_time(database))
+
+
+def _fetch(database: Database, connection: object, statement: str, params: Sequence[Any]) -> Rows:
+    if caller := caller_transaction(connection):
+        return caller.fetch(database, statement, params)
+    return database.fetch(statement, params)
+
+
+async def _afetch(
+    database: Database, connection: object, statement: str, params: Sequence[Any]
+) -> Rows:
+    if caller := caller_transaction(connection):
+        return await caller.afetch(database, statement, params)
+    return await asyncio.to_thread(database.fetch, statement, params)
