@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from pgflowq.client.run import Run
     from pgflowq.db.transaction import transaction
     from pgflowq.definitions.context import Context, Input
+    from pgflowq.definitions.failure import TaskFailure
 
 __all__ = [
     "App",
@@ -59,6 +60,7 @@ __all__ = [
     "SchemaError",
     "Snooze",
     "Task",
+    "TaskFailure",
     "TransactionError",
     "WaitTimeout",
     "Workflow",
@@ -73,6 +75,7 @@ _MODULES = {
     "Limit": "pgflowq.api.limit",
     "Run": "pgflowq.client.run",
     "Task": "pgflowq.api.task",
+    "TaskFailure": "pgflowq.definitions.failure",
     "Workflow": "pgflowq.api.workflow",
     "transaction": "pgflowq.db.transaction",
 }

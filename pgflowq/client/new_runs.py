@@ -50,7 +50,8 @@ class NewRuns:
                 "An idempotency key names one run. To give each its own, use idempotency_keys=."
             )
         if tracing.is_on():
-            fields = {**fields, "trace_context": tracing.start_carrier(name, len(inputs))}
+            carrier = tracing.start_carrier(name, len(inputs))
+            fields = {**fields, "trace_context": {**fields.get("trace_context", {}), **carrier}}
         self.ids = _new_run_ids(len(inputs))
         self._name = name
         self._fields = to_json(fields).decode()

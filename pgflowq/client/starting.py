@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from pgflowq.client.client import Client
+from pgflowq.client.meta import meta_fields
 from pgflowq.client.new_runs import NewRuns, VersionNotFound
 from pgflowq.db.transaction import caller_transaction
 from pgflowq.definitions.environments import with_overrides
@@ -127,6 +128,8 @@ def _new_runs(
         flow, inputs, client.database.payload_limits, shared.get("selected_steps"), overrides
     )
     shared = {**shared, "environment": app.environment}
+    if app.meta_hooks:
+        shared |= meta_fields(app.meta_hooks, client.database.payload_limits)
     return NewRuns(flow.name, encoded, shared, _own_keys(options, len(encoded)))
 
 

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from pgflowq.definitions import environments
 from pgflowq.definitions.binding import TaskBinding
 from pgflowq.definitions.context import Context
+from pgflowq.definitions.failure import TaskFailure
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import Graph
 from pgflowq.definitions.handler import is_context
+from pgflowq.definitions.importing import is_importing
 from pgflowq.definitions.keys import with_keys
 from pgflowq.definitions.limits import LimitDefinition
 from pgflowq.definitions.options import check_name
@@ -45,6 +47,14 @@ class AppDefinition:
         self.limits: dict[str, LimitDefinition] = {}
         self.process_hooks: list[ProcessHook] = []
         self.task_hooks: list[Callable[[Context], AbstractContextManager[Any]]] = []
+        self.failure_hooks: list[Callable[[Context, TaskFailure], object]] = []
+        self.meta_hooks: list[Callable[[], object]] = []
+        """The `on_start` hooks."""
+        self.stop_hooks: list[Callable[[], object]] = []
+        self.was_imported = is_importing()
+        """Whether an import made the app, so that a worker gets only what imports add to it."""
+        self.may_use_queue: Callable[[str], bool] = lambda _: False
+        """Whether a start may choose a queue that no step names, as a Django task's can."""
         self.revision = 0
         """Rises whenever the graph of any flow changes."""
 

@@ -14,6 +14,8 @@ from pgflowq.definitions.checkpointing import Checkpointing, Pass
 T = TypeVar("T")
 
 RUN_INPUT = "pgflowq: the run's input"
+META_KEY = "pgflowq_meta"
+"""Where a run's meta is in its trace context, which reaches all of its children and claims."""
 
 Input: TypeAlias = Annotated[T, RUN_INPUT]
 """Marks a step's parameter that gets the run's input, which is validated as `T`.
@@ -97,7 +99,9 @@ class Context(Checkpointing):
         step: The name of the step.
         task_index: The index of the item in a map, and otherwise 0.
         attempt: Which attempt this is, counted from 1.
-        is_last_attempt: Whether a failure now would leave no attempts.
+        is_last_attempt: Whether `max_attempts` allows no more. It cannot know that `retry_on` or
+            `Fail` will end the task sooner, so use `App.on_task_failure` to learn that a task has
+            given up.
         queue_name: The queue of the task's PGMQ message.
         message_id: The id of that message.
         worker: The settings of the worker that runs it.
@@ -125,7 +129,7 @@ class Context(Checkpointing):
     environment: str | None = None
     scheduled_for: datetime | None = None
     error: RunError | None = None
-    _trace_context: Mapping[str, str] | None = field(default=None, repr=False)
+    _trace_context: Mapping[str, Any] | None = field(default=None, repr=False)
     _load_input: Callable[[], Any] = field(repr=False)
     _pass: Callable[[], Pass] = field(repr=False)
 
@@ -136,6 +140,15 @@ class Context(Checkpointing):
         Loading a large one blocks, so an async handler should take an `Input` parameter instead.
         """
         return self._load_input()
+
+    @cached_property
+    def meta(self) -> Mapping[str, Any]:
+        """What the `App.on_start` hooks returned when the run was started, as plain JSON.
+
+        A subflow or a child run has that of its parent. It is empty if there was nothing.
+        """
+        meta: Mapping[str, Any] = (self._trace_context or {}).get(META_KEY, {})
+        return meta
 
     @cached_property
     def idempotency_key(self) -> str:
@@ -157,7 +170,7 @@ class Context(Checkpointing):
 
 def trace_context_of(context: Context) -> Mapping[str, str]:
     """The headers that link a task to the trace of its run's start. They are not for handlers."""
-    return context._trace_context or {}
+    return {key: text for key, text in (context._trace_context or {}).items() if key != META_KEY}
 
 
 class _TaskLogger(logging.LoggerAdapter[logging.Logger]):

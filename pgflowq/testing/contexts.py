@@ -12,7 +12,7 @@ from pgflowq.definitions.options import refuse_unknown
 from pgflowq.testing.plain_pass import PlainPass
 
 _FIELDS = [field.name for field in dataclasses.fields(Context) if not field.name.startswith("_")]
-_DERIVED = ["flow_input", "idempotency_key", "logger"]
+_DERIVED = ["flow_input", "idempotency_key", "logger", "meta"]
 
 
 def context(
@@ -35,7 +35,7 @@ def context(
             child, so the handler gets `RunFailed`.
         stream: A list, to which `emit` appends each item's value as plain JSON.
         **overrides: Values for any of the attributes of `Context`, such as `attempt`,
-            `is_last_attempt`, `flow_input` or `idempotency_key`.
+            `is_last_attempt`, `flow_input`, `meta` or `idempotency_key`.
 
     Returns:
         The context to pass to the handler.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import uuid
-import weakref
 from collections import Counter
 from collections.abc import Mapping
 from contextvars import copy_context
@@ -19,12 +18,12 @@ from pgflowq.client.client import Client
 from pgflowq.client.run import Run
 from pgflowq.client.starting import StartOptions
 from pgflowq.db.statements import statements
-from pgflowq.definitions.app import AppDefinition
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.definitions.flow import FlowDefinition, Outputs
 from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError, RunFailed, RunStateError, Suspended
 from pgflowq.testing.awaiting import awaited
+from pgflowq.testing.hooks import FailureHooks, call_start_hooks
 from pgflowq.testing.link import DirectLink
 from pgflowq.testing.mocks import RunMocks, mock_handler
 from pgflowq.testing.timeouts import Timeout
@@ -43,8 +42,6 @@ R = TypeVar("R")
 Mocks = Mapping[Any, Any]
 
 _MOST_SNOOZES = 100
-
-_hooks_called: weakref.WeakKeyDictionary[AppDefinition, set[object]] = weakref.WeakKeyDictionary()
 
 
 @overload
@@ -89,7 +86,8 @@ def run(flow: Any, input: Any = None, *, mocks: Mapping[Any, Any] = {}, **option
 
     Raises:
         Exception: Whatever the handler raised that failed the run, once the failure handlers have
-            run. If a failure handler fails too, its exception is raised.
+            run. If a failure handler fails too, its exception is raised. That of an
+            `on_task_failure` hook is raised at once.
         RunFailed: The run failed without an exception in a handler, as when a step times out.
         RunStateError: The run cannot finish here. For example, a wait has neither a mock nor a
             timeout, a queue is paused, or a worker has taken the run's tasks.
@@ -128,6 +126,7 @@ class _Driver:
         limits = client.database.payload_limits
         self._link = DirectLink(client, self._catalog)
         self._execution = ExecutionContext(client, settings, limits, fetch, awaited, self._link)
+        self._failure_hooks = FailureHooks(self._execution)
         self._snoozes: Counter[object] = Counter()
         # By traceback, which is what a run keeps of an exception, even a subflow's.
         self._errors: dict[str | None, BaseException] = {}
@@ -185,7 +184,8 @@ class _Driver:
             result = self._attempt(task, facts)
             task.result = task.result_after_stop(result) if task.stop_reason else result
             self._link.drain()
-            self._database.fetch_once(SQL["settle"], [encode_reports([task])])
+            for (status,) in self._database.fetch_once(SQL["settle"], [encode_reports([task])]):
+                self._failure_hooks.call_if_failed(task, status)
             claimed = self._claim(step_id, queue)
         return True
 
@@ -201,7 +201,7 @@ class _Driver:
         if (step := attempt.step) in self._mocks.by_step:
             attempt.handler = mock_handler(self._mocks.by_step[step], f'step "{step.name}"')
         else:
-            _call_start_hooks(self._client.app, task.claimed.queue_name)
+            call_start_hooks(self._client.app, task.claimed.queue_name)
         try:
             value = copy_context().run(_call, attempt, Timeout(task))
         except BaseException as error:
@@ -251,12 +251,3 @@ def _parts_of_run(run: Run[Any]) -> tuple[Client, FlowDefinition]:
                 )
             return client, client.app.flows[name]
     raise DefinitionError(f"The app that found run {run.id} uses another database by now.")
-
-
-def _call_start_hooks(app: AppDefinition, queue: str) -> None:
-    """Call each hook once in this process, and only if a real handler needs it."""
-    called = _hooks_called.setdefault(app, set())
-    for hook in app.process_hooks:
-        if hook not in called and (hook.queues is None or queue in hook.queues):
-            awaited(hook.function())
-            called.add(hook)

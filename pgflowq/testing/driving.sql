@@ -29,7 +29,7 @@ select {columns} from pgflowq.claim_tasks(
 );
 
 -- name: settle
-select count(*) from pgflowq.settle_tasks(%s::jsonb);
+select status from pgflowq.settle_tasks(%s::jsonb);
 
 -- name: skip_rates_and_pauses
 -- The test's lane has no keys, so every limit counts its tasks under the empty one.

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from pgflowq.db.statements import Prepared
@@ -47,6 +47,7 @@ class Completer:
         self._is_busy = False
         self._writing_since = math.inf
         self._claimer = claimer
+        self._failures = worker.failures
         self._on_recorded = on_recorded
 
     def add(self, finished: Batch, still_held: int = 0) -> None:
@@ -109,6 +110,8 @@ class Completer:
             await self._write(connection, batch)
         except DatabaseUnavailable as error:
             self.backlog.retry(batch, cause_of(error))
+            if self._failures:
+                self._failures.on_answer_lost(batch)
             raise
         except PgflowqError as error:
             if not (rest := await self._leave_out_locked(connection, batch)):
@@ -120,8 +123,9 @@ class Completer:
 
     async def _write(self, connection: DedicatedConnection, batch: Batch) -> None:
         rows = await connection.fetch(_SETTLE, [encode_reports(batch)])
-        self._forget(batch)
-        _log(batch, {token: (status, retry_in) for token, status, retry_in in rows})
+        statuses = {token: (status, retry_in) for token, status, retry_in in rows}
+        self._forget(batch, statuses)
+        _log(batch, statuses)
 
     async def _leave_out_locked(self, connection: DedicatedConnection, batch: Batch) -> Batch:
         """Have the results of locked runs wait for their locks, and return the others."""
@@ -158,7 +162,7 @@ class Completer:
         """
         result = task.result
         refusal = f"PostgreSQL refused to record its result: {cause}"
-        task.result = Result(task.claimed.token, "fatal", error=refusal)
+        task.result = Result(task.claimed.token, "fatal", error=refusal, cause="output")
         try:
             await self._write(connection, [task])
         except PgflowqError as error:
@@ -169,8 +173,10 @@ class Completer:
             self._forget([task])
         return True
 
-    def _forget(self, batch: Batch) -> None:
+    def _forget(self, batch: Batch, statuses: Mapping[int, tuple[str, float]] = {}) -> None:
         self.backlog.remove(batch)
+        if self._failures:
+            self._failures.on_recorded(batch, statuses)
         self._on_recorded(batch)
 
 

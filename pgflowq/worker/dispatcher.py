@@ -49,6 +49,7 @@ class Dispatcher:
         self._database = worker.database
         self._on_finished = on_finished
         self._on_room = on_room
+        self._failures = worker.failures
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[InFlightTask] = deque()
         # These two are sets that keep their order.
@@ -166,6 +167,8 @@ class Dispatcher:
             token = message[0]
             if token == "ready":
                 child.is_ready = True
+                if self._failures:
+                    self._failures.on_child_ready(child)
             elif token == "retire":
                 child.is_retiring = True
                 self._take_back(child)
@@ -174,8 +177,12 @@ class Dispatcher:
                 self.checkpointer.add(Request._make(message[2]), reply)
             elif token == "began":
                 child.overlapping[message[1]].began_at = time.monotonic()
+            elif self._failures and token == "noticed":
+                self._failures.on_noticed(message[1])
             else:
                 result = Result._make(message)
+                if self._failures and result.cause:
+                    self._failures.on_error_kept(token, child)
                 task = child.overlapping.pop(token, None) or child.queued.popleft()
                 task.step.stopwatch.record(result.seconds)
                 finished.append((task, result))
@@ -258,6 +265,8 @@ class Dispatcher:
     def _on_child_died(self, child: ChildProcess, cause: str) -> None:
         """Settle the tasks of a dead child, charging an attempt only if one surely killed it."""
         self._take_back(child)
+        if self._failures:
+            self._failures.on_child_gone(child)
         tasks = child.tasks
         if tasks and not child.was_killed:
             logger.warning("child %s %s", child.pid, cause)
@@ -267,7 +276,8 @@ class Dispatcher:
             is_to_blame = len(tasks) == 1 or task.claimed.lost_leases > 0
             outcome = "released" if child.was_killed else "failed" if is_to_blame else "lost"
             error = None if child.was_killed else f"its process {cause}"
-            results.append((task, Result(task.claimed.token, outcome, error=error)))
+            result = Result(task.claimed.token, outcome, error=error)
+            results.append((task, result._replace(cause="crash") if error else result))
         self._finish(results)
         self._dispatch()
 

@@ -48,5 +48,7 @@ class InFlightTask:
         """The result to record in place of that of a handler that was told to stop."""
         if self.stop_reason == "timeout":
             error = f"TimeoutError: timed out after {self.step.spec['timeout']:g} s"
-            return Result(self.claimed.token, "failed", None, error, result.traceback)
+            return Result(
+                self.claimed.token, "failed", None, error, result.traceback, cause="timeout"
+            )
         return result if result.outcome in ("completed", "waiting") else self.released()

@@ -17,6 +17,7 @@ from pgflowq.db.database import Database, Params, Rows, Session
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
 from pgflowq.worker.catalog import Catalog
+from pgflowq.worker.failure_notices import FailureNotices
 from pgflowq.worker.logs import logger
 
 Round = Callable[[], Awaitable[None]]
@@ -39,6 +40,7 @@ class WorkerState:
         self.database = client.database
         self.settings = settings
         self.catalog = Catalog(client, settings.queues)
+        self.failures = FailureNotices(self.catalog) if client.app.failure_hooks else None
         self.draining = asyncio.Event()
         """Set once the worker takes no more tasks."""
         self.connections: list[DedicatedConnection] = []

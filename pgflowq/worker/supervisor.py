@@ -23,6 +23,7 @@ from pgflowq.worker.logs import logger
 from pgflowq.worker.maintenance.jobs import Maintenance
 from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
 from pgflowq.worker.process.fork_server import ForkServer
+from pgflowq.worker.process.hooks import exit_seconds
 from pgflowq.worker.service import Round, Stuck, WorkerState, repeat, wait_for
 
 _LAST_WRITE_SECONDS = 5.0
@@ -187,6 +188,8 @@ class _Supervisor:
                 self._begin_draining("nothing is left to do")
 
     def _is_idle(self) -> bool:
+        if self._worker.failures and self._worker.failures.pending:
+            return False
         return not (self.held or self._completer.backlog or self._claimer.is_claiming)
 
     def _on_signal(self) -> None:
@@ -228,7 +231,7 @@ class _Supervisor:
     async def _close(self) -> None:
         for service in self._running:
             service.cancel()
-        await self._dispatcher.pool.close()
+        await self._dispatcher.pool.close(exit_seconds(self._worker.client.app))
         with suppress(PgflowqError, TimeoutError):
             await asyncio.wait_for(self._maintenance.unregister_worker(), _LAST_WRITE_SECONDS)
         self._leases.close()

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import Context as Variables
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -25,6 +26,7 @@ from pgflowq.client.client import Client
 from pgflowq.db.database import Database
 from pgflowq.definitions.binding import Arguments, Decoder
 from pgflowq.definitions.context import Context, RunError, WorkerSettings
+from pgflowq.definitions.failure import Cause
 from pgflowq.definitions.step import Step
 from pgflowq.errors import Fail, PayloadError, Retry, Snooze
 from pgflowq.payloads.encoding import storable_text
@@ -69,6 +71,8 @@ class ExecutionContext:
     link: Link
     fetcher: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     """Fetches for async handlers. With one thread, a map's tasks find what the first has loaded."""
+    keep_error: Callable[[int, BaseException, Variables], None] | None = None
+    """Keeps what an attempt raised, under its token, if the app has `on_task_failure` hooks."""
     _map_payloads: OrderedDict[object, tuple[bool, Any]] = field(default_factory=OrderedDict)
 
     def map_payload(self, key: object, load: Callable[[], str], decoder: Decoder) -> Any:
@@ -107,6 +111,9 @@ class Attempt:
     The step's binding builds the handler's arguments from `context`, `item`, `run_input` and
     `outputs`.
     """
+
+    _variables: Variables | None = None
+    """The context variables as the handler left them, before `around_task` hooks reset theirs."""
 
     def __init__(self, execution: ExecutionContext, claimed: ClaimedTask, facts: StepFacts) -> None:
         self.claimed = claimed
@@ -147,7 +154,8 @@ class Attempt:
             if self._batch_length is not None:
                 self.step.check_result_count(output, self._batch_length)
         except BaseException as error:  # Encoding runs the user's serializers and generators.
-            return self._result("fatal" if isinstance(error, PayloadError) else "failed", error)
+            outcome = "fatal" if isinstance(error, PayloadError) else "failed"
+            return self._result(outcome, error, "output")
         seconds = time.perf_counter() - self._began_at
         return Result(self.claimed.token, "completed", output, None, None, None, seconds)
 
@@ -164,7 +172,8 @@ class Attempt:
             return self._result("failed", error)._replace(delay=error.after)
         if isinstance(error, PayloadError) and not self._is_bound and self._facts.may_decline:
             return Result(self.claimed.token, "declined")  # A worker of another release can run it.
-        return self._result("failed" if self._is_worth_retrying(error) else "fatal", error)
+        outcome = "failed" if self._is_worth_retrying(error) else "fatal"
+        return self._result(outcome, error, "exception" if self._is_bound else "input")
 
     @cached_property
     def context(self) -> Context:
@@ -268,7 +277,12 @@ class Attempt:
         with ExitStack() as stack:
             for hook in self._execution.client.app.task_hooks:
                 stack.enter_context(hook(self.context))
+            if self._execution.keep_error:
+                stack.callback(self._remember_variables)
             return stack.pop_all()
+
+    def _remember_variables(self) -> None:
+        self._variables = copy_context()
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
         if isinstance(error, Fail) or (isinstance(error, PayloadError) and not self._is_bound):
@@ -281,7 +295,9 @@ class Attempt:
             error.add_note(f"The step's retry_on function failed too: {retry_on_error!r}")
             return True
 
-    def _result(self, outcome: str, error: BaseException) -> Result:
+    def _result(self, outcome: str, error: BaseException, cause: Cause = "exception") -> Result:
+        if keep_error := self._execution.keep_error:
+            keep_error(self.claimed.token, error, self._variables or copy_context())
         frames = error.__traceback__  # The user's traceback starts below this package's frames.
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_DIRECTORY):
             frames = frames.tb_next
@@ -293,6 +309,7 @@ class Attempt:
             error=storable_text(_describe(error), longest),
             traceback=storable_text(trace, longest),
             seconds=time.perf_counter() - self._began_at,
+            cause=cause,
         )
 
 

@@ -26,6 +26,12 @@ def close_django_connections() -> None:
                 connection.close_pool()
 
 
+def close_connections_of_thread() -> None:
+    """Django opens connections for each thread, and this one is about to end."""
+    if connections := _connections():
+        connections.close_all()
+
+
 class _DjangoAttempt(Attempt):
     _overlapping: ClassVar[set[Attempt]] = set()
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from pgflowq.definitions.failure import Cause
+
 
 class ClaimedTask(NamedTuple):
     """The columns of a `pgflowq.claim_row` that the worker reads.
@@ -75,3 +77,5 @@ class Result(NamedTuple):
     traceback: str | None = None
     delay: float | None = None
     seconds: float = 0.0
+    cause: Cause | None = None
+    """Set if the attempt has failed, for the `on_task_failure` hooks."""

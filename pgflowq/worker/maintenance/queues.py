@@ -17,6 +17,11 @@ _FIND_LOST_TASKS = """
     select reports::text, leased_queues, pauses
     from pgflowq.find_lost_tasks(%s, make_interval(secs => %s))
 """
+_RECOVER = """
+    select run_id, step_id, task_index, token, attempt, queue_name, message_id, details, error,
+        is_last
+    from pgflowq.recover_lost_tasks(%s::jsonb)
+"""
 _REPAIR = """
     select pgflowq.resend_missing_messages(),
         (select count(pgflowq.ensure_queue(queue, 'flows')) from unnest(%s::text[]) queue)
@@ -33,6 +38,7 @@ class QueueMonitor:
         self._listener = worker.database.listener
         self._lease_seconds = worker.settings.lease
         self._catalog = worker.catalog
+        self._failures = worker.failures
         self._leases = leases
         self._look_at = look_at
         self._rotation: deque[str] = deque()
@@ -93,10 +99,10 @@ class QueueMonitor:
         self._search_at.update((queue, now + pause) for queue, pause in pauses.items())
         # The search may itself have been held up by an outage.
         if reports != "[]" and self._leases.may_recover:
-            statement = "select pgflowq.settle_lost_tasks(%s::jsonb)"
-            ((count,),) = await self._connection.fetch(statement, [reports])
-            if count:
-                logger.warning("recovered %d tasks whose worker was lost", count)
+            if recovered := await self._connection.fetch(_RECOVER, [reports]):
+                logger.warning("recovered %d tasks whose worker was lost", len(recovered))
+            if self._failures:
+                self._failures.on_recovered(recovered)
 
     def _subscribe(self) -> None:
         served = set(self._rotation)

@@ -36,6 +36,7 @@ from pgflowq.worker.execution.event_loop import start_event_loop
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
 from pgflowq.worker.execution.requests import Answer, Request
 from pgflowq.worker.logs import logger
+from pgflowq.worker.process.hooks import FailureHooks, call_stop_hooks
 from pgflowq.worker.process.inherited_pools import reopen_pools
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import TICKET_BYTES, BlockingChannel, Channel
@@ -107,6 +108,7 @@ class _Child:
         self._loop = start_event_loop()
         self._control_socket = socket.socket(fileno=descriptors.control)
         self._control: Channel
+        self._failure_hooks: FailureHooks | None = None
 
     def serve(self) -> None:
         signal.signal(_INTERRUPT_SIGNAL, self._interrupt_if_requested)
@@ -117,6 +119,10 @@ class _Child:
         if tracing.is_on():  # A start hook is the place to set a tracer provider.
             self._execution.client.app.task_hooks.insert(0, tracing.attempt_span)
         self._context.run(blocking.is_in_handler.set, True)
+        if self._execution.client.app.failure_hooks:
+            self._failure_hooks = FailureHooks(
+                self._execution, self._context, lambda message: self._control.send(message)
+            )
         self._loop.call_soon_threadsafe(self._announce)
 
         inbox: deque[tuple[Any, Any]] = deque()
@@ -133,6 +139,9 @@ class _Child:
             if os.getpid() != self._pid:  # The handler forked, and both halves returned.
                 os._exit(0)
             self._send_result(result, self._work)
+        if self._failure_hooks:
+            self._failure_hooks.close()
+        self._context.copy().run(call_stop_hooks, self._execution)
 
     def _run_start_hooks(self) -> None:
         for hook in self._execution.client.app.process_hooks:
@@ -259,6 +268,8 @@ class _Child:
                 case ("answer", number, answer):
                     if not (awaited := self._answers.pop(number)).cancelled():
                         awaited.set_result(answer)
+                case ("failure", token, notice) if self._failure_hooks:
+                    self._failure_hooks.on_command(token, notice)
                 case ("stop", token, why):
                     # Deferred, since a task that is cancelled before it starts sends no result.
                     self._loop.call_soon(self._stop, token, why, read_table)

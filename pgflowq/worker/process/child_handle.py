@@ -93,6 +93,9 @@ class ChildProcess:
     def answer_coroutine(self, number: int, answer: object) -> None:
         self._control.send(("answer", number, answer))
 
+    def notify_failure(self, token: int, notice: tuple[Any, ...] | None) -> None:
+        self._control.send(("failure", token, notice))
+
     def dismiss(self) -> None:
         """Let an idle child exit."""
         self._ticket_writer.close()

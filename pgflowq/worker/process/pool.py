@@ -40,8 +40,8 @@ class ProcessPool:
         for _ in range(size):
             self._add()
 
-    async def close(self) -> None:
-        """Tell the children to exit, and wait about as long as an idle one needs."""
+    async def close(self, hook_seconds: float) -> None:
+        """Tell the children to exit, and wait about as long as an idle one and its hooks need."""
         self._size = 0
         for child in self.children:
             if child.is_ready:
@@ -49,7 +49,8 @@ class ProcessPool:
             else:
                 child.kill()
         if self.children:
-            await asyncio.wait([asyncio.create_task(self._all_gone.wait())], timeout=2)
+            all_gone = asyncio.create_task(self._all_gone.wait())
+            await asyncio.wait([all_gone], timeout=2 + hook_seconds)
         self._events.close()
         for child in self.children:
             child.close()

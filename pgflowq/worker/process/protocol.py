@@ -11,7 +11,11 @@ Each child has four sockets, and a pipe that only tells it when the supervisor h
 - `requests` carries the child's settings once. Then a thread of the child may wait on it for the
   answer to `("payload", arguments)`, or to `("ask", request)` for a checkpoint or a stream.
 
-A child that wants to be replaced sends `("retire",)` just before a result.
+A child that wants to be replaced sends `("retire",)` just before a result or a `noticed`.
+
+If the app has `on_task_failure` hooks, `control` also carries `("failure", token, notice)` to the
+child, which answers `("noticed", token)` once it has called them. A notice of None has no answer,
+and only lets the child forget that attempt's exception.
 """
 
 from __future__ import annotations

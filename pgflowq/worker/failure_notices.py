@@ -1,0 +1,132 @@
+"""Has a child call the `on_task_failure` hooks for each failed attempt, once it is recorded.
+
+Waiting for the record means that no hook can lose a result, and that it is the engine that says
+whether the attempt was the last. Only a worker whose app has such a hook makes any of this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pgflowq.db.database import Rows
+from pgflowq.worker.catalog import Catalog
+from pgflowq.worker.execution.failures import FailureNotice
+from pgflowq.worker.execution.records import ClaimedTask
+from pgflowq.worker.in_flight import InFlightTask
+from pgflowq.worker.logs import logger
+from pgflowq.worker.process.child_handle import ChildProcess
+
+_MOST_NOTICES = 10_000
+_MOST_HAND_OVERS = 3  # It may be the hook that kills the children.
+_BLANK_CLAIM = ClaimedTask._make([None] * len(ClaimedTask._fields))
+
+
+@dataclass(slots=True)
+class _Pending:
+    notice: FailureNotice
+    child: ChildProcess | None = None
+    hand_overs: int = 0
+
+
+class FailureNotices:
+    """Sends each notice to the child that has the exception, or else to any other."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.pending: dict[int, _Pending] = {}
+        """The notices whose hooks have not been called yet, by token."""
+        self._catalog = catalog
+        self._children: set[ChildProcess] = set()
+        self._holders: dict[int, ChildProcess] = {}
+        """The child that keeps the exception of each attempt that is yet to be recorded."""
+        self._in_doubt: set[int] = set()
+
+    def on_child_ready(self, child: ChildProcess) -> None:
+        self._children.add(child)
+        for pending in self.pending.values():
+            if pending.child is None:
+                self._hand_over(pending)
+
+    def on_child_gone(self, child: ChildProcess) -> None:
+        self._children.discard(child)
+        orphans = {token: each for token, each in self.pending.items() if each.child is child}
+        hopeless = [token for token, each in orphans.items() if each.hand_overs >= _MOST_HAND_OVERS]
+        for token in hopeless:
+            del orphans[token], self.pending[token]
+        _log_dropped(len(hopeless), f"{_MOST_HAND_OVERS} children in a row have ended first")
+        for pending in orphans.values():
+            self._hand_over(pending)
+
+    def on_error_kept(self, token: int, child: ChildProcess) -> None:
+        self._holders[token] = child
+
+    def on_noticed(self, token: int) -> None:
+        self.pending.pop(token, None)
+
+    def on_answer_lost(self, batch: list[InFlightTask]) -> None:
+        """A write may have committed. Its repeat would then change nothing, and say nothing."""
+        self._in_doubt.update(task.claimed.token for task in batch if task.result.cause)
+
+    def on_recorded(
+        self, batch: list[InFlightTask], statuses: Mapping[int, tuple[str, float]]
+    ) -> None:
+        """`statuses` lacks the tasks whose report came too late, as after a cancel."""
+        dropped = 0
+        for task in batch:
+            token, cause = task.claimed.token, task.result.cause
+            holder = self._holders.pop(token, None)
+            if cause and (token in statuses or token in self._in_doubt):
+                is_last = statuses[token][0] != "queued" if token in statuses else _seems_last(task)
+                claimed = tuple(task.claimed._replace(item=None, outputs=None))
+                message = task.result.error or ""
+                notice = FailureNotice(claimed, task.step.facts, cause, message, is_last)
+                dropped += not self._add(notice, holder)
+            self._in_doubt.discard(token)
+            if holder in self._children and token not in self.pending:
+                holder.notify_failure(token, None)
+        _log_dropped(dropped, "the hooks are too slow to keep up")
+
+    def on_recovered(self, rows: Rows) -> None:
+        """Take the rows of `pgflowq.recover_lost_tasks`."""
+        dropped = 0
+        for run_id, step_id, index, token, attempt, queue, message_id, details, *ending in rows:
+            if step := self._catalog.steps.get(step_id):  # Another app may share the queue.
+                claimed = _BLANK_CLAIM._replace(
+                    run_id=run_id,
+                    step_id=step_id,
+                    task_index=index,
+                    token=token,
+                    attempt=attempt,
+                    queue_name=queue,
+                    message_id=message_id,
+                    details=details,
+                )
+                dropped += not self._add(FailureNotice(tuple(claimed), step.facts, "lost", *ending))
+        _log_dropped(dropped, "the hooks are too slow to keep up")
+
+    def _add(self, notice: FailureNotice, holder: ChildProcess | None = None) -> bool:
+        if len(self.pending) >= _MOST_NOTICES:
+            return False
+        pending = self.pending[notice.token] = _Pending(notice)
+        self._hand_over(pending, holder)
+        return True
+
+    def _hand_over(self, pending: _Pending, child: ChildProcess | None = None) -> None:
+        if child not in self._children:
+            staying = (each for each in self._children if not each.is_retiring)
+            child = min(staying, key=lambda each: len(each.queued), default=None)
+        pending.child = child
+        if child:
+            pending.hand_overs += 1
+            child.notify_failure(pending.notice.token, tuple(pending.notice))
+
+
+def _seems_last(task: InFlightTask) -> bool:
+    """What the engine will have decided, as far as a worker can tell."""
+    is_exhausted = task.claimed.attempt >= task.step.spec["max_attempts"]
+    return task.result.outcome == "fatal" or (task.result.outcome == "failed" and is_exhausted)
+
+
+def _log_dropped(count: int, why: str) -> None:
+    if count:
+        logger.error("on_task_failure is not called for %d failed attempts: %s", count, why)

@@ -1,0 +1,150 @@
+"""Calls a child's `on_task_failure` and `on_process_stop` hooks, none of which may hold it up."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from pgflowq.definitions.app import AppDefinition
+from pgflowq.worker.execution.attempt import ExecutionContext
+from pgflowq.worker.execution.django_connections import close_connections_of_thread
+from pgflowq.worker.execution.failures import FailureNotice
+from pgflowq.worker.logs import logger
+
+HOOK_SECONDS = 10.0
+"""The time for one call of a failure hook, and for all the stop hooks together."""
+
+_MOST_KEPT_ERRORS = 1000  # Each holds on to the local variables of its frames.
+_MOST_STUCK_THREADS = 20
+
+
+def exit_seconds(app: AppDefinition) -> float:
+    """How much longer a child may take to exit, for the sake of its hooks."""
+    return HOOK_SECONDS * (bool(app.failure_hooks) + bool(app.stop_hooks))
+
+
+class FailureHooks:
+    """Keeps each exception until the supervisor says what became of its task, and calls the hooks.
+
+    They run on threads of their own, since the main one may be far into its next task by then.
+    `variables` are those of a task that another process ran. `send` sends to the supervisor.
+    """
+
+    def __init__(
+        self,
+        execution: ExecutionContext,
+        variables: contextvars.Context,
+        send: Callable[[Any], None],
+    ) -> None:
+        self._execution = execution
+        self._variables = variables
+        self._send = send
+        self._errors: dict[int, tuple[BaseException, contextvars.Context]] = {}
+        self._unfinished: set[int] = set()
+        """The tokens of the attempts whose notice is yet to come, or to be dealt with."""
+        self._changed = threading.Condition()
+        self._notices: SimpleQueue[FailureNotice] = SimpleQueue()
+        self._stuck: list[threading.Thread] = []
+        self._is_closed = False
+        execution.keep_error = self._keep
+        threading.Thread(target=self._serve, name="pgflowq-failures", daemon=True).start()
+
+    def on_command(self, token: int, notice: tuple[Any, ...] | None) -> None:
+        """Take a notice, or None if the attempt did not count as failed after all."""
+        if notice is None:
+            self._forget(token)
+        else:
+            self._unfinished.add(token)
+            self._notices.put(FailureNotice._make(notice))
+
+    def close(self) -> None:
+        """Wait a while for what is unfinished. The supervisor hands the rest to another child."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished, HOOK_SECONDS)
+        self._is_closed = True
+
+    def _keep(self, token: int, error: BaseException, variables: contextvars.Context) -> None:
+        self._unfinished.add(token)
+        if len(self._errors) < _MOST_KEPT_ERRORS:
+            self._errors[token] = error, variables
+
+    def _forget(self, token: int) -> None:
+        self._errors.pop(token, None)
+        with self._changed:
+            self._unfinished.discard(token)
+            self._changed.notify()
+
+    def _serve(self) -> None:
+        while (notice := self._notices.get()) and not self._is_closed:
+            for hook in self._execution.client.app.failure_hooks:
+                self._call_with_deadline(hook, notice)
+            self._execution.wait_for(self._acknowledge(notice.token))
+            self._forget(notice.token)
+
+    def _call_with_deadline(self, hook: Callable[..., object], notice: FailureNotice) -> None:
+        name = "pgflowq-failure-hook"
+        thread = threading.Thread(target=self._call, args=(hook, notice), name=name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # The process is at its limit of threads.
+            logger.exception('could not call the on_task_failure hook "%s"', _name_of(hook))
+            return
+        thread.join(HOOK_SECONDS)
+        if thread.is_alive():
+            message = 'the on_task_failure hook "%s" has not returned in %g s, and is left behind'
+            logger.error(message, _name_of(hook), HOOK_SECONDS)
+            self._stuck = [each for each in (*self._stuck, thread) if each.is_alive()]
+
+    def _call(self, hook: Callable[..., object], notice: FailureNotice) -> None:
+        error, variables = self._errors.get(notice.token, (None, self._variables))
+        variables = variables.copy()
+        try:
+            try:
+                outcome = variables.run(hook, *notice.hook_arguments(self._execution, error))
+                if inspect.iscoroutine(outcome):
+                    variables.run(self._execution.wait_for, asyncio.wait_for(outcome, HOOK_SECONDS))
+            finally:
+                close_connections_of_thread()
+        except BaseException:
+            logger.exception('the on_task_failure hook "%s" failed', _name_of(hook))
+
+    async def _acknowledge(self, token: int) -> None:
+        if len(self._stuck) >= _MOST_STUCK_THREADS:  # Only the end of the process frees them.
+            self._send(("retire",))
+        self._send(("noticed", token))
+
+
+def call_stop_hooks(execution: ExecutionContext) -> None:
+    """Call them on the main thread, where the start hooks opened what these may close."""
+    if not (hooks := execution.client.app.stop_hooks):
+        return
+    deadline = threading.Timer(HOOK_SECONDS, _exit_past_stop_hooks)
+    deadline.start()
+    # A hook that holds the GIL would keep the timer from firing.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(math.ceil(HOOK_SECONDS) + 1)
+    for hook in hooks:
+        try:
+            if inspect.iscoroutine(outcome := hook()):
+                execution.wait_for(outcome)
+        except BaseException:
+            logger.exception('the on_process_stop hook "%s" failed', _name_of(hook))
+    deadline.cancel()
+    signal.alarm(0)
+
+
+def _exit_past_stop_hooks() -> None:
+    logger.error("the on_process_stop hooks have not ended in %g s: the child exits", HOOK_SECONDS)
+    os._exit(1)
+
+
+def _name_of(hook: object) -> object:
+    return getattr(hook, "__name__", hook)
