@@ -109,8 +109,8 @@ class App(Finding, Scheduling, Hooks):
         """Define a flow, which is a graph of steps.
 
         Args:
-            name: Up to 128 letters, digits and single inner underscores, starting with a letter.
-                No other flow or task of the app may have it, in any case.
+            name: Up to 128 letters, digits and single inner underscores, starting with a letter,
+                or a dotted Python path. No other flow or task of the app may have it, in any case.
             step_queues: Give each step its own queue, `flow__step`. Otherwise the steps share a
                 queue that is named after the flow.
             **options: Those of the flow as a whole, such as `retention`, `labels`, `fair_by` and
@@ -259,6 +259,9 @@ class App(Finding, Scheduling, Hooks):
     def close(self) -> None:
         """Close the app's connections. The next use opens them again."""
         self._client.close()
+
+    def _gather(self) -> None:
+        """Find the tasks that are defined elsewhere, as Django's are, when a command loads it."""
 
     def _task(self, function: Any = None, /, **options: Any) -> Any:
         if function is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import sysconfig
@@ -12,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pgflowq.api.app import App
+from pgflowq.api.django_project import DJANGO_APP, settings_module, uses_the_backend
 from pgflowq.db.url import project_root
 from pgflowq.errors import ConfigurationError
 
@@ -19,9 +21,11 @@ APP_VARIABLE = "PGFLOWQ_APP"
 
 
 def configured_app() -> str | None:
-    """The app named by the environment, or else by `[tool.pgflowq] app` in pyproject.toml."""
-    if reference := os.environ.get(APP_VARIABLE):
-        return reference
+    """The app that the environment names, or else pyproject.toml, or else Django's settings."""
+    return os.environ.get(APP_VARIABLE) or _app_in_pyproject() or _django_app()
+
+
+def _app_in_pyproject() -> str | None:
     pyproject = project_root() / "pyproject.toml"
     if not pyproject.is_file():
         return None
@@ -33,16 +37,25 @@ def configured_app() -> str | None:
     return None if reference is None else str(reference)
 
 
+def _django_app() -> str | None:
+    if not (module := settings_module()):
+        return None
+    _make_project_importable()
+    try:
+        return DJANGO_APP if uses_the_backend(module) else None
+    except Exception as error:  # The project may not use the backend, and then needs no settings.
+        message = "Django's settings cannot be imported, so they are ignored.\n%s"
+        logging.getLogger("pgflowq").warning(message, _located(error))
+        return None
+
+
 def load_app(reference: str) -> App:
     """Import `module:attribute`, or the one App of `module`, from the current directory first."""
     module_name, _, attribute = reference.strip().partition(":")
     module_name = module_name.removeprefix("./").removesuffix(".py").replace("/", ".")
     if not module_name or module_name.startswith("."):
         raise ConfigurationError(f'"{reference}" names no app. Write it as module:app.')
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
-    if (root := str(project_root())) not in sys.path:
-        sys.path.append(root)
+    _make_project_importable()
     try:
         _set_django_up()
         module = import_module(module_name)
@@ -52,7 +65,7 @@ def load_app(reference: str) -> App:
             f"{error.name}."
         ):
             raise ConfigurationError(
-                f'There is no module "{module_name}" in {here} or on the Python path.'
+                f'There is no module "{module_name}" in {Path.cwd()} or on the Python path.'
             ) from None
         raise ConfigurationError(
             f'"{module_name}" cannot be imported.\n{_located(error)}'
@@ -60,11 +73,28 @@ def load_app(reference: str) -> App:
 
     apps = {name: value for name, value in vars(module).items() if isinstance(value, App)}
     if not attribute and len(set(apps.values())) == 1:
-        return next(iter(apps.values()))
+        return _gathered(next(iter(apps.values())))
     if app := apps.get(attribute or "app"):
-        return app
+        return _gathered(app)
     found = ", ".join(f"{module_name}:{name}" for name in apps) or "none"
     raise ConfigurationError(f'"{reference}" is no pgflowq App. Apps in that module: {found}.')
+
+
+def _gathered(app: App) -> App:
+    try:
+        app._gather()
+    except ConfigurationError:
+        raise
+    except Exception as error:
+        raise ConfigurationError(f"The tasks cannot be imported.\n{_located(error)}") from error
+    return app
+
+
+def _make_project_importable() -> None:
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    if (root := str(project_root())) not in sys.path:
+        sys.path.append(root)
 
 
 def _set_django_up() -> None:

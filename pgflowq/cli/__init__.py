@@ -79,7 +79,7 @@ def main() -> None:
 
     A command finds the app through -A, else PGFLOWQ_APP, else `app` under [tool.pgflowq] in
     pyproject.toml. The current directory is importable, and `:APP` may be left out if the module
-    has only one app.
+    has only one app. A Django project whose TASKS names pgflowq.django.Backend needs none of these.
 
     It finds the database through --database-url, else the app's own URL, else PGFLOWQ_DATABASE_URL,
     else the local cluster (see `pgflowq db`). Given --database-url, a command that needs only the

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 
 import click
 
+from pgflowq.api.django_project import DJANGO_APP
 from pgflowq.cli.options import app_option, app_reference, database_url_option
 from pgflowq.cli.output import remark, text
 from pgflowq.cli.worker import worker
@@ -29,16 +30,17 @@ def dev(reference: str | None, database_url: str | None, options: tuple[str, ...
     the options of `pgflowq worker` too, and --grace is 2 seconds unless you give it.
 
     It stops the cluster at the end if it started it. With --database-url or PGFLOWQ_DATABASE_URL,
-    it starts none.
+    or on Django's database, it starts none.
     """
-    arguments = ["--app", app_reference(reference), "--grace", _GRACE_SECONDS, *options]
+    reference = app_reference(reference)
+    arguments = ["--app", reference, "--grace", _GRACE_SECONDS, *options]
     if database_url:
         arguments += ["--database-url", database_url]
     # Check the options now. The worker would exit, and wait for a change that cannot fix them.
     worker.make_context("pgflowq worker", arguments.copy())
     interrupt_on_termination()
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
-        if not (database_url or os.environ.get(URL_VARIABLE)):
+        if not (database_url or os.environ.get(URL_VARIABLE) or reference == DJANGO_APP):
             if not (cluster := project_cluster()).is_running():
                 cleanup.callback(cluster.stop)
             _announce(f"The local cluster is at {start_project_cluster().url()}")

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pgflowq.definitions.context import Context, trace_context_of
+from pgflowq.definitions.options import full_step_name
 from pgflowq.errors import Snooze, Suspended
 
 _OPT_OUT_VARIABLE = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
@@ -65,7 +66,7 @@ def attempt_span(task: Context) -> Iterator[None]:
     restore = context.attach(propagate.extract(trace_context_of(task)))
     try:
         with trace.get_tracer("pgflowq").start_as_current_span(
-            f"{task.flow}.{task.step}",
+            full_step_name(task.flow, task.step),
             kind=trace.SpanKind.CONSUMER,
             attributes=attributes,
             record_exception=False,

@@ -191,14 +191,26 @@ _PATTERN_LIMITS = PayloadLimits(65_536, 32, 0, 0)
 
 def check_name(name: object, what: str) -> str:
     """Refuse a name that a flow or a step cannot have."""
-    if not (isinstance(name, str) and len(name) <= _LONGEST_NAME and _NAME.fullmatch(name)):
+    if not (isinstance(name, str) and len(name) <= _LONGEST_NAME and _is_word_or_path(name)):
         raise DefinitionError(
             f"{name!r} cannot name a {what}. Give it a name of at most {_LONGEST_NAME} letters, "
-            "digits and single inner underscores that starts with a letter."
+            "digits and single inner underscores that starts with a letter, or a dotted Python "
+            'path of that length, such as "shop.tasks.send".'
         )
     if name.lower() == "run":
         raise DefinitionError(f'"{name}" is reserved for the run\'s input. Rename the {what}.')
     return name
+
+
+def _is_word_or_path(name: str) -> bool:
+    if "." in name:
+        return all(part.isidentifier() for part in name.split("."))
+    return bool(_NAME.fullmatch(name))
+
+
+def full_step_name(flow: str, step: str) -> str:
+    """`flow.step`, for logs and messages. A task's dotted path is not worth saying twice."""
+    return flow if flow == step and "." in flow else f"{flow}.{step}"
 
 
 def check_label(name: object, what: str) -> str:

@@ -11,6 +11,7 @@ from pgflowq.api.task import Task
 from pgflowq.definitions.app import AppDefinition
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.handler import Handler, is_context
+from pgflowq.definitions.options import full_step_name
 from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError
 from pgflowq.suggestions import choices, looks_like_typo
@@ -72,8 +73,9 @@ class RunMocks:
         """A misspelt step must be refused at once, or its real handler would run."""
         if not self._is_open:
             return False
-        if flow := self._app.flows.get(key.partition(".")[0] if "." in key else ""):
-            return _takes_context(flow)
+        # The names of flows and of signals can both have dots.
+        if flows := [flow for name, flow in self._app.flows.items() if key.startswith(f"{name}.")]:
+            return any(map(_takes_context, flows))
         return not looks_like_typo(key, self._steps)
 
     def _unknown(self, name: str) -> DefinitionError:
@@ -103,7 +105,7 @@ def mock_handler(mock: Any, owner: str) -> Handler:
 def _steps_by_name(flow: FlowDefinition, children: list[FlowDefinition]) -> dict[str, Step]:
     tasks = {s.name: s for child in children for s in child.steps.values() if s.takes_arguments}
     qualified = {
-        f"{each.name}.{step.name}": step
+        full_step_name(each.name, step.name): step
         for each in [*flow.with_subflows(), *children]
         for step in each.all_steps()
     }

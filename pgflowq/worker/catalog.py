@@ -15,6 +15,7 @@ from pgflowq.client.versions import Version, version_in_environment
 from pgflowq.definitions import environments
 from pgflowq.definitions.graph import Graph, StepSpec
 from pgflowq.definitions.limits import Limits
+from pgflowq.definitions.options import full_step_name
 from pgflowq.definitions.step import Step
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import ConfigurationError
@@ -51,7 +52,7 @@ class ServedStep:
     ) -> None:
         self.flow_name = flow_name
         self.spec = spec
-        self.label = f"{flow_name}.{spec['name']}"
+        self.label = full_step_name(flow_name, spec["name"])
         self.next_queues = next_queues
         """The queues of its dependents."""
         self.may_decline = own.binding.may_decline(spec)
@@ -132,6 +133,7 @@ class Catalog:
         graphs = [self._client.app.graph_of(flow) for flow in flows]
         queues = {step["queue"] for graph in graphs for step in graph["steps"]}
         queues.update(*map(environments.overridden_queues, graphs))
+        queues.update(q for q in self._chosen_queues if self._client.app.may_use_queue(q))
         self._database.migrate()
         if not queues.issuperset(self._chosen_queues):
             queues |= {step.spec["queue"] for _, step in self._steps_of(self._new_versions())}

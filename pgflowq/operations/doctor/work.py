@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
+from pgflowq.definitions.options import full_step_name
 from pgflowq.operations.doctor.finding import Finding, all_clear, ok, problem, warning
 from pgflowq.operations.queues import QueueStats, list_queues
 from pgflowq.operations.wording import counted
@@ -88,7 +89,7 @@ def unserved_tasks(database: Database) -> Iterator[Finding]:
 def _unserved(database: Database) -> Iterator[QueueFinding]:
     for row in database.fetch(SQL["unserved"]):
         queue, flow, step, version, commit, has_worker, count, is_due, release = row
-        tasks = f"{counted(count, 'task')} of {flow}.{step}"
+        tasks = f"{counted(count, 'task')} of {full_step_name(flow, step)}"
         report = problem if is_due else warning
         if commit:
             start = f"`pgflowq worker --release {release}`" if release else "a worker"

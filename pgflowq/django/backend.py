@@ -1,0 +1,157 @@
+"""The class that `TASKS` names."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from django.db import connections, transaction
+from django.utils import timezone
+
+from pgflowq.api.internals import client_of
+from pgflowq.client import starting
+from pgflowq.client.client import Client
+from pgflowq.db.database import Rows
+from pgflowq.definitions.flow import FlowDefinition
+from pgflowq.definitions.options import check_name
+from pgflowq.django import discovery
+from pgflowq.django.framework import InvalidTask, TaskResultDoesNotExist, signals, tasks
+from pgflowq.django.project import app
+from pgflowq.django.results import Status, as_stored, read_run, result_of
+from pgflowq.django.running import flow_of
+from pgflowq.django.settings import ConfiguredBackend, database_url
+from pgflowq.errors import DefinitionError
+
+# Django makes a backend for each thread, so what is worth remembering is kept here.
+_clients: dict[tuple[object, ...], Client] = {}
+_flows: dict[tuple[object, ...], FlowDefinition] = {}
+_import_tasks_once = functools.cache(discovery.import_tasks)
+
+
+class Backend(ConfiguredBackend):
+    """A backend for `django.tasks`, or for `django_tasks` before Django 6.
+
+    It keeps tasks in Django's PostgreSQL database, and `pgflowq worker` runs them. A task that is
+    enqueued inside `atomic()` commits or rolls back with it. Priorities, queues, `run_after`,
+    `takes_context`, async functions and results all work.
+
+    Its `OPTIONS` are all optional:
+
+    - `database`: an alias from `DATABASES`. The default is `"default"`.
+    - `imports`: modules with tasks that a worker would not find by itself.
+    - `max_attempts` (1), `base_delay`, `max_delay`, `backoff`, `timeout` and `retention`: as for
+      `App.task`.
+
+    Example:
+        ```python
+        TASKS = {"default": {"BACKEND": "pgflowq.django.Backend"}}
+        ```
+    """
+
+    supports_defer = True
+    supports_async_task = True
+    supports_get_result = True
+    supports_priority = True
+
+    def validate_task(self, task: Any) -> None:
+        """Raise Django's `InvalidTask` unless a worker could run the task."""
+        super().validate_task(task)
+        try:
+            check_name(task.module_path, "task")
+        except DefinitionError as error:
+            raise InvalidTask(str(error)) from None
+        # `using` makes copies, which must not replace what the decorator has declared.
+        known = discovery.declared.get(task.module_path)
+        if known is None or known.func is not task.func:
+            discovery.declared[task.module_path] = task
+
+    def enqueue(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Store a call of the task on Django's connection, and return its `TaskResult`."""
+        self.validate_task(task)
+        if task.func.__module__ == "__main__":
+            raise InvalidTask(f"No worker can import {task.module_path}. Move it to a module.")
+        call = {"args": as_stored(args), "kwargs": as_stored(kwargs), "backend": self.alias}
+        run_after = task.run_after
+        if run_after and timezone.is_naive(run_after):  # USE_TZ is off.
+            run_after = timezone.make_aware(run_after, timezone.get_default_timezone())
+        with self._set_up_client() as client, self._transaction() as connection:
+            options = starting.StartOptions(
+                connection=connection, priority=int(task.priority), eta=run_after
+            )
+            (run_id,) = starting.start(client, self._flow_of(task), [call], options)
+        result = tasks.TaskResult(
+            task=task,
+            id=run_id,
+            status=Status.READY,
+            enqueued_at=timezone.now(),
+            started_at=None,
+            last_attempted_at=None,
+            finished_at=None,
+            errors=[],
+            worker_ids=[],
+            **call,
+        )
+        signals.task_enqueued.send(type(self), task_result=result)
+        return result
+
+    def get_result(self, result_id: str) -> Any:
+        """Read a `TaskResult` on Django's connection, or raise `TaskResultDoesNotExist`."""
+        try:
+            run_id = str(uuid.UUID(str(result_id)))
+        except ValueError:
+            raise TaskResultDoesNotExist(f"{result_id!r:.80} is no result's id.") from None
+        with self._set_up_client() as client:
+            _ = client.database.payload_limits  # This creates the schema if there is none yet.
+        if not (run := read_run(self._fetch, run_id)):
+            raise TaskResultDoesNotExist(
+                f"No task has the id {run_id}. It has not been committed, or has been pruned."
+            )
+        if run["path"] not in discovery.declared:
+            _import_tasks_once()
+        if not (task := discovery.declared.get(run["path"])):
+            raise TaskResultDoesNotExist(
+                f'Run {run_id} is of "{run["path"]}", which is no Django task of this project.'
+            )
+        return result_of(run, task)
+
+    @contextmanager
+    def _set_up_client(self) -> Iterator[Client]:
+        """A client that connects only to set the schema up and to register a task.
+
+        It then disconnects: a web process needs no second connection, and one would keep Django's
+        test runner from dropping its database.
+        """
+        _ = self.task_options
+        # The test runner changes these after the first use.
+        database = connections[self.database_alias].settings_dict
+        key = database["HOST"], database["PORT"], database["NAME"]
+        if key not in _clients:
+            _clients[key] = Client(client_of(app).app, database_url)
+        try:
+            yield _clients[key]
+        finally:
+            _clients[key].database.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[object]:
+        """Django's connection, in the transaction that is open or else in a new one."""
+        connection = connections[self.database_alias]
+        if connection.get_autocommit():
+            with transaction.atomic(self.database_alias):
+                yield connection
+        else:
+            yield connection
+
+    def _flow_of(self, task: Any) -> FlowDefinition:
+        key = task.module_path, task.queue_name, *self.task_options.items()
+        if key not in _flows:
+            _flows[key] = flow_of(client_of(app), task, self.task_options)
+        return _flows[key]
+
+    def _fetch(self, statement: str, params: list[str]) -> Rows:
+        with connections[self.database_alias].cursor() as cursor:
+            cursor.execute(statement, params)
+            return list(cursor.fetchall())

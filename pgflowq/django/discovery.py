@@ -1,0 +1,74 @@
+"""Finds a project's tasks.
+
+Only the project's code and settings decide what is imported. A name in the database never does.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+
+from pgflowq.django.framework import tasks
+from pgflowq.django.settings import own_backends
+
+_IMPORTS_THE_API = re.compile(
+    rb"^(from|import) +(django[._]tasks|pgflowq\.django|django +import .*\btasks)\b", re.MULTILINE
+)
+_NOT_FOR_WORKERS = re.compile(r"tests?|test_.*|.*_tests?|conftest|migrations|__main__")
+
+declared: dict[str, Any] = {}
+"""The Django tasks that this process has met, by their dotted paths."""
+
+
+def import_tasks() -> None:
+    """Import the modules that define tasks, so that `declared` has them all."""
+    modules = [module for backend in own_backends() for module in backend.imports]
+    if urls := getattr(settings, "ROOT_URLCONF", None):
+        modules.append(urls)  # It brings the views, and the tasks that they enqueue.
+    packages = {config.name: config.module for config in apps.get_app_configs()}
+    if project := (settings.SETTINGS_MODULE or "").partition(".")[0]:
+        packages[project] = import_module(project)
+    for name, package in packages.items():
+        if name.partition(".")[0] not in ("django", "django_tasks"):
+            for folder in getattr(package, "__path__", ()):
+                modules += _task_modules(name, Path(folder))
+    for module in modules:
+        import_module(module)
+    # The task of another backend can be sent to ours with `using`, and ours has not seen it.
+    for task in _loaded_tasks():
+        declared.setdefault(task.module_path, task)
+
+
+def _task_modules(package: str, folder: Path) -> Iterator[str]:
+    """The modules under a package that are called `tasks`, or that import the API."""
+    for module in pkgutil.iter_modules([str(folder)]):
+        if _NOT_FOR_WORKERS.fullmatch(module.name):
+            continue
+        name, path = f"{package}.{module.name}", folder / module.name
+        source = path / "__init__.py" if module.ispkg else path.with_suffix(".py")
+        if module.name == "tasks" or (
+            source.is_file() and _IMPORTS_THE_API.search(source.read_bytes())
+        ):
+            yield name
+        if module.ispkg:
+            yield from _task_modules(name, path)
+
+
+def _loaded_tasks() -> list[Any]:
+    # `isinstance` would evaluate lazy objects, and `vars` would load lazy modules.
+    return [
+        value
+        for module in list(sys.modules.values())
+        if type(module) is ModuleType
+        for value in list(vars(module).values())
+        if issubclass(type(value), tasks.Task)
+    ]

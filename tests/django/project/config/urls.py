@@ -1,0 +1,3 @@
+import elsewhere.viewed  # noqa: F401
+
+urlpatterns = []

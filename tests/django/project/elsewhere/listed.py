@@ -1,0 +1,6 @@
+from config.api import task
+
+
+@task
+def listed():
+    return "listed"
