@@ -196,6 +196,12 @@ TARGETS = {
         _versus("delay()", "publish", _REDIS, 0.7, 1, ours=_CELERY),
         _versus("Time to the handler", "latency", _REDIS, 1.5, 1, ours=_CELERY, at_most=True),
     ],
+    "Celery on pgflowq worker": [
+        _versus("Drain, results ignored", "drain", _REDIS, 5, 10, ours="celery-ours"),
+        _versus("Drain, results stored", "drain-stored", _REDIS, 4, 8, ours="celery-ours"),
+        _versus("Many chains", "chains", _REDIS, 2, 5, ours="celery-ours"),
+        _versus("A chord of 2,000", "chord", _REDIS, 2, 5, ours="celery-ours"),
+    ],
     "Time for each task, as things grow": [
         _cost("map-100k", "map-10k"),
         _cost("map-of-map", "map-10k"),

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from benchmarks.environment import ledger
 from benchmarks.footprint import Footprint
@@ -24,6 +25,9 @@ from benchmarks.processes import Tree, running
 from benchmarks.results import Sample
 from benchmarks.systems import CHAIN_STEPS, Driver
 
+if TYPE_CHECKING:
+    from benchmarks.systems.on_celery import CeleryOnPostgresql
+
 _WARM_UP = 10
 _MOST_WAITING = 10
 
@@ -31,6 +35,11 @@ _MOST_WAITING = 10
 def drain(driver: Driver, size: int) -> Sample:
     with running(driver.worker_commands()) as worker:
         return time_backlog(driver, worker, driver.enqueue, size)
+
+
+def drain_stored(driver: CeleryOnPostgresql, size: int) -> Sample:
+    with running(driver.worker_commands()) as worker:
+        return time_backlog(driver, worker, driver.enqueue_stored, size)
 
 
 def chains(driver: Driver, size: int) -> Sample:

@@ -20,6 +20,9 @@ _BROKERS: dict[str, dict[str, Any]] = {
     "celery-redis": {"broker_url": SERVER_URL, "result_backend": SERVER_URL},
     "celery-rabbitmq": {"broker_url": SERVER_URL},
     "celery-pgflowq": {"broker_url": SERVER_URL.replace("postgresql:", "pgflowq:")},
+    "celery-ours": dict.fromkeys(
+        ["broker_url", "result_backend"], SERVER_URL.replace("postgresql:", "pgflowq:")
+    ),
     "celery-pgmq": {
         "broker_url": SERVER_URL.replace("postgresql:", "pgmq:"),
         "broker_transport_options": {
@@ -50,12 +53,14 @@ def join(values: list[int]) -> int:
 
 
 class _Driver:
+    _results: Sequence[Any] = ()
+
     def worker_commands(self) -> list[list[str]]:
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         return [[program("celery"), "-A", __name__, "worker", "-c", str(CHILDREN), *quiet]]
 
     def results(self) -> list[int] | None:
-        return None
+        return [result.get() for result in self._results] or None
 
     def delay(self, number: int) -> None:
         task.delay(number)
@@ -64,6 +69,24 @@ class _Driver:
         with app.producer_or_acquire() as producer:
             for number in numbers:
                 task.apply_async([number], producer=producer)
+
+    def enqueue_stored(self, numbers: Sequence[int]) -> None:
+        with app.producer_or_acquire() as producer:
+            ids = [stored_task.apply_async([number], producer=producer).id for number in numbers]
+        self._results = [app.AsyncResult(id) for id in ids]
+
+    def enqueue_chains(self, firsts: Sequence[int]) -> None:
+        self._results = [self._start_chain(first) for first in firsts]
+
+    def run_chain(self, first: int) -> int:
+        return int(self._start_chain(first).get())
+
+    def run_map(self, numbers: Sequence[int]) -> int:
+        return int(chord([stored_task.s(number) for number in numbers])(join.s()).get())
+
+    def _start_chain(self, first: int) -> Any:
+        between = [task.s() for _ in range(CHAIN_STEPS - 2)]
+        return chain(task.s(first), *between, stored_task.s()).delay()
 
     def queued(self) -> list[int]:
         with app.connection_for_read() as connection:
@@ -75,26 +98,9 @@ class _Driver:
 class CeleryOnRedis(_Driver):
     def __init__(self) -> None:
         self._redis = redis.Redis.from_url(SERVER_URL)
-        self._chains: list[Any] = []
 
     def is_settled(self) -> bool:
         return not self._redis.exists("celery", "unacked")
-
-    def results(self) -> list[int] | None:
-        return [result.get() for result in self._chains] or None
-
-    def enqueue_chains(self, firsts: Sequence[int]) -> None:
-        self._chains = [self._start_chain(first) for first in firsts]
-
-    def run_chain(self, first: int) -> int:
-        return int(self._start_chain(first).get())
-
-    def run_map(self, numbers: Sequence[int]) -> int:
-        return int(chord([stored_task.s(number) for number in numbers])(join.s()).get())
-
-    def _start_chain(self, first: int) -> Any:
-        between = [task.s() for _ in range(CHAIN_STEPS - 2)]
-        return chain(task.s(first), *between, stored_task.s()).delay()
 
 
 class CeleryOnRabbitmq(_Driver):
@@ -128,3 +134,8 @@ class CeleryOnPostgresql(_Driver):
             client.execute("select pgflowq.celery_send('celery', %s)", [json.dumps(message)])
 
         return enqueue
+
+
+class CeleryOnOurWorker(CeleryOnPostgresql):
+    def worker_commands(self) -> list[list[str]]:
+        return [[program("pgflowq"), "worker", "-A", f"{__name__}:app", "-c", str(CHILDREN)]]

@@ -20,6 +20,10 @@ from pgflowq.errors import ConfigurationError
 APP_VARIABLE = "PGFLOWQ_APP"
 
 
+class NoAppInModule(ConfigurationError):
+    """The module was imported, and has no App under that name."""
+
+
 def configured_app() -> str | None:
     """The app that the environment names, or else pyproject.toml, or else Django's settings."""
     return os.environ.get(APP_VARIABLE) or _app_in_pyproject() or _django_app()
@@ -77,7 +81,7 @@ def load_app(reference: str) -> App:
     if app := apps.get(attribute or "app"):
         return _gathered(app)
     found = ", ".join(f"{module_name}:{name}" for name in apps) or "none"
-    raise ConfigurationError(f'"{reference}" is no pgflowq App. Apps in that module: {found}.')
+    raise NoAppInModule(f'"{reference}" is no pgflowq App. Apps in that module: {found}.')
 
 
 def _gathered(app: App) -> App:

@@ -83,14 +83,17 @@ def app_reference(given: str | None) -> str:
 def open_app(reference: str | None, database_url: str | None, *, load: bool = True) -> Client:
     """Open the named or configured app, until the command ends.
 
-    If there is none, or `load` is false, it is an app with no flows.
+    If there is none, or `load` is false, it is an app with no flows. So it is for a Celery app, on
+    the database of its broker.
     """
     from pgflowq.api.app import App
+    from pgflowq.api.celery_apps import load_either
     from pgflowq.api.internals import client_of
-    from pgflowq.api.loading import configured_app, load_app
+    from pgflowq.api.loading import configured_app
 
     reference = (reference or configured_app()) if load else None
-    client = client_of(load_app(reference) if reference else App())
+    app = load_either(reference) if reference else App()
+    client = client_of(app if isinstance(app, App) else App(app.database_url))
     if database_url:
         client.configure(database_url)
     click.get_current_context().call_on_close(client.close)

@@ -10,13 +10,12 @@ from typing import Any
 import click
 
 from pgflowq.cli.options import (
-    app_option,
     app_reference,
     database_url_option,
-    open_app,
     open_database_app,
 )
 from pgflowq.cli.selection import environment_option, use_environment
+from pgflowq.cli.worker_apps import embed_celery, load_apps
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.releases import releases
@@ -30,10 +29,19 @@ from pgflowq.worker.supervisor import run_worker
 
 _DEFAULTS = WorkerSettings()
 _COUNT = click.IntRange(min=1)
+_NO_SETTINGS = ("log_level", "log_format", "hostname", "task_events")
 
 
 @click.command(context_settings={"show_default": True})
-@app_option
+@click.option(
+    "-A",
+    "--app",
+    "references",
+    metavar="MODULE:APP",
+    multiple=True,
+    help="The app, or a Celery app. Give it twice to serve one of each. "
+    "Else PGFLOWQ_APP, else [tool.pgflowq] app in pyproject.toml.",
+)
 @database_url_option
 @click.option(
     "-Q", "--queues", multiple=True, metavar="A,B", help="The queues to serve. By default, all."
@@ -85,6 +93,8 @@ _COUNT = click.IntRange(min=1)
     metavar="ID",
     help='Serve only the runs that are pinned to this release, or the "latest".',
 )
+@click.option("-n", "--hostname", metavar="NAME", help="The node name of a Celery app's worker.")
+@click.option("-E", "--task-events", is_flag=True, help="Send Celery's task events.")
 @click.option(
     "--metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics on this port."
 )
@@ -104,38 +114,45 @@ _COUNT = click.IntRange(min=1)
     help="auto is pretty on a terminal, where NO_COLOR turns colours off, and logfmt elsewhere.",
 )
 def worker(
-    reference: str | None,
+    references: tuple[str, ...],
     database_url: str | None,
     queues: tuple[str, ...],
     environment: str | None,
     release: str | None,
-    log_level: str,
-    log_format: str,
     **settings: Any,
 ) -> None:
-    """Run steps and tasks in prefork children.
+    """Run steps, tasks and Celery tasks in prefork children.
 
     SIGTERM, SIGINT or SIGQUIT makes the worker finish its running tasks and exit. A second signal
     gives them back to their queues at once. A worker that is still starting has no tasks, so a
     signal simply ends it.
+
+    With a Celery app, SIGQUIT is Celery's cold shutdown, and Celery's tasks get as long as they
+    need unless --grace is given. Celery's settings apply where an option is left out.
     """
     _die_on_shutdown_signals()
     if os.getpid() == 1:
         fork_below_init()
+    options = {name: settings.pop(name) for name in _NO_SETTINGS}
     if release is not None:
-        environment = _enter_release(
-            open_database_app(reference, database_url), release, environment
-        )
-    reference = app_reference(reference)
-    client = open_app(reference, database_url)
+        operator = open_database_app(references[-1] if references else None, database_url)
+        environment = _enter_release(operator, release, environment)
+    references = references or (app_reference(None),)
+    client, celery_app = load_apps(references, database_url)
     use_environment(client, environment)
     check_is_from_worktree(client)
     settings |= {"git_commit": current_commit(), "pinned_only": release is not None}
-    logs.configure(log_level, log_format)
+    logs.configure(options["log_level"], options["log_format"])
     names = tuple(name.strip() for group in queues for name in group.split(",") if name.strip())
+    celery = None
+    if celery_app:
+        celery, names = embed_celery(celery_app, client, names, settings, options)
     _die_on_shutdown_signals()  # Importing the app may have set handlers.
     run_worker(
-        client, WorkerSettings(names, environment=client.app.environment, **settings), reference
+        client,
+        WorkerSettings(names, environment=client.app.environment, **settings),
+        references,
+        celery,
     )
 
 

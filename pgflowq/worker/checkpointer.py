@@ -10,7 +10,7 @@ from pgflowq.broker.leases import Lease
 from pgflowq.errors import DatabaseUnavailable, DefinitionError, PgflowqError
 from pgflowq.worker.causes import cause_of, is_about_data, is_transient
 from pgflowq.worker.execution.requests import Answer, Request, answers_in, statement_for
-from pgflowq.worker.in_flight import InFlightTask
+from pgflowq.worker.in_flight import PoolTask
 from pgflowq.worker.logs import logger
 from pgflowq.worker.service import WorkerState
 
@@ -35,7 +35,7 @@ class Checkpointer:
     It connects on its first request, so a worker whose handlers make none pays nothing for it.
     """
 
-    def __init__(self, worker: WorkerState, held: Mapping[Lease, InFlightTask]) -> None:
+    def __init__(self, worker: WorkerState, held: Mapping[Lease, PoolTask]) -> None:
         self._catalog = worker.catalog
         self._connection = worker.new_connection("checkpoints")
         self._held = held

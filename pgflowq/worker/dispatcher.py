@@ -6,7 +6,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from pgflowq.worker.checkpointer import Checkpointer
 from pgflowq.worker.execution.attempt import fetch_payload
 from pgflowq.worker.execution.records import Result
 from pgflowq.worker.execution.requests import Request
-from pgflowq.worker.in_flight import InFlightTask, StopReason
+from pgflowq.worker.in_flight import InFlightTask, PoolTask, StopReason
 from pgflowq.worker.logs import logger
 from pgflowq.worker.prefetch import ALONE, OVERLAPPING, SLOW_SECONDS, TIERS
 from pgflowq.worker.process.child_handle import ChildProcess
@@ -32,17 +32,21 @@ _LONGEST_WAIT_SECONDS = 0.5
 
 
 class Dispatcher:
-    """Every task that it is given comes out through `on_finished`, once, with a result."""
+    """Every task that it is given comes out through `on_finished`, once, with a result.
+
+    With `has_celery`, tasks also come that Celery has taken, whatever the budgets were.
+    """
 
     def __init__(
         self,
         worker: WorkerState,
         fork_server: ForkServer,
-        on_finished: Callable[[list[InFlightTask]], None],
+        on_finished: Callable[[list[PoolTask]], None],
         on_room: Callable[[], None],
         on_failure: Callable[[Exception], None],
+        has_celery: bool,
     ) -> None:
-        self.held: dict[Lease, InFlightTask] = {}
+        self.held: dict[Lease, PoolTask] = {}
         """The tasks that have no result yet."""
         self.checkpointer = Checkpointer(worker, self.held)
         self._settings = worker.settings
@@ -50,8 +54,9 @@ class Dispatcher:
         self._on_finished = on_finished
         self._on_room = on_room
         self._failures = worker.failures
+        self._has_celery = has_celery
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[InFlightTask] = deque()
+        self._waiting: deque[PoolTask] = deque()
         # These two are sets that keep their order.
         self._idle: dict[ChildProcess, None] = {}
         self._finishing: dict[ChildProcess, None] = {}
@@ -80,9 +85,9 @@ class Dispatcher:
         overlap = sum(map(self._overlap_room, self._available)) if with_async else 0
         return [*budgets, overlap]
 
-    def add(self, tasks: list[InFlightTask]) -> None:
-        sequential: list[InFlightTask] = []
-        overlapping: list[InFlightTask] = []
+    def add(self, tasks: Sequence[PoolTask]) -> None:
+        sequential: list[PoolTask] = []
+        overlapping: list[PoolTask] = []
         for task in tasks:
             self.held[task.lease] = task
             self._held_in_tier[task.tier] += 1
@@ -91,7 +96,7 @@ class Dispatcher:
             self._spread(overlapping)
         # Within a claim the quick go first, or a backlog of slow ones would starve them.
         sequential.sort(key=lambda task: -task.tier.budget)
-        waiting = sorted([*self._waiting, *sequential], key=lambda task: -task.claimed.priority)
+        waiting = sorted([*self._waiting, *sequential], key=lambda task: -task.priority)
         self._waiting = deque(waiting)
         self._dispatch()
         if self._poll is None:
@@ -113,10 +118,14 @@ class Dispatcher:
         self._give_back(lambda task: task in targets)
         self._dispatch()
 
-    def give_back_unstarted(self) -> None:
+    def give_back_unstarted(self, is_unwanted: Callable[[PoolTask], bool] = bool) -> None:
         for child in self.pool.children:
             self._take_back(child)
-        self._give_back(lambda task: True)
+        self._give_back(is_unwanted)
+        self._dispatch()
+
+    def flow_tasks(self) -> list[InFlightTask]:
+        return [task for task in self.held.values() if isinstance(task, InFlightTask)]
 
     def _dispatch(self) -> None:
         """Hand waiting tasks to idle children, and then short ones to those that soon will be.
@@ -142,7 +151,7 @@ class Dispatcher:
         child.run_sequentially(batch)
         self._update_availability(child)
 
-    def _spread(self, tasks: list[InFlightTask]) -> None:
+    def _spread(self, tasks: list[PoolTask]) -> None:
         """Share async tasks among the children, the least busy first."""
         children = sorted(self._available, key=self._overlap_room)
         for place, child in enumerate(children):
@@ -184,7 +193,7 @@ class Dispatcher:
                 if self._failures and result.cause:
                     self._failures.on_error_kept(token, child)
                 task = child.overlapping.pop(token, None) or child.queued.popleft()
-                task.step.stopwatch.record(result.seconds)
+                task.stopwatch.record(result.seconds)
                 finished.append((task, result))
         if child.queued and child.queued[0].began_at is None:
             child.queued[0].began_at = time.monotonic()
@@ -209,7 +218,7 @@ class Dispatcher:
             elif takes_more and len(child.queued) == 1 and child.queued[0].tier is not ALONE:
                 self._finishing[child] = None
 
-    def _finish(self, results: Iterable[tuple[InFlightTask, Result]]) -> None:
+    def _finish(self, results: Iterable[tuple[PoolTask, Result]]) -> None:
         finished = []
         for task, result in results:
             del self.held[task.lease]
@@ -224,7 +233,7 @@ class Dispatcher:
         self._waiting.extendleft(reversed(child.take_back()))
         self._update_availability(child)
 
-    def _give_back(self, is_unwanted: Callable[[InFlightTask], bool]) -> None:
+    def _give_back(self, is_unwanted: Callable[[PoolTask], bool]) -> None:
         if unwanted := [task for task in self._waiting if is_unwanted(task)]:
             self._waiting = deque(task for task in self._waiting if not is_unwanted(task))
             self._finish((task, task.released()) for task in unwanted)
@@ -237,7 +246,7 @@ class Dispatcher:
         overdue = []
         for child in self.pool.children:
             for task in child.running:
-                timeout, began_at = task.step.spec["timeout"], task.began_at
+                timeout, began_at = task.timeout, task.began_at
                 if now > task.kill_at and not child.was_killed:
                     logger.warning("killing child %s: its handler did not stop", child.pid)
                     child.kill()
@@ -250,13 +259,16 @@ class Dispatcher:
                 self._take_back(child)
         self.stop("timeout", overdue)
         self._dispatch()
-        self._give_back(lambda task: task.claimed_at < stale)
+        # Flows and Celery may each take a task for the same free child. If the later one were given
+        # back, its kind would never get a turn.
+        kept = ALONE if self._has_celery else None
+        self._give_back(lambda task: task.claimed_at < stale and task.tier is not kept)
 
     def _demote_if_slow(self, child: ChildProcess, now: float) -> None:
         """If a prefetched task turns out slow, stop prefetching its step and free those behind."""
         head = child.queued[0]
         if head.began_at is not None and now > head.began_at + SLOW_SECONDS:
-            head.step.stopwatch.reset()
+            head.stopwatch.reset()
             self._held_in_tier[head.tier] -= 1
             self._held_in_tier[ALONE] += 1
             head.tier = ALONE
@@ -273,10 +285,10 @@ class Dispatcher:
         results = []
         for task in tasks:
             # A task that has lost a lease before is no longer overlapped, so it is the suspect.
-            is_to_blame = len(tasks) == 1 or task.claimed.lost_leases > 0
+            is_to_blame = len(tasks) == 1 or task.is_suspect
             outcome = "released" if child.was_killed else "failed" if is_to_blame else "lost"
             error = None if child.was_killed else f"its process {cause}"
-            result = Result(task.claimed.token, outcome, error=error)
+            result = Result(task.token, outcome, error=error)
             results.append((task, result._replace(cause="crash") if error else result))
         self._finish(results)
         self._dispatch()
@@ -299,5 +311,5 @@ class Dispatcher:
                 fetching.add_done_callback(reply)
 
 
-def _may_wait_in_child(task: InFlightTask) -> bool:
+def _may_wait_in_child(task: PoolTask) -> bool:
     return task.tier is not ALONE and time.monotonic() < task.claimed_at + _LONGEST_WAIT_SECONDS

@@ -3,52 +3,99 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pgflowq.broker.leases import Lease
 from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import ClaimedTask, Result
-from pgflowq.worker.prefetch import PrefetchTier
+from pgflowq.worker.prefetch import PrefetchTier, Stopwatch
 
 StopReason = Literal["timeout", "lease", "shutdown"]
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class InFlightTask:
-    """Its times are those of the monotonic clock."""
+class PoolTask:
+    """What the dispatcher knows of a task, a flow's or Celery's. Its times are monotonic."""
 
-    claimed: ClaimedTask
-    step: ServedStep
-    tier: PrefetchTier
-    claimed_at: float
-    began_at: float | None = None
-    stop_reason: StopReason | None = None
-    kill_at: float = math.inf
-    """When to kill its child, if the handler has been told to stop and has not."""
-    lease: Lease = field(init=False)
-    result: Result = field(init=False)
+    __slots__ = (
+        *("began_at", "claimed_at", "kill_at", "lease", "pid", "priority", "result"),
+        *("stop_reason", "stopwatch", "tier", "timeout", "token"),
+    )
 
-    def __post_init__(self) -> None:
-        claimed = self.claimed
-        self.lease = Lease(claimed.queue_name, claimed.message_id, claimed.lease_token)
+    def __init__(
+        self,
+        token: int,
+        priority: int,
+        lease: Lease,
+        stopwatch: Stopwatch,
+        timeout: float | None,
+        tier: PrefetchTier,
+        claimed_at: float,
+    ) -> None:
+        self.token = token
+        self.priority = priority
+        self.lease = lease
+        self.stopwatch = stopwatch
+        self.timeout = timeout
+        self.tier = tier
+        self.claimed_at = claimed_at
+        self.began_at: float | None = None
+        self.stop_reason: StopReason | None = None
+        self.kill_at = math.inf
+        """When to kill its child, if the handler has been told to stop and has not."""
+        self.pid: int | None
+        """That of the child to which it was last handed."""
+        self.result: Result
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may have killed a process before."""
+        return False
+
+    def for_child(self) -> tuple[Any, ...]:
+        """What a child needs to run it, as plain data."""
+        raise NotImplementedError
 
     def released(self) -> Result:
         """The result that gives the task back to its queue without using up an attempt."""
-        return Result(self.claimed.token, "released")
+        return Result(self.token, "released")
 
     def why_stopped(self) -> str:
         if self.stop_reason == "timeout":
-            return f"it ran past its timeout of {self.step.spec['timeout']:g} s"
+            return f"it ran past its timeout of {self.timeout:g} s"
         if self.stop_reason == "shutdown":
             return "the worker is stopping"
         return "it was cancelled, or its lease was lost"
 
     def result_after_stop(self, result: Result) -> Result:
         """The result to record in place of that of a handler that was told to stop."""
+        return result
+
+
+class InFlightTask(PoolTask):
+    """A flow's task."""
+
+    __slots__ = ("claimed", "step")
+
+    def __init__(
+        self, claimed: ClaimedTask, step: ServedStep, tier: PrefetchTier, claimed_at: float
+    ) -> None:
+        lease = Lease(claimed.queue_name, claimed.message_id, claimed.lease_token)
+        timeout = step.spec["timeout"]
+        super().__init__(
+            claimed.token, claimed.priority, lease, step.stopwatch, timeout, tier, claimed_at
+        )
+        self.claimed = claimed
+        self.step = step
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.claimed.lost_leases > 0
+
+    def for_child(self) -> tuple[Any, ...]:
+        return tuple(self.claimed), self.step.facts
+
+    def result_after_stop(self, result: Result) -> Result:
         if self.stop_reason == "timeout":
-            error = f"TimeoutError: timed out after {self.step.spec['timeout']:g} s"
-            return Result(
-                self.claimed.token, "failed", None, error, result.traceback, cause="timeout"
-            )
+            error = f"TimeoutError: timed out after {self.timeout:g} s"
+            return Result(self.token, "failed", None, error, result.traceback, cause="timeout")
         return result if result.outcome in ("completed", "waiting") else self.released()

@@ -27,16 +27,27 @@ def configure(level: str = "info", format: str = "auto") -> None:
     """Send every logger's records to standard error, unless the app has set up logging itself."""
     global configured_with
     configured_with = level, format
+    logging.basicConfig(level=level.upper(), handlers=[_handler(format)], force=format != "auto")
+    logging.getLogger("pgflowq").setLevel(level.upper())
+    # It warns of every connection that an outage ends, which the worker reports once.
+    logging.getLogger("psycopg").setLevel(logging.ERROR)
+
+
+def configure_own_records(level: str) -> None:
+    """Give pgflowq's records a handler of their own, and leave the others as they are."""
+    own = logging.getLogger("pgflowq")
+    own.handlers, own.propagate = [_handler("auto")], False
+    own.setLevel(level.upper())
+
+
+def _handler(format: str) -> logging.Handler:
     on_terminal = sys.stderr.isatty()
     handler = logging.StreamHandler()
     if format == "pretty" or (format == "auto" and on_terminal):
         handler.setFormatter(_Pretty(coloured=on_terminal and not os.environ.get("NO_COLOR")))
     else:
         handler.setFormatter(_Structured(as_json=format == "json"))
-    logging.basicConfig(level=level.upper(), handlers=[handler], force=format != "auto")
-    logging.getLogger("pgflowq").setLevel(level.upper())
-    # It warns of every connection that an outage ends, which the worker reports once.
-    logging.getLogger("psycopg").setLevel(logging.ERROR)
+    return handler
 
 
 class _Structured(logging.Formatter):

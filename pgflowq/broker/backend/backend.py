@@ -211,8 +211,9 @@ class Backend(WaitingBackend):
         if not self._is_the_broker:
             return self._fire(chord_key, lambda _: send())
         # Publishing declares queues and reads routes. Doing that first saves a second connection.
-        with self._database.deferring_sends() as sends:
+        with self._database.deferring() as deferred:
             send()
+        sends = deferred.sends
         return self._fire(chord_key, lambda connection: [connection.execute(*s) for s in sends])
 
     def _fire(self, chord_key: str, send: Callable[[Connection], object]) -> bool:

@@ -51,6 +51,10 @@ class ResultStore:
     def store(
         self, key: str, value: bytes, ttl: timedelta | None, succeeded: bool, origin: ResultOrigin
     ) -> None:
+        deferred = self.database.deferred()
+        if succeeded and deferred is not None and deferred.task_id == origin.task_id:
+            deferred.add_result(value, ttl, key=key, channel=_channel(key), **origin._asdict())
+            return
         self.fetch(_STORE, [key, value, succeeded, ttl, _channel(key), *origin])
         self.database.sweep_if_due()
 

@@ -16,6 +16,7 @@ from urllib.parse import quote, urlencode
 import psycopg
 
 from pgflowq.broker.celery.context import setting_context
+from pgflowq.broker.celery.deferred import Deferred
 from pgflowq.broker.celery.timeouts import connect_options, cut_off_when_late
 from pgflowq.broker.celery.tls import libpq_options
 from pgflowq.db.connection import Connection
@@ -24,8 +25,6 @@ from pgflowq.db.url import DatabaseUrl, parse_url, resolve_url
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
 
 T = TypeVar("T")
-Send = tuple[str, list[Any]]
-"""A statement that puts a message in one queue, and its parameters."""
 
 logger = logging.getLogger("pgflowq.broker")
 
@@ -34,7 +33,7 @@ _SWEEP_BATCH = 500
 _LOCATION = ("service", "host", "hostaddr", "port", "dbname")
 
 _retry_seconds: ContextVar[float] = ContextVar("pgflowq_retry_seconds")
-_deferred: ContextVar[tuple[object, list[Send] | None]] = ContextVar("pgflowq_deferred_sends")
+_deferred: ContextVar[tuple[object, Deferred | None]] = ContextVar("pgflowq_deferred")
 
 
 class CeleryDatabase(Database):
@@ -104,19 +103,20 @@ class CeleryDatabase(Database):
             return super().fetch_once(statement, params)
 
     @contextmanager
-    def deferring_sends(self) -> Iterator[list[Send]]:
+    def deferring(self, task_id: str | None = None) -> Iterator[Deferred]:
         """Collect the tasks that are published to this database inside, for the caller to send.
 
-        This lets the backend send a chord's callback in the transaction that fires the chord.
+        This lets the backend send a chord's callback in the transaction that fires the chord, and
+        a worker write for many tasks at once. The success of the task `task_id` is collected too.
         """
-        sends: list[Send] = []
-        with setting_context(_deferred, (self._location, sends)):
-            yield sends
+        deferred = Deferred(task_id)
+        with setting_context(_deferred, (self._location, deferred)):
+            yield deferred
 
-    def deferred_sends(self) -> list[Send] | None:
-        """The list to add a send to, if the caller is inside `deferring_sends`."""
-        location, sends = _deferred.get((None, None))
-        return sends if location == self._location else None
+    def deferred(self) -> Deferred | None:
+        """What to add a write to, if the caller is inside `deferring`."""
+        location, deferred = _deferred.get((None, None))
+        return deferred if location == self._location else None
 
     def sweep_if_due(self) -> None:
         """Delete a batch of expired results, queues and revokes. Every user takes a turn."""
@@ -144,6 +144,11 @@ def database_url(url: str | None) -> str:
 def acquire_database(url: str, use_ssl: object, setting: str) -> CeleryDatabase:
     """The shared database for a URL and the value of the TLS setting that is named `setting`."""
     return CeleryDatabase.acquire(_as_url(libpq_options(url, use_ssl, setting)))
+
+
+def broker_url(connection: Any) -> str:
+    """The PostgreSQL URL of a `kombu.Connection` to pgflowq://, with its TLS settings."""
+    return _as_url(libpq_options(connection.transport.url, connection.ssl, "broker_use_ssl"))
 
 
 def _as_url(options: Mapping[str, str]) -> str:

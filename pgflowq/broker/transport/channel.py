@@ -219,6 +219,10 @@ class Channel(base.StdChannel):
     ) -> None:
         self._connection.consumer_thread.resize(self._window, prefetch_count or 0)
 
+    def reserve(self, places: int) -> None:
+        """Keep so many places of the prefetch count for tasks that run after their ack."""
+        self._connection.consumer_thread.reserve(self._window, places)
+
     @_within_timeouts
     def basic_consume(
         self,

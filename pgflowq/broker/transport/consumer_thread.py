@@ -95,6 +95,11 @@ class ConsumerThread:
             window.limit = limit
             self._wake_all()
 
+    def reserve(self, window: PrefetchWindow, places: int) -> None:
+        with self._changed:
+            window.reserved = places
+            self._wake_all()
+
     def call_when_ready(self, on_ready: Callable[[], object]) -> None:
         """Serve an event loop: take messages without being asked, and call this when some come."""
         with self._changed:
@@ -155,7 +160,7 @@ class ConsumerThread:
     ) -> None:
         """End deliveries, from any thread. One that has ended already is passed over."""
         with self._changed:
-            was_full = len(window.held) >= window.limit
+            was_full = window.free <= 0
             settle_at = self._settle_at
             for delivery in [window.held.pop(tag) for tag in tags if tag in window.held]:
                 self._tracker.settle(delivery.lease, outcome, reason)

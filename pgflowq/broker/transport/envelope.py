@@ -8,6 +8,7 @@ from json.encoder import encode_basestring
 from typing import Any
 
 from kombu.utils import json
+from pydantic_core import from_json
 
 from pgflowq.errors import PayloadError
 
@@ -54,7 +55,8 @@ def _pack_head(head: Envelope) -> str:
 def unpack(stored: str | None) -> Envelope:
     """Read a stored message. Anyone can write to a PGMQ queue, so it may be anything."""
     try:
-        envelope = json.loads(stored or "null")
+        # kombu's reader is several times slower, and adds only the types that this key marks.
+        envelope = (json.loads if stored and "__type__" in stored else from_json)(stored or "null")
         if isinstance(envelope, dict) and "escaped" in envelope:
             envelope |= json.loads(envelope["escaped"])
     except Exception as error:  # kombu's decoders of dates, UUIDs and so on raise what they like.

@@ -11,7 +11,8 @@ from typing import Any
 from kombu.serialization import loads
 from kombu.utils.functional import maybe_list
 
-from pgflowq.broker.celery.database import CeleryDatabase, Send
+from pgflowq.broker.celery.database import CeleryDatabase
+from pgflowq.broker.celery.deferred import Send
 from pgflowq.broker.transport.deduplication import DedupKey, dedup_key_for
 from pgflowq.broker.transport.envelope import Envelope, pack
 from pgflowq.broker.transport.options import Options
@@ -88,8 +89,8 @@ class Publisher:
             queue = self._topology.require_queue(message.key)
             route = None if queue.transient else (queue.name, None, queue.message_ttl)
 
-        if message.is_work and (deferred := self._database.deferred_sends()) is not None:
-            deferred.extend(sends := self._sends(message, route))
+        if message.is_work and (deferred := self._database.deferred()) is not None:
+            deferred.sends.extend(sends := self._sends(message, route))
             reached = len(sends)
         elif message.is_work and (transaction := caller_transaction()):
             for send in (sends := self._sends(message, route)):

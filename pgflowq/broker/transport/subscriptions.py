@@ -24,6 +24,8 @@ class PrefetchWindow:
     held: dict[int, Delivery] = field(default_factory=dict)
     buffered: int = 0
     """Taken for the channel's limited consumers, and not yet handed to them."""
+    reserved: int = 0
+    """Places in the limit that are taken by work whose messages have been settled."""
     suspect: Delivery | None = None
     """The one message that the channel may hold of those whose workers keep being lost."""
     ahead: int = 0
@@ -31,6 +33,11 @@ class PrefetchWindow:
 
     _sample_size: int = 0
     _sampled_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def free(self) -> int:
+        """How many more deliveries the limit allows, if there is one."""
+        return self.limit - len(self.held) - self.reserved
 
     def note_served(self, now: float) -> None:
         """Measure how many messages a second the channel consumes, and set the read-ahead.
@@ -81,14 +88,14 @@ class Subscription:
 
     @property
     def can_be_served(self) -> bool:
-        is_full = self.is_limited and len(self.window.held) >= self.window.limit
+        is_full = self.is_limited and self.window.free <= 0
         return bool(self.ready) and not is_full
 
     @property
     def room(self) -> int:
         """How many messages to take: what the prefetch count allows, and any read-ahead."""
         if self.is_limited:
-            free = self.window.limit - len(self.window.held) - self.window.buffered
+            free = self.window.free - self.window.buffered
         else:
             free = 1 - (len(self.ready) if self.no_ack else self.window.buffered)
         return max(0, min(free + self.window.ahead, _MAX_BATCH))

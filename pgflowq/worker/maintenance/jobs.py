@@ -85,7 +85,7 @@ class Maintenance:
     async def _send_heartbeat(self) -> None:
         await asyncio.sleep(min(self._worker.settings.lease / 4, 2.0))
         status = "draining" if self._worker.draining.is_set() else "running"
-        if await self._heartbeat.beat(status, list(self._dispatcher.held.values()), self._stuck()):
+        if await self._heartbeat.beat(status, self._dispatcher.flow_tasks(), self._stuck()):
             self._drain("an operator asked for it")
 
     async def _stop_tasks_with_expiring_leases(self) -> None:

@@ -19,12 +19,13 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import Context, copy_context
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from pgflowq.client import blocking, tracing
 from pgflowq.client.client import Client
@@ -60,7 +61,20 @@ class Descriptors(NamedTuple):
     lifeline: int
 
 
-def run_child(client: Client, settings: WorkerSettings, descriptors: Descriptors) -> NoReturn:
+class CeleryTasks(Protocol):
+    """Runs a Celery app's tasks. `pgflowq.worker.celery.runner` describes it."""
+
+    hostname: str
+    soft_timeout_error: type[Exception]
+
+    def start(self, index: int, is_spawned: bool) -> None: ...
+    def run(self, call: bytes) -> bytes: ...
+    def stop(self) -> None: ...
+
+
+def run_child(
+    client: Client, settings: WorkerSettings, descriptors: Descriptors, celery: CeleryTasks | None
+) -> NoReturn:
     status = 1
     try:
         for descriptor in descriptors:
@@ -69,7 +83,9 @@ def run_child(client: Client, settings: WorkerSettings, descriptors: Descriptors
         _leave_shutdown_to_supervisor()
         track_subprocesses()
         reopen_pools()
-        _Child(client, settings, descriptors).serve()
+        _Child(client, settings, descriptors, celery).serve()
+        if celery:
+            celery.stop()
         tracing.flush()
         status = 0
     except (EOFError, ConnectionError):
@@ -82,13 +98,20 @@ def run_child(client: Client, settings: WorkerSettings, descriptors: Descriptors
 
 
 class _Child:
-    def __init__(self, client: Client, settings: WorkerSettings, descriptors: Descriptors) -> None:
+    def __init__(
+        self,
+        client: Client,
+        settings: WorkerSettings,
+        descriptors: Descriptors,
+        celery: CeleryTasks | None,
+    ) -> None:
+        self._celery = celery
         self._pid = os.getpid()
         self._work = BlockingChannel(socket.socket(fileno=descriptors.work))
         self._tickets = socket.socket(fileno=descriptors.tickets)
         self._requests = BlockingChannel(socket.socket(fileno=descriptors.requests))
         self._requests_lock = threading.Lock()
-        ((limits, self._queues),) = self._requests.receive()
+        ((self._index, (limits, self._queues)),) = self._requests.receive()
         limits = PayloadLimits(*limits)
         self._execution = ExecutionContext(client, settings, limits, self._fetch, self._await, self)
         self._request_numbers = itertools.count()
@@ -97,6 +120,7 @@ class _Child:
         self._running: int | None = None
         """The token of the task on the main thread, while that may be interrupted."""
         self._stop_request: tuple[int, str] | None = None
+        self._soft_timeout_of: int | None = None
         self._overlapping: dict[int, asyncio.Task[Any]] = {}
         self._context = copy_context()
         """The context variables that the import and the start hooks set. Each task gets a copy."""
@@ -111,6 +135,12 @@ class _Child:
         self._failure_hooks: FailureHooks | None = None
 
     def serve(self) -> None:
+        if self._celery:
+            is_spawned = self._execution.settings.start_method == "spawn"
+            self._context.run(self._celery.start, self._index, is_spawned)
+            _set_shutdown_signals(lambda *_: None)  # Celery has reset them.
+        # Celery's tasks share their context variables, as they do in Celery's own pool.
+        celery_context = self._context.copy()
         signal.signal(_INTERRUPT_SIGNAL, self._interrupt_if_requested)
         try:
             self._run_start_hooks()
@@ -133,9 +163,14 @@ class _Child:
                     for batch in self._work.receive():
                         inbox += batch
                 row, facts = inbox.popleft()
-                if (claimed := ClaimedTask._make(row)).token == token:
+                if token == (
+                    row[0] if facts is None else (claimed := ClaimedTask._make(row)).token
+                ):
                     break
-            result = self._context.copy().run(self._run, claimed, StepFacts._make(facts))
+            if facts is None:
+                result = celery_context.run(self._run_celery_task, *row)
+            else:
+                result = self._context.copy().run(self._run, claimed, StepFacts._make(facts))
             if os.getpid() != self._pid:  # The handler forked, and both halves returned.
                 os._exit(0)
             self._send_result(result, self._work)
@@ -163,6 +198,23 @@ class _Child:
         except BaseException as error:
             return attempt.failed(error)
         return attempt.succeeded(value)
+
+    def _run_celery_task(self, token: int, call: bytes) -> Result:
+        assert self._celery
+        self._subprocesses[token] = Subprocesses()
+        began_at = time.perf_counter()
+        try:
+            try:
+                self._running = token
+                self._interrupt_if_requested()
+                output = self._celery.run(call)
+            finally:
+                self._running = None
+        except BaseException as error:
+            # Celery would have lost this process, and with it whatever the task has left undone.
+            self._work.send(("retire",))
+            return Result(token, "failed", error=f"its task raised {error!r}")
+        return Result(token, "completed", output, None, None, None, time.perf_counter() - began_at)
 
     def _send_result(self, result: Result, channel: BlockingChannel | Channel) -> None:
         _flush_output()
@@ -211,6 +263,9 @@ class _Child:
         if self._stop_request and self._stop_request[0] == self._running:
             self._running = None
             raise Interrupted(self._stop_request[1])
+        if self._celery and self._soft_timeout_of and self._soft_timeout_of == self._running:
+            self._soft_timeout_of = None
+            raise self._celery.soft_timeout_error
 
     def _fetch(self, *arguments: Any) -> str | None:
         payload: str | None = self._exchange(("payload", arguments))
@@ -270,6 +325,9 @@ class _Child:
                         awaited.set_result(answer)
                 case ("failure", token, notice) if self._failure_hooks:
                     self._failure_hooks.on_command(token, notice)
+                case ("soft timeout", token):
+                    self._soft_timeout_of = token
+                    signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
                 case ("stop", token, why):
                     # Deferred, since a task that is cancelled before it starts sends no result.
                     self._loop.call_soon(self._stop, token, why, read_table)
@@ -328,10 +386,10 @@ def _leave_shutdown_to_supervisor() -> None:
 
     A process that a handler forks gets the default behaviour back.
     """
+    _set_shutdown_signals(lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: _set_shutdown_signals(signal.SIG_DFL))
 
-    def set_all(handler: Any) -> None:
-        for number in SHUTDOWN_SIGNALS:
-            signal.signal(number, handler)
 
-    set_all(lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: set_all(signal.SIG_DFL))
+def _set_shutdown_signals(handler: Any) -> None:
+    for number in SHUTDOWN_SIGNALS:
+        signal.signal(number, handler)

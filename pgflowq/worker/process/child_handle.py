@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from pgflowq.worker.in_flight import InFlightTask
+from pgflowq.worker.in_flight import PoolTask
 from pgflowq.worker.process.child import Descriptors
 from pgflowq.worker.process.fork_server import ForkServer, kill_group
 from pgflowq.worker.process.process_table import ProcessTable
@@ -28,15 +28,18 @@ class ChildProcess:
         setup: object,
         on_messages: OnMessages,
         on_requests: OnMessages,
+        index: int,
     ) -> None:
+        self.index = index
+        """Its place in the pool, from 0. Its replacement takes it over."""
         self.pid: int | None = None
         self.is_ready = False
         self.is_retiring = False
         self.was_killed = False
         self.tasks_given = 0
-        self.queued: deque[InFlightTask] = deque()
+        self.queued: deque[PoolTask] = deque()
         """The sync tasks that it has been handed. The first is the one that runs."""
-        self.overlapping: dict[int, InFlightTask] = {}
+        self.overlapping: dict[int, PoolTask] = {}
         """The async tasks that it runs, by token."""
 
         work, their_work = socket.socketpair()
@@ -52,30 +55,30 @@ class ChildProcess:
         self._work = Channel(work, partial(on_messages, self))
         self._control = Channel(control, partial(on_messages, self))
         self._requests = Channel(requests, partial(on_requests, self))
-        self._requests.send(setup)
+        self._requests.send((index, setup))
 
     @property
-    def tasks(self) -> list[InFlightTask]:
+    def tasks(self) -> list[PoolTask]:
         return [*self.queued, *self.overlapping.values()]
 
     @property
-    def running(self) -> list[InFlightTask]:
+    def running(self) -> list[PoolTask]:
         head = [self.queued[0]] if self.queued else []
         return [*head, *self.overlapping.values()]
 
-    def run_sequentially(self, tasks: list[InFlightTask]) -> None:
+    def run_sequentially(self, tasks: list[PoolTask]) -> None:
         self.queued.extend(tasks)
         self._work.send(self._hand_over(tasks))
-        tickets = b"".join(task.claimed.token.to_bytes(TICKET_BYTES) for task in tasks)
+        tickets = b"".join(task.token.to_bytes(TICKET_BYTES) for task in tasks)
         self._ticket_writer.sendall(tickets)
 
-    def run_overlapping(self, tasks: list[InFlightTask]) -> None:
-        self.overlapping.update((task.claimed.token, task) for task in tasks)
+    def run_overlapping(self, tasks: list[PoolTask]) -> None:
+        self.overlapping.update((task.token, task) for task in tasks)
         self._control.send(("run", self._hand_over(tasks)))
 
-    def take_back(self) -> list[InFlightTask]:
+    def take_back(self) -> list[PoolTask]:
         """Take back, in order, the sync tasks that have not started."""
-        taken: list[InFlightTask] = []
+        taken: list[PoolTask] = []
         with suppress(BlockingIOError):
             while tickets := self._ticket_reader.recv(65536, socket.MSG_DONTWAIT):
                 taken += (self.queued.pop() for _ in range(len(tickets) // TICKET_BYTES))
@@ -84,8 +87,19 @@ class ChildProcess:
         self.tasks_given -= len(taken)
         return taken[::-1]
 
-    def interrupt(self, task: InFlightTask) -> None:
-        self._control.send(("stop", task.claimed.token, task.why_stopped()))
+    def has_begun(self, task: PoolTask) -> bool:
+        """Whether the first of the queued tasks can no longer be taken back."""
+        try:
+            ticket = self._ticket_reader.recv(TICKET_BYTES, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+        except BlockingIOError:
+            return True
+        return int.from_bytes(ticket) != task.token
+
+    def raise_soft_timeout(self, task: PoolTask) -> None:
+        self._control.send(("soft timeout", task.token))
+
+    def interrupt(self, task: PoolTask) -> None:
+        self._control.send(("stop", task.token, task.why_stopped()))
 
     def answer_thread(self, answer: object) -> None:
         self._requests.send(answer)
@@ -118,6 +132,8 @@ class ChildProcess:
             link.close()
         os.close(self._lifeline)
 
-    def _hand_over(self, tasks: list[InFlightTask]) -> list[tuple[Any, ...]]:
+    def _hand_over(self, tasks: list[PoolTask]) -> list[tuple[Any, ...]]:
         self.tasks_given += len(tasks)
-        return [(tuple(task.claimed), task.step.facts) for task in tasks]
+        for task in tasks:
+            task.pid = self.pid
+        return [task.for_child() for task in tasks]

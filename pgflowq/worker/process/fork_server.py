@@ -15,14 +15,14 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.worker import logs
-from pgflowq.worker.process.child import SHUTDOWN_SIGNALS, Descriptors, run_child
+from pgflowq.worker.process.child import SHUTDOWN_SIGNALS, CeleryTasks, Descriptors, run_child
 from pgflowq.worker.process.inherited_pools import empty_pools
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import frame
@@ -38,10 +38,17 @@ class ForkServer:
     On `events` it sends `(pid, None)` when a child has started, and `(pid, exit_code)` at its end.
     """
 
-    def __init__(self, client: Client, settings: WorkerSettings, app_reference: str | None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        settings: WorkerSettings,
+        references: Sequence[str],
+        celery: CeleryTasks | None,
+    ) -> None:
         self._client = client
         self._settings = settings
-        self._app_reference = app_reference
+        self._references = references
+        self._celery = celery
         self._requests, requests = socket.socketpair()
         self.events, events = socket.socketpair()
         _warm_up(client)
@@ -108,19 +115,20 @@ class ForkServer:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if self._settings.start_method == "fork":
-            run_child(self._client, self._settings, descriptors)
+            run_child(self._client, self._settings, descriptors, self._celery)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, True)
         url = self._client.database.url
         arguments = [
-            self._app_reference,
+            self._references,
+            self._celery and self._celery.hostname,
             None if callable(url) else url,
             dataclasses.asdict(self._settings),
             logs.configured_with,
             descriptors,
         ]
         os.environ[ARGUMENTS_VARIABLE] = json.dumps(arguments)
-        os.execv(sys.executable, [sys.executable, "-m", "pgflowq.worker.process.spawned"])
+        os.execv(sys.executable, [sys.executable, "-m", "pgflowq.worker.spawned"])
 
 
 def _warm_up(client: Client) -> None:

@@ -24,7 +24,7 @@ class ProcessPool:
         self,
         fork_server: ForkServer,
         size: int,
-        make_child: Callable[[], ChildProcess],
+        make_child: Callable[[int], ChildProcess],
         on_death: Callable[[ChildProcess, str], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
@@ -57,7 +57,8 @@ class ProcessPool:
 
     def _add(self) -> None:
         if len(self.children) < self._size:
-            child = self._make_child()
+            taken = {child.index for child in self.children}
+            child = self._make_child(min(set(range(self._size)) - taken))
             self.children.append(child)
             self._awaiting_pid.append(child)
 

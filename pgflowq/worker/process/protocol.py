@@ -11,6 +11,9 @@ Each child has four sockets, and a pipe that only tells it when the supervisor h
 - `requests` carries the child's settings once. Then a thread of the child may wait on it for the
   answer to `("payload", arguments)`, or to `("ask", request)` for a checkpoint or a stream.
 
+A Celery task is a sync one, with no facts. `("soft timeout", token)` on `control` raises Celery's
+exception in it.
+
 A child that wants to be replaced sends `("retire",)` just before a result or a `noticed`.
 
 If the app has `on_task_failure` hooks, `control` also carries `("failure", token, notice)` to the

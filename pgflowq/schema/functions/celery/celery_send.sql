@@ -9,16 +9,8 @@ create or replace function pgflowq.celery_send(
 returns void
 language plpgsql security definer as $$
 begin
-    if sender_id is not null then
-        -- The expiry changes only once an hour, so most updates need not touch its index.
-        insert into pgflowq.celery_receipts as r (sender, queue_name, last_number, expires_at)
-        values (sender_id, queue, send_number, date_trunc('hour', now()) + interval '2 hours')
-        on conflict (sender, queue_name) do update
-        set last_number = excluded.last_number, expires_at = excluded.expires_at
-        where r.last_number < excluded.last_number;
-        if not found then
-            return;
-        end if;
+    if sender_id is not null and not pgflowq.celery_is_new_send(sender_id, queue, send_number) then
+        return;
     end if;
     if ttl is not null then
         body := body

@@ -1,0 +1,47 @@
+"""Lets `-A` name a Celery app, as `celery -A` does. Only then is Celery imported."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from pgflowq.api.app import App
+from pgflowq.api.loading import NoAppInModule, load_app
+from pgflowq.errors import ConfigurationError
+
+
+class CeleryApp(NamedTuple):
+    app: Any
+    database_url: str
+    """That of its broker."""
+
+
+def load_either(reference: str) -> App | CeleryApp:
+    """The App that a reference names, or failing that the Celery app."""
+    try:
+        return load_app(reference)
+    except NoAppInModule:
+        if (app := _find_celery_app(reference)) is None:
+            raise
+    from pgflowq.broker.celery.database import broker_url
+
+    for connection in (app.connection_for_write(), app.connection_for_read()):
+        if connection.transport.driver_type != "pgflowq":
+            raise ConfigurationError(
+                f'The broker of "{reference}" is {connection.as_uri()}, and not pgflowq://. '
+                "Change broker_url, or keep using `celery worker`."
+            )
+    return CeleryApp(app, broker_url(connection))
+
+
+def _find_celery_app(reference: str) -> Any:
+    if not find_spec("celery"):
+        return None
+    from celery import Celery
+    from celery.app.utils import find_app
+
+    try:
+        found = find_app(reference.strip())
+    except (AttributeError, ImportError):
+        return None
+    return found if isinstance(found, Celery) else None

@@ -1,0 +1,121 @@
+"""Works out what `pgflowq worker` serves: an app's flows, a Celery app, or both."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from pgflowq.api.app import App
+from pgflowq.api.celery_apps import CeleryApp, load_either
+from pgflowq.api.internals import client_of
+from pgflowq.client.client import Client
+from pgflowq.definitions.environments import overridden_queues
+from pgflowq.errors import ConfigurationError
+from pgflowq.worker import logs
+from pgflowq.worker.supervisor import CeleryPart
+
+_FLOW_QUEUES = "select queue_name from pgflowq.queues where face = 'flows'"
+_NOT_WITH_CELERY = ("burst", "release")
+_ONLY_WITH_CELERY = ("hostname", "task_events")
+
+
+def load_apps(references: Sequence[str], database_url: str | None) -> tuple[Client, Any]:
+    """The client of the flows, which may have none, and the Celery app if there is one."""
+    loaded = [load_either(reference) for reference in references]
+    apps = [each for each in loaded if isinstance(each, App)]
+    celery_apps = [each for each in loaded if isinstance(each, CeleryApp)]
+    if len(celery_apps) > 1:
+        raise ConfigurationError("A worker serves one Celery app. Start another for the second.")
+    _refuse(_NOT_WITH_CELERY if celery_apps else _ONLY_WITH_CELERY, bool(celery_apps))
+    if database_url and not apps:
+        raise ConfigurationError("A Celery app's database is its broker. Leave --database-url out.")
+    # As with any option that is given twice, the last one counts.
+    client = client_of(apps[-1] if apps else App(celery_apps[0].database_url))
+    if len(apps) > 1:
+        logs.logger.warning("a worker serves the flows of one app, so it ignores the others")
+    if database_url:
+        client.configure(database_url)
+    click.get_current_context().call_on_close(client.close)
+    return client, celery_apps[0].app if celery_apps else None
+
+
+def embed_celery(
+    app: Any,
+    client: Client,
+    queues: tuple[str, ...],
+    settings: dict[str, Any],
+    options: dict[str, Any],
+) -> tuple[CeleryPart | None, tuple[str, ...]]:
+    """Set the Celery app up, and return it with the flows' share of the `queues`.
+
+    Where the command line leaves one of the `settings` open, Celery's configuration sets it.
+    """
+    from pgflowq.worker.celery.embedded import EmbeddedWorker
+
+    of_flows = _flow_queues(client) if queues and client.app.flows else set()
+    flow_queues = tuple(queue for queue in queues if queue in of_flows)
+    if queues and flow_queues == queues:
+        return None, flow_queues
+    if _is_given("lease"):
+        lease = {"visibility_timeout": settings["lease"]}
+        app.conf.broker_transport_options = app.conf.broker_transport_options | lease
+    worker = EmbeddedWorker(
+        app,
+        queues=[queue for queue in queues if queue not in of_flows],
+        concurrency=settings["concurrency"] if _is_given("concurrency") else None,
+        hostname=options["hostname"],
+        # Below this, Celery logs two lines for each task.
+        log_level=options["log_level"] if _is_given("log_level") else "warning",
+        task_events=options["task_events"],
+        max_tasks_per_child=settings["max_tasks_per_child"],
+    )
+    if not worker.has_own_logging:
+        _share_log(options["log_level"], options["log_format"])
+    worker.redirect_output()
+    kibibytes = worker.max_memory_per_child
+    settings["max_memory_per_child"] = settings["max_memory_per_child"] or (
+        kibibytes and math.ceil(kibibytes / 1024)
+    )
+    settings |= {key: getattr(worker, key) for key in ("concurrency", "max_tasks_per_child")}
+    # A task that has been acknowledged would be lost, so Celery waits for as long as it takes.
+    grace = settings["grace"] if _is_given("grace") else math.inf
+    is_alone = not (flow_queues if queues else client.app.flows)
+    return CeleryPart(worker, grace, is_alone), flow_queues
+
+
+def _flow_queues(client: Client) -> set[str | None]:
+    graphs = [client.app.graph_of(flow) for flow in client.app.flows.values()]
+    known = {queue for (queue,) in client.database.fetch(_FLOW_QUEUES)}
+    known.update(step["queue"] for graph in graphs for step in graph["steps"])
+    return known.union(*map(overridden_queues, graphs))
+
+
+def _share_log(level: str, format: str) -> None:
+    """Celery has set up the root logger, in a format that would drop our records' fields."""
+    if format == "auto":
+        logs.configure_own_records(level)
+        return
+    task_logger = logging.getLogger("celery.task")
+    task_logger.handlers, task_logger.propagate = [], True
+    root_level = logging.getLogger().level
+    logs.configure(level, format)
+    logging.getLogger().setLevel(root_level)
+
+
+def _refuse(names: Sequence[str], has_celery: bool) -> None:
+    for name in filter(_is_given, names):
+        flag = f"--{name.replace('_', '-')}"
+        raise ConfigurationError(
+            f"{flag} does not work with a Celery app. Serve the flows with a worker of their own."
+            if has_celery
+            else f"{flag} is for a Celery app, and -A names none."
+        )
+
+
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT

@@ -1,0 +1,126 @@
+"""Batches the writes that follow a task: its result, and the tasks that come after it.
+
+A child collects them in place of making them. The supervisor writes those of many tasks in one
+transaction, before any of those tasks is acknowledged.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from celery import signals
+from celery.app.trace import task_has_custom
+
+from pgflowq.broker.celery.database import CeleryDatabase, broker_url
+from pgflowq.broker.celery.deferred import Deferred
+from pgflowq.db.statements import Prepared
+from pgflowq.errors import PgflowqError
+
+Writes = tuple[list[str], list[str]]
+"""A task's results and its sends, each as a JSON object for pgflowq.celery_record."""
+
+_RECORD = Prepared("select pgflowq.celery_record(%s, %s, %s, %s)")
+_BYTES_PER_BATCH = 4_000_000
+
+
+class Deferrer:
+    """In a child. It begins to collect when a task's own code has returned, and no sooner."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._task: Any = None
+        self._collected: Deferred | None = None
+        self._collecting = ExitStack()
+
+    def wrap_tasks(self) -> None:
+        """Celery's tracer runs a task through its `__call__`. These hooks come after its result."""
+        for kind, task in {type(task): task for task in self._app.tasks.values()}.items():
+            if not any(task_has_custom(task, hook) for hook in ("on_success", "after_return")):
+                kind.__call__ = self._wrapped(kind.__call__)
+
+    def call(self, task: Any, trace: Callable[[], Any]) -> tuple[Any, Writes | None]:
+        """What `trace` returns for a task, and the writes that it has left."""
+        self._task, self._collected = task, None
+        try:
+            with self._collecting:
+                value = trace()
+        finally:
+            self._task = None
+        collected = self._collected
+        return value, collected.as_json() if collected else None
+
+    def _wrapped(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if task is not self._task:  # One task's code is calling another's.
+                return original(task, *args, **kwargs)
+            self._task = None
+            value = original(task, *args, **kwargs)
+            # A chord's member has to learn at once whether it is the last.
+            if not task.request.chord and not _is_watched():
+                deferring = self._database.deferring(task.request.id)
+                self._collected = self._collecting.enter_context(deferring)
+            return value
+
+        return call
+
+    @functools.cached_property
+    def _database(self) -> CeleryDatabase:
+        return _broker_database(self._app)
+
+
+def _is_watched() -> bool:
+    """Whether code runs after a task that may expect its result to be stored by then."""
+    receivers = signals.task_success.receivers, signals.task_postrun.receivers
+    return any(receivers) and not all(
+        getattr(receiver, "__module__", "").startswith("celery.fixups.")
+        for signal in (signals.task_success, signals.task_postrun)
+        for receiver in signal._live_receivers(None)
+    )
+
+
+class DeferredWrites:
+    """In the supervisor. A batch has a number, so one that is sent again is not written twice."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._database: CeleryDatabase | None = None
+        self._sender = uuid.uuid4()
+        self._numbers = itertools.count(1)
+
+    def record(self, writes: Sequence[Writes | None]) -> dict[int, PgflowqError]:
+        """Write them, through any outage. Returns the errors of those that fail, by their place."""
+        return self._record({place: each for place, each in enumerate(writes) if each})
+
+    def close(self) -> None:
+        if self._database:
+            self._database.release()
+
+    def _record(self, writes: dict[int, Writes]) -> dict[int, PgflowqError]:
+        if not writes:
+            return {}
+        results, sends = (
+            f"[{','.join(itertools.chain.from_iterable(kind))}]"
+            for kind in zip(*writes.values(), strict=True)
+        )
+        if len(writes) == 1 or len(results) + len(sends) <= _BYTES_PER_BATCH:
+            database = self._database = self._database or _broker_database(self._app)
+            params = [self._sender, next(self._numbers), results, sends]
+            try:
+                database.retry(lambda: database.fetch_once(_RECORD, params), math.inf)
+                return {}
+            except PgflowqError as error:
+                if len(writes) == 1:
+                    return dict.fromkeys(writes, error)
+        items, half = list(writes.items()), len(writes) // 2
+        return self._record(dict(items[:half])) | self._record(dict(items[half:]))
+
+
+def _broker_database(app: Any) -> CeleryDatabase:
+    return CeleryDatabase.acquire(broker_url(app.connection_for_write()))

@@ -1,0 +1,54 @@
+"""One execution of a Celery task, as Celery's thread, the dispatcher and a child pass it around."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pgflowq.broker.leases import Lease
+from pgflowq.worker.in_flight import PoolTask
+from pgflowq.worker.prefetch import PrefetchTier, Stopwatch
+
+# The database draws the tokens of flows' tasks from 1 up.
+_tokens = itertools.count(1 << 62)
+
+
+class Job(PoolTask):
+    """`call` is the pickled function and arguments. `options` are those of a pool's `apply_async`.
+
+    Celery keeps its message's lease, so the `lease` here is only a name for the dispatcher.
+    """
+
+    __slots__ = (
+        *("__weakref__", "call", "has_soft_timed_out", "is_accepted", "on_terminate", "options"),
+        *("request", "soft_timeout"),
+    )
+
+    def __init__(
+        self,
+        call: bytes,
+        options: dict[str, Any],
+        stopwatch: Stopwatch,
+        tier: PrefetchTier,
+        on_terminate: Callable[[Job, int], None],
+    ) -> None:
+        token = next(_tokens)
+        lease, timeout = Lease("", token, 0), options["timeout"]
+        super().__init__(token, 0, lease, stopwatch, timeout, tier, time.monotonic())
+        self.call = call
+        self.options = options
+        self.request = options["accept_callback"].__self__
+        self.soft_timeout: float | None = options["soft_timeout"]
+        self.has_soft_timed_out = False
+        self.is_accepted = False
+        """Whether Celery has been told that it has begun."""
+        self.on_terminate = on_terminate
+
+    def for_child(self) -> tuple[Any, ...]:
+        return (self.token, self.call), None
+
+    def terminate(self, signal: int) -> None:
+        """Celery calls this for `revoke(terminate=True)`."""
+        self.on_terminate(self, signal)

@@ -1,0 +1,181 @@
+"""The pool that Celery's worker is given. Its jobs go to the dispatcher, in batches.
+
+Celery's Django fix-up looks for "prefork" in this module's name.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from billiard.einfo import ExceptionInfo
+from celery.concurrency.base import BasePool
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.worker import state
+
+from pgflowq.db.wakeup import Wakeup
+from pgflowq.errors import ConfigurationError
+from pgflowq.worker.celery.deferring import DeferredWrites
+from pgflowq.worker.celery.jobs import Job
+from pgflowq.worker.celery.prefetching import PrefetchControl
+
+
+class Supervisor(NamedTuple):
+    """The other side of the pool. These may be called from Celery's thread."""
+
+    child_pids: Callable[[], list[int]]
+    submit: Callable[[list[Job]], None]
+    terminate: Callable[[Job, int], None]
+    withdraw: Callable[[Callable[[Job], bool]], None]
+    """Takes back the jobs that have not begun and that a function chooses."""
+
+
+class SharedPool(BasePool):
+    """Everything here runs on Celery's thread, except `call`."""
+
+    signal_safe = False
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.supervisor: Supervisor
+        self.prefetch: PrefetchControl
+        self._wakeup: Wakeup
+        self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._new: list[Job] = []
+        self._writes = DeferredWrites(self.app)
+
+    def attach(self, supervisor: Supervisor, prefetch: PrefetchControl) -> None:
+        """Make it ready to start. This comes after the fork, so that no child has its sockets."""
+        self.supervisor, self.prefetch, self._wakeup = supervisor, prefetch, Wakeup()
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """Have Celery's thread call a function, in its turn."""
+        self._calls.append((function, args))
+        self._wakeup.set()
+
+    def register_with_event_loop(self, hub: Any) -> None:
+        hub.add_reader(self._wakeup.fileno(), self._on_wakeup)
+
+    def apply_async(self, target: Any, args: Any = (), **options: Any) -> Job:
+        prefetch = self.prefetch
+        call = pickle.dumps((target, args), pickle.HIGHEST_PROTOCOL)
+        job = Job(call, options, prefetch.stopwatch, prefetch.tier, self.supervisor.terminate)
+        if not self._new:
+            self._wakeup.set()
+        self._new.append(job)
+        return job
+
+    def terminate_job(self, pid: int, signal: int | None = None) -> None:
+        """The child may have gone on to its next task. Celery also calls `Job.terminate`."""
+
+    def flush(self) -> None:
+        """Celery's connection has closed, and its messages have gone back to their queues."""
+        self._submit()
+        self.supervisor.withdraw(lambda job: True)
+
+    def on_stop(self) -> None:
+        self._writes.close()
+
+    on_terminate = on_stop
+
+    def grow(self, *_: object) -> None:
+        raise ConfigurationError(
+            "pgflowq worker cannot resize or restart its pool. Restart it, or use `celery worker`."
+        )
+
+    shrink = restart = grow
+
+    def _get_info(self) -> dict[str, Any]:
+        info: dict[str, Any] = super()._get_info()
+        return info | {
+            "processes": self.supervisor.child_pids(),
+            "max-tasks-per-child": self.options["maxtasksperchild"] or "N/A",
+            "timeouts": (self.options["soft_timeout"] or 0, self.options["timeout"] or 0),
+        }
+
+    def on_began(self, job: Job) -> None:
+        """Tell Celery of a job that is taking a while. It learns of a quick one with its result."""
+        self._accept(job)
+        self.prefetch.note_began(job)
+
+    def on_soft_timeout(self, job: Job) -> None:
+        job.options["timeout_callback"](soft=True, timeout=job.soft_timeout)
+
+    def on_finished(self, jobs: list[Job]) -> None:
+        """Write what the jobs have deferred, and only then let Celery acknowledge them."""
+        returned = [pickle.loads(output) if (output := job.result.output) else None for job in jobs]
+        errors = self._writes.record([each[2] if each else None for each in returned])
+        for place, (job, outcome) in enumerate(zip(jobs, returned, strict=True)):
+            self.prefetch.note_finished(job)
+            if outcome is None:
+                self._end_without_result(job)
+                continue
+            self._accept(job)
+            if place in errors:
+                job.options["error_callback"](_exception_info(errors[place]))
+            else:
+                job.options["callback" if outcome[0] else "error_callback"](outcome[1])
+
+    def _on_wakeup(self) -> None:
+        self._wakeup.clear()
+        self._submit()
+        for _ in range(len(self._calls)):  # Later ones wait, so that messages get their turn too.
+            function, args = self._calls.popleft()
+            function(*args)
+        self.prefetch.adjust()
+
+    def _submit(self) -> None:
+        if self._new:
+            jobs, self._new = self._new, []
+            self.supervisor.submit(jobs)
+
+    def _accept(self, job: Job) -> None:
+        if not job.is_accepted:
+            job.is_accepted = True
+            job.options["accept_callback"](job.pid, job.began_at or time.monotonic())
+
+    def _end_without_result(self, job: Job) -> None:
+        request = job.request
+        has_begun = job.began_at is not None or job.result.outcome != "released"
+        if not has_begun:
+            if not request.revoked():
+                give_back(request)
+        elif job.stop_reason == "shutdown":
+            if request.acknowledged:
+                request.cancel(self)
+            else:
+                give_back(request)
+        else:
+            self._accept(job)
+            job.options["error_callback"](_exception_info(_cause_of_end(job)))
+            if job.stop_reason == "timeout":
+                job.options["timeout_callback"](soft=False, timeout=job.timeout)
+
+
+def give_back(request: Any) -> None:
+    """Return a task's message to its place in its queue. This is no rejection, so has no event."""
+    state.task_ready(request)
+    request.acknowledged = True
+    request.message.channel.settle([request.message.delivery_tag], "released")
+
+
+def _cause_of_end(job: Job) -> Exception:
+    error: Exception
+    if job.stop_reason == "timeout":
+        error = TimeLimitExceeded(job.timeout)
+    elif job.stop_reason:
+        error = Terminated("revoked")
+    else:
+        cause = job.result.error or "its process was killed"
+        error = WorkerLostError(f"Worker exited prematurely: {cause}.")
+    return error
+
+
+def _exception_info(error: Exception) -> Any:
+    try:
+        raise error
+    except Exception:
+        return ExceptionInfo()

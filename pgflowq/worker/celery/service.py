@@ -1,0 +1,190 @@
+"""The supervisor's side of a Celery app: starts Celery's thread, and runs the jobs from it."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from celery import signals
+from celery.worker import state
+
+from pgflowq.db.loops import on_loop
+from pgflowq.errors import PgflowqError
+from pgflowq.worker.celery.embedded import EmbeddedWorker
+from pgflowq.worker.celery.jobs import Job
+from pgflowq.worker.celery.prefetching import PrefetchControl
+from pgflowq.worker.celery.prefork import Supervisor
+from pgflowq.worker.dispatcher import Dispatcher
+from pgflowq.worker.logs import logger
+from pgflowq.worker.process.child_handle import ChildProcess
+
+_POLL_SECONDS = 0.02
+_STOP_SECONDS = 15.0
+
+
+class CeleryService:
+    """`drain` and `fail` are the supervisor's. `on_progress` is called when it may be idle."""
+
+    def __init__(
+        self,
+        celery: EmbeddedWorker,
+        dispatcher: Dispatcher,
+        drain: Callable[[str], None],
+        fail: Callable[[BaseException], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._celery = celery
+        self._pool = celery.pool
+        self._dispatcher = dispatcher
+        self._loop = asyncio.get_running_loop()
+        self._fail = fail
+        self._on_progress = on_progress
+        self._unsettled = 0
+        """How many jobs have come, of whose ends Celery has not yet taken note."""
+        self._is_taking = True
+        self._is_draining = False
+        self._is_closing = False
+        self._finished: deque[Job] = deque()
+        self._announced: set[Job] = set()
+        self._poll: asyncio.TimerHandle | None = None
+        self._is_ready = False
+        self._thread = threading.Thread(
+            target=self._run, args=[on_loop(self._on_ended)], name="pgflowq-celery", daemon=True
+        )
+        self._note_settled = on_loop(self._on_settled)
+        calls = on_loop(self._add), on_loop(self._terminate), on_loop(self._withdraw)
+        self._pool.attach(Supervisor(self._child_pids, *calls), PrefetchControl(celery.consumer))
+        celery.on_shutdown_command = on_loop(drain, "Celery's remote control asked for it")
+
+    @property
+    def queues(self) -> list[str]:
+        return list(self._celery.app.amqp.queues.consume_from)
+
+    @property
+    def is_idle(self) -> bool:
+        is_at_work = self._is_ready and self._thread.is_alive()
+        return not (is_at_work and (self._unsettled or self._is_taking))
+
+    @property
+    def seconds_before_cold_shutdown(self) -> float:
+        return float(self._celery.app.conf.get("worker_soft_shutdown_timeout") or 0)
+
+    def _child_pids(self) -> list[int]:
+        return [child.pid for child in self._dispatcher.pool.children if child.pid]
+
+    def start(self, on_ready: Callable[[], None]) -> None:
+        """Celery waits for a database that it cannot reach. `on_ready` is called once it has."""
+
+        def note_ready() -> None:
+            self._is_ready = True
+            on_ready()
+
+        self._celery.on_ready = on_loop(note_ready)
+        self._thread.start()
+
+    def on_finished(self, jobs: list[Job]) -> None:
+        self._announced.difference_update(jobs)
+        self._finished.extend(jobs)
+        self._pool.call(self._settle)
+
+    def announce_shutdown(self, signal_name: str, is_cold: bool) -> None:
+        how = "Cold" if is_cold else "Warm"
+        fields = {"sender": self._celery.hostname, "sig": signal_name, "how": how, "exitcode": 0}
+        self._pool.call(lambda: signals.worker_shutting_down.send(**fields))
+
+    def begin_draining(self) -> None:
+        def stop_taking(done: Callable[[], None]) -> None:
+            self._celery.consumer.stop_taking_tasks()
+            self._pool.flush()
+            done()
+
+        self._is_draining = True
+        self._pool.call(stop_taking, on_loop(self._on_stopped_taking))
+
+    async def close(self) -> None:
+        """Stop Celery's worker, which sends the last acks and its signal `worker_shutdown`."""
+        self._is_closing = True
+        state.should_stop = 0
+        self._pool.call(lambda: None)
+        if self._thread.is_alive():
+            await asyncio.to_thread(self._thread.join, _STOP_SECONDS)
+        if self._unsettled:
+            logger.warning("%d Celery tasks were not settled, and may run again", self._unsettled)
+
+    def _run(self, on_ended: Callable[[], None]) -> None:
+        try:
+            self._celery.app.set_current()
+            self._celery.start()
+        finally:
+            on_ended()
+
+    def _settle(self) -> None:
+        """The jobs that have finished during one write form the next batch."""
+        if jobs := [self._finished.popleft() for _ in range(len(self._finished))]:
+            self._pool.on_finished(jobs)
+            self._note_settled(len(jobs))
+
+    # The rest runs on the event loop.
+
+    def _on_ended(self) -> None:
+        if not self._is_closing:
+            self._fail(PgflowqError("Celery's consumer has stopped. The log above says why."))
+
+    def _on_settled(self, count: int) -> None:
+        self._unsettled -= count
+        self._on_progress()
+
+    def _on_stopped_taking(self) -> None:
+        self._is_taking = False
+        self._on_progress()
+
+    def _add(self, jobs: list[Job]) -> None:
+        self._unsettled += len(jobs)
+        if self._is_draining:
+            for job in jobs:
+                job.result = job.released()
+            self.on_finished(jobs)
+            return
+        self._dispatcher.add(jobs)
+        if self._poll is None:
+            self._poll = self._loop.call_later(_POLL_SECONDS, self._check_jobs)
+
+    def _withdraw(self, is_unwanted: Callable[[Job], bool]) -> None:
+        self._dispatcher.give_back_unstarted(
+            lambda task: isinstance(task, Job) and is_unwanted(task)
+        )
+
+    def _check_jobs(self) -> None:
+        """Tell Celery of the jobs that are taking a while, and enforce soft time limits."""
+        has_jobs = self._unsettled > 0
+        self._poll = self._loop.call_later(_POLL_SECONDS, self._check_jobs) if has_jobs else None
+        now = time.monotonic()
+        for child, job in self._running():
+            # An ack may follow, so the child must really have begun.
+            if job not in self._announced and child.has_begun(job):
+                self._announced.add(job)
+                self._pool.call(self._pool.on_began, job)
+            is_late = job.soft_timeout and now > (job.began_at or now) + job.soft_timeout
+            if is_late and job in self._announced and not job.has_soft_timed_out:
+                job.has_soft_timed_out = True
+                self._pool.call(self._pool.on_soft_timeout, job)
+                child.raise_soft_timeout(job)
+
+    def _terminate(self, job: Job, number: int) -> None:
+        """SIGUSR1 raises SoftTimeLimitExceeded, and SIGKILL kills at once. Any other interrupts."""
+        child = next((child for child, running in self._running() if running is job), None)
+        if child and number == signal.SIGUSR1 and child.has_begun(job):
+            child.raise_soft_timeout(job)
+            return
+        self._dispatcher.stop("lease", [job.lease])
+        if number == signal.SIGKILL:
+            job.kill_at = 0.0
+
+    def _running(self) -> list[tuple[ChildProcess, Job]]:
+        children = self._dispatcher.pool.children
+        heads = ((child, child.queued[0]) for child in children if child.queued)
+        return [(child, task) for child, task in heads if isinstance(task, Job)]

@@ -1,0 +1,134 @@
+"""The supervisor's side of an app's flows: claims their tasks, and records the results."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from pgflowq.broker.leases import LeaseKeeper
+from pgflowq.db.loops import on_loop
+from pgflowq.errors import PgflowqError
+from pgflowq.worker.claimer import Claimer
+from pgflowq.worker.completer import Completer
+from pgflowq.worker.dispatcher import Dispatcher
+from pgflowq.worker.in_flight import InFlightTask
+from pgflowq.worker.logs import logger
+from pgflowq.worker.maintenance.jobs import Maintenance
+from pgflowq.worker.service import Round, Stuck, WorkerState, wait_for
+
+_CONNECTION_CHECK_SECONDS = 0.2
+
+
+class FlowService:
+    """Passes tasks from the claimer to the dispatcher, and on to the completer.
+
+    `drain` is the supervisor's. `progress` is set whenever this may have become idle.
+    """
+
+    def __init__(
+        self,
+        worker: WorkerState,
+        dispatcher: Dispatcher,
+        drain: Callable[[str], None],
+        progress: asyncio.Event,
+    ) -> None:
+        self.count: Callable[[list[InFlightTask]], None] | None = None
+        """Adds recorded results to the metrics, if they are served."""
+        self._worker = worker
+        self._dispatcher = dispatcher
+        self._drain = drain
+        self._progress = progress
+        self._lack_of_connections: Stuck | None = None
+        self._claimer = Claimer(worker, self._budgets, self._on_claimed)
+        self._completer = Completer(worker, self._claimer, self._on_recorded)
+        on_lost = on_loop(dispatcher.stop, "lease")
+        self._leases = LeaseKeeper(worker.database, worker.settings.lease, on_lost)
+        self.maintenance = Maintenance(
+            worker, self._leases, self._claimer, dispatcher, self._stuck, drain
+        )
+        self.notice_room = self._claimer.notice_room
+        worker.database.listener.subscribe("pgflowq_withdrawn", self._leases.check_now)
+
+    @property
+    def is_idle(self) -> bool:
+        has_notices = self._worker.failures and self._worker.failures.pending
+        return not (has_notices or self._completer.backlog or self._claimer.is_claiming)
+
+    def services(self) -> dict[str, Round]:
+        """The loops that move tasks along, and the periodic jobs of `maintenance.jobs`."""
+        return {
+            "open the connections for taking work": self._connect,
+            "claim tasks": self._claimer.claim,
+            "record results": self._completer.record,
+            "record results meanwhile": self._completer.record_past_slow_write,
+            "store checkpoints": self._dispatcher.checkpointer.answer,
+            "watch locked runs": self._completer.watch_locks,
+            **self.maintenance.periodic_jobs(),
+            **({"check for work": self._end_burst} if self._worker.settings.burst else {}),
+        }
+
+    def on_finished(self, tasks: list[InFlightTask]) -> None:
+        self._completer.add(tasks, len(self._dispatcher.held))
+        self._claimer.notice_results(tasks)
+
+    def close(self) -> None:
+        if left := len(self._completer.backlog):
+            logger.warning("%d results were not recorded, and their tasks will run again", left)
+        self._leases.close()
+
+    @property
+    def _is_connected(self) -> bool:
+        """Whether work that is taken now can also be renewed and reported."""
+        needed = self._leases, self._completer.connection, self._claimer.connection
+        return all(each.is_connected for each in needed)
+
+    async def _connect(self) -> None:
+        """Keep open the connections without which no task is claimed."""
+        if not self._is_connected:
+            try:
+                await asyncio.to_thread(self._leases.connect)
+                await self._completer.connection.connect()
+                await self._claimer.connection.connect()
+            except PgflowqError as error:
+                earlier = self._lack_of_connections
+                since = earlier.since if earlier else time.monotonic()
+                self._lack_of_connections = Stuck(since, f"open its connections: {error}")
+                raise
+        self._lack_of_connections = None
+        self._claimer.notice_room()
+        await asyncio.sleep(_CONNECTION_CHECK_SECONDS)
+
+    def _budgets(self, with_async: bool) -> list[int]:
+        is_draining = self._worker.draining.is_set()
+        if is_draining or self._completer.backlog.is_full or not self._is_connected:
+            return []
+        return self._dispatcher.budgets(with_async)
+
+    def _on_claimed(self, tasks: list[InFlightTask], asked_at: float) -> None:
+        self._leases.hold([task.lease for task in tasks], asked_at)
+        if self._worker.draining.is_set():
+            for task in tasks:
+                task.result = task.released()
+            self._completer.add(tasks)
+        else:
+            self._dispatcher.add(tasks)
+
+    def _on_recorded(self, tasks: list[InFlightTask]) -> None:
+        self._leases.drop(task.lease for task in tasks)
+        self._claimer.notice_room()
+        self._progress.set()
+        if self.count:
+            self.count(tasks)
+
+    def _stuck(self) -> Stuck | None:
+        return self._lack_of_connections or self._completer.backlog.stuck
+
+    async def _end_burst(self) -> None:
+        """Stop a `--burst` worker once nothing that it can run is due or running."""
+        await wait_for(self._progress, 0.1)
+        if self.is_idle and not self._dispatcher.held and not await self._claimer.has_work():
+            if self._worker.draining.is_set() or await self.maintenance.catch_up():
+                return
+            if not await self._claimer.has_work():
+                self._drain("nothing is left to do")

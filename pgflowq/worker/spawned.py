@@ -1,0 +1,36 @@
+"""The program of a child under `--start-method spawn`, which imports the apps for itself."""
+
+import json
+import os
+
+from pgflowq.api.app import App
+from pgflowq.api.celery_apps import CeleryApp, load_either
+from pgflowq.api.internals import client_of
+from pgflowq.definitions.context import WorkerSettings
+from pgflowq.worker import logs
+from pgflowq.worker.process.child import Descriptors, run_child
+from pgflowq.worker.process.fork_server import ARGUMENTS_VARIABLE
+
+
+def main(arguments: str) -> None:
+    references, node_name, database_url, fields, log_options, descriptors = json.loads(arguments)
+    if log_options:
+        logs.configure(*log_options)
+    settings = WorkerSettings(**fields | {"queues": tuple(fields["queues"])})
+    app, runner = App(), None
+    for loaded in map(load_either, references):
+        if not isinstance(loaded, CeleryApp):
+            app = loaded
+        elif node_name:
+            from pgflowq.worker.celery.runner import CeleryRunner
+
+            runner = CeleryRunner(loaded.app, node_name)
+    client = client_of(app)
+    if database_url:
+        client.configure(database_url)
+    client.app.environment = settings.environment
+    run_child(client, settings, Descriptors(*descriptors), runner)
+
+
+if __name__ == "__main__":
+    main(os.environ.pop(ARGUMENTS_VARIABLE))
