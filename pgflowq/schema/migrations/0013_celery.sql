@@ -1,0 +1,1 @@
+-- Celery's workers and finished tasks, for operators to see.
