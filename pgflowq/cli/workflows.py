@@ -10,7 +10,13 @@ import click
 from pydantic_core import to_json
 
 from pgflowq.cli.groups import ListingGroup
-from pgflowq.cli.options import json_option, with_database, with_database_app, with_optional_app
+from pgflowq.cli.options import (
+    json_option,
+    parse_labels,
+    with_database,
+    with_database_app,
+    with_optional_app,
+)
 from pgflowq.cli.output import (
     print_fields,
     print_json,
@@ -176,6 +182,14 @@ def show(client: Client, name: str, limit: int, as_json: bool) -> None:
     default="one",
     show_default=True,
     help="How many missed ticks run after downtime.",
+)
+@click.option(
+    "--label",
+    "labels",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=parse_labels,
+    help="Give each run a label. Repeat it for several.",
 )
 @selection_options
 @click.option("--environment", metavar="NAME", help="The environment that it runs in.")

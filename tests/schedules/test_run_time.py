@@ -200,4 +200,7 @@ def test_the_command_pages_through_a_long_list(app, stamp, copy_schedule, cli, u
     assert "c00100" in rest.stdout and "c00120" in rest.stdout and "--after" not in rest.stderr
     assert len(json.loads(command("--json").stdout)) == 121
     assert len(json.loads(command("--json", "--search", "c0011", "-n", 4).stdout)) == 4
+    command("create", "labelled", "stamp", "--label", "plan=paid")
+    assert names(app, "plan=paid") == ["labelled"]
+    assert "plan=paid" in command("show", "labelled").stdout
     assert "--search" in command("show", "nothing", exits=2).stderr

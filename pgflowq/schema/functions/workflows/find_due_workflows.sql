@@ -16,6 +16,12 @@ begin
     due := array(
         select workflow_name from pgflowq.workflows w
         where not paused and retired_at is null and next_fire_at <= checked_at
+            -- Those of a flow that no worker has stay due, and this passes over them far faster.
+            and flow_name = any (array(
+                select flow_name from pgflowq.flow_versions where version_id = any (this_worker.version_ids)
+                union
+                select flow_name from pgflowq.steps where step_id = any (this_worker.step_ids)
+            ))
             and pgflowq.can_fire(this_worker, w)
         order by next_fire_at
     );
