@@ -69,8 +69,11 @@ class Flow:
         `Input[T]` gets the run's input, and one annotated `Context` gets the context. In a step
         with no dependencies, the one remaining parameter gets the run's input too.
 
+        A Celery task can be the handler, as in `flow.step(max_attempts=5)(task)`. The step's retry
+        settings apply, and not the task's: `self.retry()` fails the attempt, and sends nothing.
+
         Args:
-            function: The handler, a `def` or `async def` function.
+            function: The handler: a `def` or `async def` function, or a Celery task.
             **options: Such as `depends_on`, `max_attempts`, `timeout` and `if_`. See `StepOptions`.
 
         Returns:
@@ -88,7 +91,8 @@ class Flow:
 
         The handler's first parameter that is no `Context` or `Input` gets the item. Each item is
         retried alone, and the step's output is the list of results in the items' order. With
-        `batch=`, one task gets a list of items and returns a list of as many results.
+        `batch=`, one task gets a list of items and returns a list of as many results. As with
+        `step`, the handler may be a Celery task.
 
         Args:
             first: The same as `over`, given by position.

@@ -108,6 +108,8 @@ class StepBinding:
             values[name] = payloads.run_input(decoder)
         for name in self._contexts:
             values[name] = payloads.context
+        if receive_context := self._handler.receive_context:
+            receive_context(payloads.context)
         return [values.pop(p.name, p.default) for p in self._positional], values
 
     def _assign(self, steps: Mapping[str, StepSpec]) -> None:
@@ -251,6 +253,8 @@ class TaskBinding:
         values: dict[str, Any] = dict(payloads.run_input(self._decode))
         for name in self._contexts:
             values[name] = payloads.context
+        if receive_context := self._handler.receive_context:
+            receive_context(payloads.context)
         args = [values.pop(p.name, p.default) for p in self._positional]
         if self._star:
             args += values.pop(self._star.name, ())

@@ -10,6 +10,8 @@ from typing import Any, cast
 from pydantic_core import to_json
 
 from pgflowq.definitions import fields
+from pgflowq.definitions.celery_handler import celery_handler
+from pgflowq.definitions.celery_tasks import declaration_of, identity_of
 from pgflowq.definitions.graph import Kind, StepSpec, has_condition
 from pgflowq.definitions.handler import Handler, UnresolvedAnnotation, may_be_array
 from pgflowq.definitions.keys import START_RULES, check_combination
@@ -78,20 +80,26 @@ class FlowDefinition:
         source: Dependency = None,
         takes_arguments: bool = False,
     ) -> Step:
-        """Add a step that calls a function. `allowed` is the TypedDict of its options."""
+        """Add a step that calls a function or a Celery task. `allowed` is its options' type."""
         if not callable(function):
             raise DefinitionError(f"{function!r} is no function. To name a step, use name=.")
-        name = options.get("name", getattr(function, "__name__", None))
+        declared = declaration_of(function)
+        own_name = declared.name if declared else getattr(function, "__name__", None)
+        name = options.get("name", own_name)
         owner = f'{"task" if takes_arguments else "step"} "{name}"'
         checked = checked_options(options, allowed, owner)
         if kind == "failure":
             checked |= {"depends_on": list(self.steps), "when_exhausted": "fail"}
+        spec = self._spec(name, kind, checked, source)
+        handler = (
+            celery_handler(function, declared, owner) if declared else Handler(function, owner)
+        )
         step = Step(
             self.name,
-            self._spec(name, kind, checked, source),
+            spec,
             self._specs,
-            made_from=function,
-            handler=Handler(function, owner),
+            made_from=declared.identity if declared else function,
+            handler=handler,
             retry_on=checked.get("retry_on", self._defaults.get("retry_on")),
             takes_arguments=takes_arguments,
         )
@@ -129,7 +137,7 @@ class FlowDefinition:
             raise DefinitionError(f"{owner} takes input= or over=, not both.")
         if input is None and over is None and len(dependencies) > 1:
             raise DefinitionError(f"{owner} has several dependencies. Name one as its input=.")
-        source = over or input or next(iter(dependencies), None)
+        source = identity_of(over) or identity_of(input) or next(iter(dependencies), None)
         kind: Kind = "single" if over is None else "map"
         spec = self._spec(name, kind, {**checked, "limit": None}, source)
         spec.update({"subflow": child.name, "queue": None, "interruptible": True})
@@ -160,6 +168,7 @@ class FlowDefinition:
         def steps_of(meant: object) -> list[Step]:
             return [step for step in self.steps.values() if meant in (step, step.made_from)]
 
+        dependency = identity_of(dependency)
         if isinstance(dependency, str) and dependency in self.steps:
             return [self.steps[dependency]]
         return steps_of(dependency) or steps_of(inspect.unwrap(dependency, stop=steps_of))
@@ -192,8 +201,9 @@ class FlowDefinition:
         """Options whose `steps=` holds only names, where it may have held functions."""
         if not options.get("steps"):
             return options
-        names = {step.handler.function: step.name for step in self.steps.values() if step.handler}
-        return {**options, "steps": [names.get(s) or name_of(s) for s in listed(options["steps"])]}
+        names = {step.made_from: step.name for step in self.steps.values() if step.handler}
+        given = listed(options["steps"])
+        return {**options, "steps": [names.get(identity_of(s)) or name_of(s) for s in given]}
 
     def renamed_among(self, step_names: Collection[str]) -> dict[str, str]:
         """The present names of those steps of another version that it has under an alias."""
@@ -237,7 +247,7 @@ class FlowDefinition:
                 raise DefinitionError(
                     f'flow "{self.name}" already has a step "{taken}"{alias}. Pass another name=.'
                 )
-        source_step = None if source in (None, "run") else self._find(source, owner)
+        source_step = None if identity_of(source) in (None, "run") else self._find(source, owner)
         dependencies = [self._find(given, owner) for given in options.get("depends_on", ())]
         if source_step:
             dependencies.insert(0, source_step)
@@ -273,6 +283,7 @@ class FlowDefinition:
         matches = self.steps_meant_by(dependency)
         if len(matches) == 1:
             return matches[0]
+        dependency = identity_of(dependency)
         name = getattr(dependency, "__name__", None) or getattr(dependency, "name", dependency)
         if matches:
             names = ", ".join(step.name for step in matches)

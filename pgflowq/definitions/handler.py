@@ -25,9 +25,16 @@ class UnresolvedAnnotation(DefinitionError):
 
 
 class Handler:
-    def __init__(self, function: Callable[..., Any], owner: str) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        owner: str,
+        receive_context: Callable[[Context], object] | None = None,
+    ) -> None:
         self.function = function
         self.owner = owner
+        self.receive_context = receive_context
+        """Is given the context before each call, where the function needs it but cannot ask."""
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
             type(function).__call__
         )

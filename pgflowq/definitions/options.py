@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, S
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, TypeVar
 
+from pgflowq.definitions.celery_tasks import declaration_of
 from pgflowq.errors import DefinitionError, PayloadError, seconds
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
@@ -272,6 +273,8 @@ def _queue(value: object, what: str) -> object:
 
 
 def listed(value: object) -> list[Any]:
+    if declaration_of(value):  # `isinstance` would make Celery set the task up.
+        return [value]
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return list(value)
     return [value]

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 
 from pgflowq.definitions.binding import StepBinding, TaskBinding
+from pgflowq.definitions.celery_tasks import declaration_of
 from pgflowq.definitions.graph import StepSpec
 from pgflowq.definitions.handler import Handler
 from pgflowq.errors import PayloadError
@@ -109,4 +110,6 @@ class Step:
 
 
 def name_of(step: object) -> str:
+    if declared := declaration_of(step):
+        return declared.name
     return str(getattr(step, "name", None) or getattr(step, "__name__", step))

@@ -1,0 +1,108 @@
+"""Celery tasks as steps and as maps' handlers."""
+
+import subprocess
+import sys
+
+import pytest
+from celery import Celery, Task, _state, shared_task, signals
+from celery.exceptions import Ignore
+
+from pgflowq import App, DefinitionError, Fail
+from pgflowq.testing import run
+
+
+@pytest.fixture
+def celery(monkeypatch):
+    """The current Celery app. The test fails if it sends a message."""
+    monkeypatch.setattr(_state, "_on_app_finalizers", set(_state._on_app_finalizers))
+    monkeypatch.setattr(_state._tls, "current_app", None)
+    sent = []
+
+    def note(sender, **_):
+        sent.append(sender)
+
+    signals.before_task_publish.connect(note)
+    with Celery(broker="memory://") as celery:
+        yield celery
+    signals.before_task_publish.disconnect(note)
+    assert sent == []
+
+
+def test_each_kind_of_task_is_bound_as_a_step_is(app, celery):
+    called = []
+
+    class InContext(Task):
+        def __call__(self, *args, **kwargs):
+            called.append(self.name)
+            return self.run(*args, **kwargs)
+
+    @celery.task(name="shop.list")
+    def numbers(count: int) -> list[int]:
+        return list(range(count))
+
+    @shared_task(bind=True, base=InContext, name="shop.square")
+    def squares(self, number: int) -> int:
+        return number * number
+
+    @celery.task(bind=True)
+    def total(self, squares: list[int]) -> int:
+        return self.replace(celery.tasks["celery.accumulate"].s(sum(squares), index=0))
+
+    flow = app.flow("sums")
+    assert flow.step(numbers) is numbers
+    flow.map(numbers)(squares)
+    flow.step(depends_on=squares)(total)
+    assert not celery.finalized
+    assert not celery.configured
+
+    class Describe(Task):
+        name = "shop.describe"
+
+        def run(self, total: int) -> str:
+            return f"{total} by {self.name}"
+
+    flow.step(depends_on=[celery.tasks[total.name]])(celery.register_task(Describe()))
+    finished = run(flow, 3)
+    assert finished.get() == {"describe": "5 by shop.describe"}
+    assert called == ["shop.square"] * 3
+    assert len(finished.tasks(squares)) == 3
+    assert run(flow, 3, mocks={"squares": lambda number: 1}).steps()["total"].output == 3
+
+
+@pytest.mark.parametrize("is_set_up", [False, True])
+def test_the_steps_retry_settings_apply(app, celery, is_set_up):
+    requests = []
+
+    @celery.task(bind=True, autoretry_for=[KeyError], max_retries=1, lazy=not is_set_up)
+    def flaky(self, outcome: str):
+        requests.append((self.request.id, self.request.retries))
+        if outcome == "ignore":
+            raise Ignore
+        if self.request.retries == 0:
+            self.retry(countdown=1, throw=False)
+            return "went on after retry()"
+        raise KeyError(outcome)
+
+    flow = app.flow("flaky")
+    flow.step(max_attempts=4)(flaky)
+    started = flow.start("missing")
+    with pytest.raises(KeyError, match="missing"):
+        run(started)
+    assert requests == [(f"{started.id}:flaky:0", retries) for retries in range(4)]
+    with pytest.raises(Fail, match="raised Ignore"):
+        run(flow, "ignore")
+    assert len(requests) == 5
+
+
+def test_a_parameter_that_nothing_provides_is_refused(celery):
+    @celery.task(bind=True)
+    def add(self, x, y): ...
+
+    with pytest.raises(DefinitionError, match='step "add" takes "y", which nothing provides'):
+        App().flow("sums").step(add)
+
+
+@pytest.mark.slow
+def test_a_flow_without_celery_tasks_does_not_import_celery():
+    code = "import sys, pgflowq; pgflowq.App().flow('f').step(lambda: 1, name='s'); "
+    subprocess.run([sys.executable, "-c", code + "assert 'celery' not in sys.modules"], check=True)
