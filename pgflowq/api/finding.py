@@ -12,13 +12,13 @@ from pgflowq.api.run_filters import RunFilters, checked_filter
 from pgflowq.api.task import Task
 from pgflowq.client import search
 from pgflowq.client.bulk import BulkAction, BulkProgress
+from pgflowq.client.bulk_wording import what_was_done
 from pgflowq.client.client import Client
 from pgflowq.client.retrying import RetryOptions
 from pgflowq.client.run import Run
 from pgflowq.client.states import RunStatus
 from pgflowq.definitions.flow import Outputs
 from pgflowq.definitions.options import positive_integer
-from pgflowq.operations.bulk_wording import what_was_done
 
 logger = logging.getLogger("pgflowq")
 

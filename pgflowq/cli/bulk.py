@@ -11,7 +11,7 @@ from pgflowq.cli.exits import Exit
 from pgflowq.cli.options import confirm
 from pgflowq.cli.output import print_json, remark, say
 from pgflowq.client.bulk import BulkAction, BulkProgress
-from pgflowq.operations.bulk_wording import what_matches, what_was_done
+from pgflowq.client.bulk_wording import what_matches, what_was_done
 from pgflowq.operations.wording import counted
 
 _SECONDS_BETWEEN_LINES = 1.0

@@ -24,7 +24,7 @@ Verb = Literal["cancel", "retry"]
 
 _IDS_PER_PAGE = 5_000
 # One run may have a single task or a huge map, so a batch's size follows the time that it takes.
-_FIRST_BATCH, _LARGEST_BATCH = 16, 512
+_LEAST_BATCH, _LARGEST_BATCH = 16, 512
 _BATCH_SECONDS = 0.2
 _WAITS_PER_BATCH = 10
 
@@ -109,14 +109,14 @@ class BulkAction:
             self.remaining = replace(self.remaining, before=_id_above(newest[0][0]))
         # Ordered runs must rejoin their key in order, and be cancelled before their turn comes.
         oldest_first = self.verb == "retry"
-        size = _FIRST_BATCH
+        size = _LEAST_BATCH
         while page := self._page(_IDS_PER_PAGE, oldest_first):
             while page:
                 batch, page = page[:size], page[size:]
                 began_at = time.monotonic()
                 self._act(batch)
                 is_quick = time.monotonic() - began_at < _BATCH_SECONDS / 2
-                size = min(size * 2, _LARGEST_BATCH) if is_quick else max(size * 3 // 4, 2)
+                size = min(size * 2, _LARGEST_BATCH) if is_quick else max(size // 2, _LEAST_BATCH)
                 last = uuid.UUID(batch[-1][0])
                 self.remaining = (
                     replace(self.remaining, after=last)

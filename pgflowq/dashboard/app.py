@@ -24,6 +24,7 @@ from pgflowq.api.internals import client_of
 from pgflowq.dashboard.access import Access
 from pgflowq.dashboard.pages import (
     bulk,
+    celery_tasks,
     checkpoints,
     failures,
     limits,
@@ -50,6 +51,8 @@ _PAGES: dict[str, Page] = {
     "/runs/{run_id}/download": payloads.download,
     "/failures": failures.show,
     "/bulk/{verb}": bulk.show,
+    "/celery": celery_tasks.show,
+    "/celery/task": celery_tasks.show_one,
     "/queues": queues.show,
     "/queues/dead-letters": queues.show_dead_letters,
     "/queues/set-aside": queues.show_dead_letters,  # Its former address.
@@ -67,7 +70,8 @@ _ACTIONS: dict[str, Page] = {
     "/runs/{run_id}/cancel": run.cancel,
     "/runs/{run_id}/retry": run.retry,
     "/runs/{run_id}/signal": run.signal,
-    "/bulk/{verb}": bulk.act,
+    "/bulk/{verb}/next": bulk.act,
+    "/celery/revoke": celery_tasks.revoke,
     "/queues/pause": queues.pause,
     "/queues/resume": queues.resume,
     "/queues/replay": queues.replay,

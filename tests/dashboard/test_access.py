@@ -42,7 +42,7 @@ def guarded(guarded_server):
 def paths(method, run):
     """Every route, so that a new one cannot be left unguarded."""
     return [
-        route.path.format(run_id=run.id)
+        route.path.format(run_id=run.id, verb="cancel")
         for route in create_app().routes
         if method in getattr(route, "methods", ()) and not route.path.startswith("/sign-")
     ]

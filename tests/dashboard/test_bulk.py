@@ -49,8 +49,8 @@ def test_an_outage_is_one_row_which_leads_to_its_runs(client, fail):
     ]
     fail([*outage, "KeyError: '<b>100%'"], city="New York")
     page = client.get("/failures")
-    assert "S3Error: order … of … failed after … s 3 send" in words(page)
-    assert "KeyError: '<b>…%' 1 send" in words(page)
+    assert re.search("S3Error: order … of … failed after … s Such as .* 3 send", words(page))
+    assert "KeyError: '<b>…%' Such as KeyError: '<b>100%' 1 send" in words(page)
     link = html.unescape(re.search(r'href="(/runs\?[^"]*S3Error[^"]*)"', page.text)[1])
     assert client.get(link).text.count('id="run-') == 3
     found = client.get("/runs", params={"labels": 'city="New York"', "error": "100%"})
@@ -74,7 +74,7 @@ def test_a_group_is_retried_over_several_requests(app, client, fail, new_page, m
 def test_an_action_needs_a_filter(app, client, fail):
     fail(["boom"])
     for fields in {}, {"labels": " "}, {"flow": "send", "so_far": "[1"}:
-        assert client.post("/bulk/retry", data=fields).status_code == 400
+        assert client.post("/bulk/retry/next", data=fields).status_code == 400
     assert app.count_runs(status="failed") == 1
 
 

@@ -16,11 +16,11 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from pgflowq.client.bulk import BulkAction, BulkProgress, Verb
+from pgflowq.client.bulk_wording import what_matches, what_was_done
 from pgflowq.client.retrying import RetryOptions
 from pgflowq.dashboard.filter_fields import FilterFields
 from pgflowq.dashboard.pages.run import RetryFields
 from pgflowq.dashboard.request_context import RequestContext
-from pgflowq.operations.bulk_wording import what_matches, what_was_done
 
 SECONDS_PER_REQUEST = 1.0
 

@@ -51,7 +51,6 @@ def show(ctx: RequestContext) -> Response:
             "totals": totals,
             "buckets": buckets,
             "flows": read(SQL["flows"], low=ids[0], since=bounds[0], **counts),
-            "failed": read(SQL["failures"], low=ids[0], since=bounds[0])[0],
             "failures": read(SQL["latest_failures"], since=bounds[0]),
             "oldest": read(SQL["oldest_unfinished"]),
         }

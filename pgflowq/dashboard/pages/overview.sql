@@ -53,15 +53,13 @@ from unnest(%(lows)s::uuid[], %(highs)s::uuid[], %(starts)s::timestamptz[])
     ) waits
 order by bucket.position;
 
--- name: failures
--- Failures count when they happen, however long ago their runs started.
-select count(*) as total, count(*) filter (where run_id < %(low)s) as started_earlier
-from pgflowq.incomplete_runs
-where status = 'failed' and finished_at >= %(since)s;
-
 -- name: flows
+-- Failures count when they happen, however long ago their runs started. Each row has the totals of all
+-- flows too, which spares a second pass over the failures.
 select flow_name, runs.total, coalesce(unfinished.count, 0) as started,
-    coalesce(failures.count, 0) as failed
+    coalesce(failures.count, 0) as failed,
+    coalesce(sum(failures.count) over (), 0)::bigint as all_failed,
+    coalesce(sum(failures.started_earlier) over (), 0)::bigint as all_started_earlier
 from (
         select flow_name, sum(runs)::bigint as total
         from (
@@ -81,7 +79,8 @@ from (
         group by flow_name
     ) unfinished using (flow_name)
     left join (
-        select flow_name, count(*) from pgflowq.incomplete_runs
+        select flow_name, count(*), count(*) filter (where run_id < %(low)s) as started_earlier
+        from pgflowq.incomplete_runs
         where status = 'failed' and finished_at >= %(since)s
         group by flow_name
     ) failures using (flow_name)

@@ -1,9 +1,8 @@
-"""What the commands and the dashboard say before and after a bulk action."""
+"""What the log, the commands and the dashboard say before and after a bulk action."""
 
 from __future__ import annotations
 
 from pgflowq.client.bulk import BulkProgress, Survey, Verb
-from pgflowq.operations.wording import counted
 
 _DONE = {"cancel": "Cancelled", "retry": "Retried"}
 
@@ -14,11 +13,11 @@ def what_matches(survey: Survey) -> str:
         parts.append(f"{survey.nested:,} inside other runs")
     if not parts:
         return "No run matches."
-    return f"The filter matches {counted(survey.total, 'run')}: {', '.join(parts)}."
+    return f"The filter matches {_runs(survey.total)}: {', '.join(parts)}."
 
 
 def what_was_done(verb: Verb, progress: BulkProgress) -> list[str]:
-    lines = [f"{_DONE[verb]} {counted(progress.changed, 'run')}."]
+    lines = [f"{_DONE[verb]} {_runs(progress.changed)}."]
     if progress.skipped:
         example = f" For example: {progress.refusal}" if progress.refusal else ""
         lines.append(f"Skipped {progress.skipped:,} whose state does not allow it.{example}")
@@ -33,3 +32,7 @@ def what_was_done(verb: Verb, progress: BulkProgress) -> list[str]:
             "Do this again once it has ended."
         )
     return lines
+
+
+def _runs(count: int) -> str:
+    return "1 run" if count == 1 else f"{count:,} runs"
