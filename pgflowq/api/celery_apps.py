@@ -25,13 +25,23 @@ def load_either(reference: str) -> App | CeleryApp:
             raise
     from pgflowq.broker.celery.database import broker_url
 
-    for connection in (app.connection_for_write(), app.connection_for_read()):
-        if connection.transport.driver_type != "pgflowq":
-            raise ConfigurationError(
-                f'The broker of "{reference}" is {connection.as_uri()}, and not pgflowq://. '
-                "Change broker_url, or keep using `celery worker`."
-            )
+    for urls in (app.conf.broker_write_url, app.conf.broker_read_url):
+        # By name, since kombu cannot load a transport whose driver is not installed.
+        url = urls[0] if urls and not isinstance(urls, str) else urls
+        scheme = url.partition("://")[0] if url and "://" in url else "amqp"
+        if not app.conf.broker_transport and not scheme.startswith("pgflowq"):
+            raise _other_broker(reference, scheme)
+    connection = app.connection_for_read()
+    if connection.transport.driver_type != "pgflowq":
+        raise _other_broker(reference, connection.transport.driver_type)
     return CeleryApp(app, broker_url(connection))
+
+
+def _other_broker(reference: str, scheme: str) -> ConfigurationError:
+    return ConfigurationError(
+        f'The broker of "{reference}" is {scheme}://, and not pgflowq://. '
+        "Change broker_url, or keep using `celery worker`."
+    )
 
 
 def _find_celery_app(reference: str) -> Any:

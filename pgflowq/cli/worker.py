@@ -142,11 +142,12 @@ def worker(
     use_environment(client, environment)
     check_is_from_worktree(client)
     settings |= {"git_commit": current_commit(), "pinned_only": release is not None}
-    logs.configure(options["log_level"], options["log_format"])
     names = tuple(name.strip() for group in queues for name in group.split(",") if name.strip())
     celery = None
     if celery_app:
         celery, names = embed_celery(celery_app, client, names, settings, options)
+    if not celery:  # Celery leaves logging alone if it finds a handler.
+        logs.configure(options["log_level"], options["log_format"])
     _die_on_shutdown_signals()  # Importing the app may have set handlers.
     run_worker(
         client,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from typing import Any
 
 import click
@@ -56,6 +57,7 @@ def embed_celery(
     Where the command line leaves one of the `settings` open, Celery's configuration sets it.
     """
     from pgflowq.worker.celery.embedded import EmbeddedWorker
+    from pgflowq.worker.celery.log_sharing import share_log
 
     of_flows = _flow_queues(client) if queues and client.app.flows else set()
     flow_queues = tuple(queue for queue in queues if queue in of_flows)
@@ -74,8 +76,9 @@ def embed_celery(
         task_events=options["task_events"],
         max_tasks_per_child=settings["max_tasks_per_child"],
     )
-    if not worker.has_own_logging:
-        _share_log(options["log_level"], options["log_format"])
+    share_log(options["log_level"], options["log_format"])
+    # An error that ends the command must be printed, whatever the log's level.
+    click.get_current_context().with_resource(redirect_stderr(sys.stderr))
     worker.redirect_output()
     kibibytes = worker.max_memory_per_child
     settings["max_memory_per_child"] = settings["max_memory_per_child"] or (
@@ -93,18 +96,6 @@ def _flow_queues(client: Client) -> set[str | None]:
     known = {queue for (queue,) in client.database.fetch(_FLOW_QUEUES)}
     known.update(step["queue"] for graph in graphs for step in graph["steps"])
     return known.union(*map(overridden_queues, graphs))
-
-
-def _share_log(level: str, format: str) -> None:
-    """Celery has set up the root logger, in a format that would drop our records' fields."""
-    if format == "auto":
-        logs.configure_own_records(level)
-        return
-    task_logger = logging.getLogger("celery.task")
-    task_logger.handlers, task_logger.propagate = [], True
-    root_level = logging.getLogger().level
-    logs.configure(level, format)
-    logging.getLogger().setLevel(root_level)
 
 
 def _refuse(names: Sequence[str], has_celery: bool) -> None:

@@ -124,6 +124,11 @@ class Dispatcher:
         self._give_back(is_unwanted)
         self._dispatch()
 
+    @property
+    def waiting(self) -> Iterable[PoolTask]:
+        """The tasks that no child has been handed."""
+        return self._waiting
+
     def flow_tasks(self) -> list[InFlightTask]:
         return [task for task in self.held.values() if isinstance(task, InFlightTask)]
 

@@ -25,9 +25,14 @@ configured_with: tuple[str, str] | None = None
 
 def configure(level: str = "info", format: str = "auto") -> None:
     """Send every logger's records to standard error, unless the app has set up logging itself."""
+    logging.basicConfig(level=level.upper(), handlers=[_handler(format)], force=format != "auto")
+    set_levels(level, format)
+
+
+def set_levels(level: str, format: str) -> None:
+    """Add no handler. The format is only noted, for a spawned child."""
     global configured_with
     configured_with = level, format
-    logging.basicConfig(level=level.upper(), handlers=[_handler(format)], force=format != "auto")
     logging.getLogger("pgflowq").setLevel(level.upper())
     # It warns of every connection that an outage ends, which the worker reports once.
     logging.getLogger("psycopg").setLevel(logging.ERROR)
@@ -37,7 +42,7 @@ def configure_own_records(level: str) -> None:
     """Give pgflowq's records a handler of their own, and leave the others as they are."""
     own = logging.getLogger("pgflowq")
     own.handlers, own.propagate = [_handler("auto")], False
-    own.setLevel(level.upper())
+    set_levels(level, "auto")
 
 
 def _handler(format: str) -> logging.Handler:

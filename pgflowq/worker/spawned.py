@@ -14,7 +14,7 @@ from pgflowq.worker.process.fork_server import ARGUMENTS_VARIABLE
 
 def main(arguments: str) -> None:
     references, node_name, database_url, fields, log_options, descriptors = json.loads(arguments)
-    if log_options:
+    if log_options and not node_name:
         logs.configure(*log_options)
     settings = WorkerSettings(**fields | {"queues": tuple(fields["queues"])})
     app, runner = App(), None
@@ -25,6 +25,7 @@ def main(arguments: str) -> None:
             from pgflowq.worker.celery.runner import CeleryRunner
 
             runner = CeleryRunner(loaded.app, node_name)
+            runner.catch_up(*log_options)
     client = client_of(app)
     if database_url:
         client.configure(database_url)

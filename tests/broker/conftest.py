@@ -33,6 +33,16 @@ def running(running_url, tmp_path_factory):
         yield site
 
 
+@pytest.fixture(scope="session")
+def ours(cluster, create_database, tmp_path_factory):
+    """The like of `running`, with `pgflowq worker` and the tasks of `apps.features`."""
+    settings = {"result_extended": True, "accept_content": ["json", "pickle", "msgpack"]}
+    url = cluster.url(create_database())
+    with CelerySite(url, tmp_path_factory.mktemp("celery"), **settings) as site:
+        site.worker = site.start_our_worker("-E", app="tests.broker.apps.features", concurrency=2)
+        yield site
+
+
 @pytest.fixture
 def connect(url):
     """Opens plain kombu connections with the given transport options."""

@@ -7,6 +7,7 @@ import celery
 import pytest
 from celery.exceptions import TaskRevokedError
 
+from tests.support.celery_site import OURS
 from tests.support.waiting import eventually
 
 LATE = {"task_acks_late": True}
@@ -140,7 +141,8 @@ def test_a_worker_that_starts_on_a_backlog_serves_the_best_priority_first(new_si
     assert [start["queue_name"] for start in site.wait_for_starts("task", 6)] == list("bbbaaa")
 
 
-def test_a_revoke_holds_with_no_worker_running(new_site, sql):
+@pytest.mark.parametrize("pool", ["solo", pytest.param(OURS, marks=pytest.mark.slow)])
+def test_a_revoke_holds_with_no_worker_running(new_site, sql, pool):
     site = new_site()
     by_id = site.note.delay("revoked")
     by_stamp = site.note.s("revoked")
@@ -154,7 +156,7 @@ def test_a_revoke_holds_with_no_worker_running(new_site, sql):
     sql("update pgmq.q_celery set enqueued_at = enqueued_at - interval '1 day' where msg_id < 3")
     sql("select pgflowq.celery_sweep(10)")
 
-    site.start_worker(pool="solo")
+    site.start_worker(pool=pool)
     for result in (by_id, by_stamp):
         with pytest.raises(TaskRevokedError):
             result.get(timeout=60)
@@ -186,11 +188,12 @@ def test_a_cold_shutdown_gives_everything_back_at_once(new_site, sql):
 
 
 @pytest.mark.slow
-def test_the_first_task_protocol_works_with_replaced_children(new_site):
+@pytest.mark.parametrize("pool", ["prefork", OURS])
+def test_the_first_task_protocol_works_with_replaced_children(new_site, pool):
     site = new_site(task_protocol=1)
     revoked = site.note.delay("revoked")
     revoked.revoke()
-    site.start_worker("--max-tasks-per-child=1")
+    site.start_worker("--max-tasks-per-child=1", pool=pool)
     results = [site.add.apply_async([n, n], countdown=0.1) for n in range(3)]
     assert [result.get(timeout=60) for result in results] == [0, 2, 4]
     assert (revoked.state, site.starts("revoked")) == ("REVOKED", [])

@@ -9,6 +9,11 @@ from celery.exceptions import ChordError, TaskRevokedError, TimeoutError
 from celery.result import GroupResult
 
 
+@pytest.fixture(params=["celery worker", "pgflowq worker"])
+def running(request, running, ours):
+    return running if request.param == "celery worker" else ours
+
+
 def test_a_task_returns_its_result(running):
     assert running.add.delay(1, 2).get(timeout=60) == 3
 

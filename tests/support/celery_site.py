@@ -14,6 +14,8 @@ from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 APP = "tests.support.celery_app:app"
+OURS = "pgflowq"
+"""In place of a pool's name, this asks for `pgflowq worker`."""
 
 _numbers = itertools.count(1)
 
@@ -27,6 +29,7 @@ class Process:
 
     def __init__(self, name, command, environment, directory, cwd=ROOT):
         self.name = name
+        self.ready_text = f"{name} ready."
         self._log = directory / f"{name}.log"
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(
@@ -48,7 +51,7 @@ class Process:
         return self
 
     def wait_until_ready(self):
-        return self.wait_for_log(f"{self.name} ready.")
+        return self.wait_for_log(self.ready_text)
 
     def signal_all(self, number):
         with suppress(ProcessLookupError):
@@ -104,6 +107,8 @@ class CelerySite:
 
     def start_worker(self, *arguments, pool="prefork", concurrency=1, wait=True, **settings):
         """Start `celery worker`. It skips mingle, which takes a second, unless given `--mingle`."""
+        if pool == OURS:
+            return self.start_our_worker(*arguments, concurrency=concurrency, wait=wait, **settings)
         name = f"worker{next(_numbers)}@test"
         mingle = [] if "--mingle" in arguments else ["--without-mingle"]
         worker = self.start_celery(
@@ -111,6 +116,16 @@ class CelerySite:
             *(argument for argument in arguments if argument != "--mingle"),
             name=name, **settings,
         )  # fmt: skip
+        return worker.wait_until_ready() if wait else worker
+
+    def start_our_worker(self, *arguments, app=APP, concurrency=1, wait=True, **settings):
+        """Start `pgflowq worker`. `app` may be a module that adds to this site's app."""
+        name = f"worker{next(_numbers)}@test"
+        worker = self.start_python(
+            "-m", "pgflowq", "worker", "-A", app, "-n", name, "--log-level", "info",
+            *(["-c", str(concurrency)] if concurrency else []), *arguments, name=name, **settings,
+        )  # fmt: skip
+        worker.ready_text = "worker ready"
         return worker.wait_until_ready() if wait else worker
 
     def start_workers(self, count, *arguments, **options):
@@ -146,6 +161,17 @@ class CelerySite:
     def wait_for_starts(self, label, count=1):
         eventually(lambda: len(self.starts(label)) >= count)
         return self.starts(label)
+
+    def send(self, name, *args, **options):
+        """Send a task that only the worker's app has."""
+        return self.app.send_task(name, args, **options)
+
+    def ask(self, worker, command, **arguments):
+        """A worker's reply to a command of Celery's remote control."""
+        (reply,) = self.app.control.broadcast(
+            command, arguments, destination=[worker.name], reply=True, timeout=60
+        )
+        return reply[worker.name]
 
     def open_gate(self, label, worker=None):
         (self.directory / ".".join(filter(None, [label, worker and worker.name, "gate"]))).touch()

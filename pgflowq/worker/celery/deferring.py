@@ -42,7 +42,7 @@ class Deferrer:
         """Celery's tracer runs a task through its `__call__`. These hooks come after its result."""
         for kind, task in {type(task): task for task in self._app.tasks.values()}.items():
             if not any(task_has_custom(task, hook) for hook in ("on_success", "after_return")):
-                kind.__call__ = self._wrapped(kind.__call__)
+                kind.__call__ = self._wrapped(kind)
 
     def call(self, task: Any, trace: Callable[[], Any]) -> tuple[Any, Writes | None]:
         """What `trace` returns for a task, and the writes that it has left."""
@@ -55,15 +55,18 @@ class Deferrer:
         collected = self._collected
         return value, collected.as_json() if collected else None
 
-    def _wrapped(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrapped(self, kind: type) -> Callable[..., Any]:
+        original = kind.__call__
+
         @functools.wraps(original)
         def call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if task is not self._task:  # One task's code is calling another's.
+            # One task's code may call another's, and a subclass with hooks inherits this.
+            if task is not self._task or type(task) is not kind:
                 return original(task, *args, **kwargs)
             self._task = None
             value = original(task, *args, **kwargs)
             # A chord's member has to learn at once whether it is the last.
-            if not task.request.chord and not _is_watched():
+            if not task.request.chord and not _is_watched(task):
                 deferring = self._database.deferring(task.request.id)
                 self._collected = self._collecting.enter_context(deferring)
             return value
@@ -75,13 +78,13 @@ class Deferrer:
         return _broker_database(self._app)
 
 
-def _is_watched() -> bool:
+def _is_watched(task: Any) -> bool:
     """Whether code runs after a task that may expect its result to be stored by then."""
     receivers = signals.task_success.receivers, signals.task_postrun.receivers
     return any(receivers) and not all(
         getattr(receiver, "__module__", "").startswith("celery.fixups.")
         for signal in (signals.task_success, signals.task_postrun)
-        for receiver in signal._live_receivers(None)
+        for receiver in signal._live_receivers(task)
     )
 
 

@@ -85,12 +85,9 @@ class EmbeddedWorker(Worker):
             raise ConfigurationError(" ".join(str(error).split())) from None
         signals.celeryd_after_setup.send(sender=self.hostname, instance=self, conf=app.conf)
         support.check_app(app)
+        # Every child is a copy of this process as it is now, so once serves for all.
+        signals.worker_before_create_process.send(sender=self.pool)
         self.runner = CeleryRunner(app, self.hostname)
-
-    @property
-    def has_own_logging(self) -> bool:
-        """Whether the app sets up logging itself, through the signal `setup_logging`."""
-        return bool(self._custom_logging)
 
     def redirect_output(self) -> None:
         """Send what is printed to the log, if Celery would. Make any log handler before this."""
@@ -115,8 +112,7 @@ def _withdrawing(name: str) -> None:
 
     def revoke(panel_state: Any, **arguments: Any) -> Any:
         reply = command(panel_state, **arguments)
-        pool = panel_state.consumer.pool
-        pool.supervisor.withdraw(
+        panel_state.consumer.pool.withdraw(
             lambda job: job.request.id in state.revoked or bool(job.request.stamped_headers)
         )
         return reply

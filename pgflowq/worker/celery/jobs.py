@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from pgflowq.broker.leases import Lease
@@ -45,6 +46,11 @@ class Job(PoolTask):
         self.is_accepted = False
         """Whether Celery has been told that it has begun."""
         self.on_terminate = on_terminate
+
+    @property
+    def has_expired(self) -> bool:
+        expires = self.request.expires
+        return expires is not None and datetime.now(expires.tzinfo) > expires
 
     def for_child(self) -> tuple[Any, ...]:
         return (self.token, self.call), None

@@ -21,6 +21,7 @@ from pgflowq.errors import ConfigurationError
 from pgflowq.worker.celery.deferring import DeferredWrites
 from pgflowq.worker.celery.jobs import Job
 from pgflowq.worker.celery.prefetching import PrefetchControl
+from pgflowq.worker.logs import logger
 
 
 class Supervisor(NamedTuple):
@@ -73,8 +74,12 @@ class SharedPool(BasePool):
 
     def flush(self) -> None:
         """Celery's connection has closed, and its messages have gone back to their queues."""
+        self.withdraw(lambda job: True)
+
+    def withdraw(self, is_unwanted: Callable[[Job], bool]) -> None:
+        """Take back chosen jobs that have not begun, even those of this turn of Celery's loop."""
         self._submit()
-        self.supervisor.withdraw(lambda job: True)
+        self.supervisor.withdraw(is_unwanted)
 
     def on_stop(self) -> None:
         self._writes.close()
@@ -102,7 +107,10 @@ class SharedPool(BasePool):
         self.prefetch.note_began(job)
 
     def on_soft_timeout(self, job: Job) -> None:
-        job.options["timeout_callback"](soft=True, timeout=job.soft_timeout)
+        try:
+            job.options["timeout_callback"](soft=True, timeout=job.soft_timeout)
+        except Exception:
+            _log_fault(job)
 
     def on_finished(self, jobs: list[Job]) -> None:
         """Write what the jobs have deferred, and only then let Celery acknowledge them."""
@@ -110,14 +118,17 @@ class SharedPool(BasePool):
         errors = self._writes.record([each[2] if each else None for each in returned])
         for place, (job, outcome) in enumerate(zip(jobs, returned, strict=True)):
             self.prefetch.note_finished(job)
-            if outcome is None:
-                self._end_without_result(job)
-                continue
-            self._accept(job)
-            if place in errors:
-                job.options["error_callback"](_exception_info(errors[place]))
-            else:
-                job.options["callback" if outcome[0] else "error_callback"](outcome[1])
+            try:
+                if outcome is None:
+                    self._end_without_result(job)
+                    continue
+                self._accept(job)
+                if place in errors:
+                    job.options["error_callback"](_exception_info(errors[place]))
+                else:
+                    job.options["callback" if outcome[0] else "error_callback"](outcome[1])
+            except Exception:
+                _log_fault(job)
 
     def _on_wakeup(self) -> None:
         self._wakeup.clear()
@@ -135,7 +146,10 @@ class SharedPool(BasePool):
     def _accept(self, job: Job) -> None:
         if not job.is_accepted:
             job.is_accepted = True
-            job.options["accept_callback"](job.pid, job.began_at or time.monotonic())
+            try:
+                job.options["accept_callback"](job.pid, job.began_at or time.monotonic())
+            except Exception:
+                _log_fault(job)
 
     def _end_without_result(self, job: Job) -> None:
         request = job.request
@@ -160,6 +174,13 @@ def give_back(request: Any) -> None:
     state.task_ready(request)
     request.acknowledged = True
     request.message.channel.settle([request.message.delivery_tag], "released")
+
+
+def _log_fault(job: Job) -> None:
+    """A callback runs the app's code and its result backend's. Celery's pool also just logs."""
+    logger.exception(
+        "a callback of the Celery task %s[%s] failed", job.request.name, job.request.id
+    )
 
 
 def _cause_of_end(job: Job) -> Exception:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pickle
+import sys
 from functools import partial
 from typing import Any
 
 import billiard
 from billiard.einfo import ExceptionInfo
 from billiard.pool import MaybeEncodingError
+from celery.app.trace import setup_worker_optimizations
 from celery.concurrency.prefork import process_destructor, process_initializer
 from celery.exceptions import SoftTimeLimitExceeded
+from celery.fixups.django import DjangoFixup
 
 from pgflowq.worker.celery.deferring import Deferrer
+from pgflowq.worker.celery.log_sharing import share_log
 
 
 class CeleryRunner:
@@ -25,19 +29,31 @@ class CeleryRunner:
         self.hostname = hostname
         self._deferrer = Deferrer(app)
 
-    def start(self, index: int, is_spawned: bool) -> None:
+    def catch_up(self, log_level: str, log_format: str) -> None:
+        """Do in a spawned child what a forked one inherits from the supervisor."""
+        app = self._app
+        os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
+        app.loader.init_worker()
+        setup_worker_optimizations(app, self.hostname)
+        for fixup in app._fixups:
+            if isinstance(fixup, DjangoFixup):
+                fixup.worker_fixup.install()
+        app.log.setup(int(os.environ.get("CELERY_LOG_LEVEL") or 0), hostname=self.hostname)
+        share_log(log_level, log_format)
+
+    def start(self, index: int) -> None:
         """Set the child up, which sends `worker_process_init`. `index` counts the pool from 0."""
         process = billiard.current_process()
         process.index = index
         process.name = multiprocessing.current_process().name = f"ForkPoolWorker-{index + 1}"
-        if is_spawned:
-            os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
-            self._app.loader.init_worker()
         self._deferrer.wrap_tasks()
         process_initializer(self._app, self.hostname)
 
     def stop(self) -> None:
         process_destructor(os.getpid(), 0)
+        # Sentry does this as the loop of Celery's own pool ends, and a child skips `atexit`.
+        if sentry := sys.modules.get("sentry_sdk"):
+            sentry.flush()
 
     def run(self, call: bytes) -> bytes:
         """Returns, pickled: whether the call returned, its value or error, and deferred writes."""
@@ -45,6 +61,8 @@ class CeleryRunner:
             target, args = pickle.loads(call)
             value, writes = self._deferrer.call(self._app.tasks[args[0]], partial(target, *args))
             outcome = True, value, writes
+        except MemoryError:
+            raise  # The child is replaced. Given this error, Celery would end the whole worker.
         except Exception:
             outcome = False, ExceptionInfo(), None
         try:

@@ -173,6 +173,9 @@ class CeleryService:
                 job.has_soft_timed_out = True
                 self._pool.call(self._pool.on_soft_timeout, job)
                 child.raise_soft_timeout(job)
+        # Celery looks at the expiry only as it hands a task over, and ours may then have to wait.
+        if any(isinstance(task, Job) and task.has_expired for task in self._dispatcher.waiting):
+            self._withdraw(lambda job: job.has_expired)
 
     def _terminate(self, job: Job, number: int) -> None:
         """SIGUSR1 raises SoftTimeLimitExceeded, and SIGKILL kills at once. Any other interrupts."""

@@ -67,7 +67,7 @@ class CeleryTasks(Protocol):
     hostname: str
     soft_timeout_error: type[Exception]
 
-    def start(self, index: int, is_spawned: bool) -> None: ...
+    def start(self, index: int) -> None: ...
     def run(self, call: bytes) -> bytes: ...
     def stop(self) -> None: ...
 
@@ -136,8 +136,7 @@ class _Child:
 
     def serve(self) -> None:
         if self._celery:
-            is_spawned = self._execution.settings.start_method == "spawn"
-            self._context.run(self._celery.start, self._index, is_spawned)
+            self._context.run(self._celery.start, self._index)
             _set_shutdown_signals(lambda *_: None)  # Celery has reset them.
         # Celery's tasks share their context variables, as they do in Celery's own pool.
         celery_context = self._context.copy()

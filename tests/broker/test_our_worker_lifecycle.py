@@ -1,0 +1,191 @@
+"""When `pgflowq worker` acknowledges, gives back and writes, and how it starts and stops."""
+
+import json
+import signal
+
+import psycopg
+import pytest
+from celery.exceptions import TaskRevokedError
+
+from tests.support.waiting import eventually, is_alive
+
+FEATURES = "tests.broker.apps.features"
+FLOWS = "tests.broker.apps.flows:app"
+slow = pytest.mark.slow
+
+
+def messages(sql):
+    """Whether each message is leased, in the order in which they were sent."""
+    return [each for (each,) in sql("select headers ? 'leased' from pgmq.q_celery order by msg_id")]
+
+
+@pytest.fixture
+def blocked(new_site, sql):
+    """A worker whose one child is at the gate "first", and a way to have a task wait behind it."""
+    site = new_site()
+    site.worker = site.start_our_worker(app=FEATURES)
+
+    def hold(label, **options):
+        # A task that is waiting for its ETA leaves room for the worker to take another.
+        held = site.note.apply_async([label], countdown=1.5, **options)
+        site.wait_for_starts(held.id)
+        site.first = site.wait_for_gate.delay("first")
+        site.wait_for_starts("first")
+        eventually(lambda: held.id in [each["id"] for each in site.ask(site.worker, "reserved")])
+        return held
+
+    site.hold = hold
+    return site
+
+
+def test_a_warm_shutdown_waits_for_the_running_task_and_gives_back_the_rest(blocked, sql):
+    site, worker = blocked, blocked.worker
+    site.hold("held")
+    eventually(lambda: messages(sql) == [True])  # Only the task that has begun is acknowledged.
+    worker.popen.terminate()
+    eventually(lambda: messages(sql) == [False])
+    assert site.ask(worker, "ping")
+    site.open_gate("first")
+    assert worker.popen.wait(60) == 0
+    assert (site.first.state, site.starts("held"), messages(sql)) == ("SUCCESS", [], [False])
+
+    in_supervisor = """
+        celeryd_init celeryd_after_setup worker_init after_setup_logger after_setup_task_logger
+        worker_ready worker_shutting_down worker_shutdown
+    """
+    for name in in_supervisor.split():
+        assert {each["pid"] for each in site.starts(name)} == {worker.popen.pid}, name
+    assert site.starts("worker_shutting_down")[0]["how"] == "Warm"
+    (child,) = site.starts("worker_process_init")
+    assert site.starts("worker_process_shutdown") == [child]
+    assert len(site.starts("worker_before_create_process")) == 1
+
+
+@slow
+def test_a_revoke_reaches_a_task_that_waits_for_a_child(blocked, sql):
+    held = blocked.hold("held")
+    blocked.ask(blocked.worker, "revoke", task_id=held.id)
+    blocked.wait_for_starts(held.id, 2)
+    blocked.open_gate("first")
+    with pytest.raises(TaskRevokedError):
+        held.get(timeout=60)
+    eventually(lambda: messages(sql) == [])
+    assert blocked.starts("held") == []
+
+
+@slow
+def test_a_task_expires_while_it_waits_for_a_child(blocked):
+    held = blocked.hold("held", expires=4)
+    with pytest.raises(TaskRevokedError, match="expired"):
+        held.get(timeout=20)
+    assert blocked.starts("held") == []
+
+
+@slow
+@pytest.mark.parametrize("way", ["SIGQUIT", "twice", "grace"])
+def test_a_cold_shutdown_gives_back_what_is_not_acknowledged(new_site, sql, way):
+    site = new_site()
+    site.send("wait_late", "running")
+    early = site.wait_for_gate.delay("running")
+    options = ["--grace=0.1"] if way == "grace" else []
+    worker = site.start_our_worker(*options, app=FEATURES, concurrency=2)
+    site.wait_for_starts("running", 2)
+    eventually(lambda: messages(sql) == [True])
+    worker.popen.send_signal(signal.SIGQUIT if way == "SIGQUIT" else signal.SIGTERM)
+    if way == "twice":
+        worker.wait_for_log("worker draining").popen.terminate()
+    assert worker.popen.wait(60) == 0
+    assert sql("select headers from pgmq.q_celery") == [({"lane": ""},)]
+    assert early.state == "RETRY"
+    assert site.starts("worker_shutting_down")[-1]["how"] == ("Warm" if way == "grace" else "Cold")
+
+
+@slow
+def test_a_killed_supervisor_takes_its_children_along_and_its_task_comes_back(new_site):
+    site = new_site()
+    result = site.send("wait_late", "killed")
+    victim = site.start_our_worker("--lease=1", app=FEATURES)
+    site.wait_for_starts("killed")
+    (child,) = site.starts("worker_process_init")
+    victim.popen.kill()
+    eventually(lambda: not is_alive(child["pid"]))
+    site.open_gate("killed")
+    heir = site.start_our_worker(app=FEATURES)
+    assert result.get(timeout=60) == heir.name
+    site.app.control.shutdown([heir.name])
+    assert heir.popen.wait(60) == 0
+
+
+@slow
+def test_a_result_and_the_next_link_are_written_once_before_the_ack(new_site, sql, url):
+    site = new_site(task_acks_late=True)
+    site.start_our_worker()
+    last = (site.wait_for_gate.s("link") | site.collect.s("next")).delay()
+    site.wait_for_starts("link")
+    with psycopg.connect(url) as rival:
+        rival.execute("lock pgflowq.celery_results in share mode")
+        site.open_gate("link")
+        writer = """
+            select pid from pg_stat_activity where datname = current_database()
+            and wait_event_type = 'Lock' and query like '%%celery_record%%' and pid <> %s
+        """
+        ((first,),) = eventually(lambda: sql(writer, 0))
+        sql("select pg_terminate_backend(%s)", first)
+        eventually(lambda: sql(writer, first))
+        assert messages(sql) == [True]
+    last.get(timeout=60)
+    eventually(lambda: messages(sql) == [])
+    assert (len(site.starts("link")), len(site.starts("next"))) == (1, 1)
+    assert last.parent.state == "SUCCESS"
+
+
+@slow
+def test_priorities_and_celerys_limits_on_a_child(new_site):
+    site = new_site()
+    for priority in (9, 0, 5):
+        site.note.apply_async(["ranked"], priority=priority)
+    limits = {"worker_max_tasks_per_child": 3, "worker_max_memory_per_child": 300_000}
+    worker = site.start_our_worker(app=FEATURES, concurrency=None, worker_concurrency=1, **limits)
+    assert [start["priority"] for start in site.wait_for_starts("ranked", 3)] == [0, 5, 9]
+    pids = [site.send("grow", size).get(timeout=60) for size in (0, 0, 0, 300, 0)]
+    assert pids[0] == pids[1] == pids[2]
+    assert len(set(pids)) == 3
+    assert site.ask(worker, "stats")["pool"]["processes"] == [pids[-1]]
+
+
+@slow
+def test_spawned_children_run_tasks_and_keep_the_log_format(new_site):
+    site = new_site()
+    worker = site.start_our_worker("--start-method=spawn", "--log-format=json", app=FEATURES)
+    result = site.send("describe")
+    seen = result.get(timeout=60)
+    assert (seen["id"], seen["called_directly"]) == (result.id, False)
+    assert seen["hostname"] == worker.name
+    assert (site.retry_once.s() | site.add.s(2)).delay().get(timeout=60) == 3
+    site.send("speak", "hello").get(timeout=60)
+    assert worker.stop() == 0
+    logged = [json.loads(line)["message"] for line in worker.log.splitlines() if "hello" in line]
+    assert {"printed hello", "task logged hello", "plainly logged hello"} <= set(logged)
+
+
+@slow
+def test_flows_and_celery_take_turns_on_one_child_and_share_the_queues(new_site, url):
+    site = new_site()
+    worker = site.start_our_worker("-A", FLOWS, "-Q", "near,celery", wait=False)
+    sender = """if True:
+        from tests.broker.apps.flows import celery_app, far, near
+        far.delay("unserved")
+        celery_app.send_task("note", ["unserved"], queue="other")
+        for _ in range(300):
+            near.delay("turns")
+            celery_app.send_task("note", ["turns"])
+    """
+    site.wait_for_gate.delay("backlog")
+    site.wait_for_starts("backlog")
+    process = site.start_python("-c", sender)
+    assert process.popen.wait(60) == 0, process.log
+    site.open_gate("backlog")
+    is_flow = ["kind" in start for start in site.wait_for_starts("turns", 600)]
+    assert set(is_flow[:300]) == {True, False}
+    assert worker.stop() == 0
+    assert (len(site.starts("turns")), site.starts("unserved")) == (600, [])

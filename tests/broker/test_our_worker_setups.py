@@ -1,0 +1,92 @@
+"""`pgflowq worker` with what surrounds a Celery app, and what it refuses."""
+
+import json
+
+import pytest
+
+from tests.support.celery_site import APP, pgflowq_url
+
+slow = pytest.mark.slow
+
+
+def refusal(site, *arguments, **options):
+    worker = site.start_our_worker(*arguments, wait=False, **options)
+    assert worker.popen.wait(60) != 0
+    assert "Traceback" not in worker.log
+    return " ".join(worker.log.split())
+
+
+def test_what_is_not_supported_is_refused_by_name(new_site):
+    settings = {"worker_pool": "threads", "worker_autoscaler": "elsewhere:Scaler"}
+    said = refusal(new_site(), app="tests.broker.apps.unsupported", **settings)
+    for name in ("Extra", "pool threads", "worker_autoscaler", "task strange", "`celery worker`"):
+        assert name in said
+
+
+@slow
+@pytest.mark.parametrize("scheme", ["amqp", "redis", "misspelt"])
+def test_another_broker_is_refused_without_its_password(new_site, scheme):
+    said = refusal(new_site(), broker_url=f"{scheme}://user:hunter2@127.0.0.1:1/0")
+    assert "not pgflowq://" in said
+    assert "hunter2" not in said
+
+
+@slow
+def test_an_option_for_flows_is_refused(new_site):
+    assert "--burst does not work with a Celery app" in refusal(new_site(), "--burst")
+
+
+@slow
+def test_no_output_has_the_password_and_database_commands_take_the_app(new_site, url):
+    with_password = f"{pgflowq_url(url)}{'&' if '?' in url else '?'}password=hunter2"
+    site = new_site(broker_url=with_password, result_backend=with_password)
+    worker = site.start_our_worker("--log-level=debug", worker_lost_wait=1)
+    assert "worker_lost_wait has no effect" in worker.log
+    site.fail.delay("no").get(timeout=60, propagate=False)
+    command = site.start_python("-m", "pgflowq", "queues", "list", "-A", APP)
+    assert command.popen.wait(60) == 0
+    assert "celery" in command.log
+    stats = json.dumps(site.ask(worker, "stats"))
+    assert worker.stop() == 0
+    assert "hunter2" not in worker.log + command.log + stats
+
+
+@slow
+def test_another_result_backend(new_site, tmp_path):
+    (tmp_path / "results").mkdir()
+    site = new_site(result_backend=f"file://{tmp_path}/results")
+    site.start_our_worker()
+    last = (site.add.s(1, 1) | site.add.s(2)).delay()
+    assert (last.get(timeout=60, interval=0.02), last.parent.result) == (4, 2)
+
+
+@slow
+def test_an_app_may_set_up_logging_itself(new_site):
+    site = new_site()
+    worker = site.start_our_worker(app="tests.broker.apps.own_logging")
+    site.send("speak", "hello").get(timeout=60)
+    for line in ("OWN worker ready", "OWN task logged hello", "printed hello"):
+        assert worker.log.splitlines().count(line) == 1
+
+
+@slow
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_djangos_connections_are_closed_between_tasks(
+    new_site, tmp_path, monkeypatch, start_method
+):
+    pytest.importorskip("django")
+    site = new_site()
+    monkeypatch.setenv("TEST_SQLITE", str(tmp_path / "django.sqlite"))
+    site.start_our_worker("--start-method", start_method, app="tests.broker.apps.with_django")
+    assert [site.send("connect").get(timeout=60) for _ in range(2)] == [False, False]
+
+
+@slow
+def test_sentry_hears_of_a_failure_before_the_child_exits(new_site):
+    pytest.importorskip("sentry_sdk")
+    site = new_site()
+    worker = site.start_our_worker(app="tests.broker.apps.with_sentry")
+    site.fail.delay("for Sentry").get(timeout=60, propagate=False)
+    assert worker.stop() == 0
+    (event,) = site.starts("sentry")
+    assert (event["error"], event["mechanism"]) == ("for Sentry", "celery")
