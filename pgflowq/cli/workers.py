@@ -28,7 +28,7 @@ _STYLES = {"running": "green", "draining": "yellow", "stopped": "dim", "lost": "
 
 @click.group(cls=ListingGroup)
 def workers() -> None:
-    """List flow workers, drain them, and check their health."""
+    """List workers, drain them, and check their health."""
 
 
 @workers.command("list")
@@ -38,7 +38,7 @@ def workers() -> None:
 def list_(database: Database, ended: bool, as_json: bool) -> None:
     """List the live workers. This is the default.
 
-    Celery's workers are not among them: `celery inspect` lists those.
+    Celery's workers are among them. One that serves both flows and Celery has a row for each.
     """
     _print(list_workers(database, include_ended=ended), as_json, "No worker is running.")
 
@@ -47,6 +47,7 @@ def list_(database: Database, ended: bool, as_json: bool) -> None:
 @click.argument("ids", metavar="[WORKER]...", nargs=-1)
 @click.option("--hostname", metavar="NAME", help="Only the workers of this host.")
 @click.option("-Q", "--queue", metavar="NAME", help="Only the workers started for this queue.")
+@click.option("--celery", is_flag=True, help="Add the `celery worker` processes.")
 @click.option("-w", "--wait", is_flag=True, help="Return once they have exited.")
 @click.option(
     "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Wait, but no longer."
@@ -58,6 +59,7 @@ def drain(
     ids: tuple[str, ...],
     hostname: str | None,
     queue: str | None,
+    celery: bool,
     wait: bool,
     timeout: float | None,
     as_json: bool,
@@ -66,8 +68,12 @@ def drain(
 
     WORKER is an id from `workers list`, or its first characters. --hostname and --queue narrow the
     choice. Workers that start later are not affected. It exits with 5 if --timeout passes first.
+
+    A `celery worker` is drained only if WORKER or --queue chooses it, or with --celery.
     """
-    drained = drain_workers(database, ids or None, hostname=hostname, queue=queue)
+    drained = drain_workers(
+        database, ids or None, hostname=hostname, queue=queue, include_celery=celery
+    )
     _print(drained, as_json, "No live worker matches.")
     if (wait or timeout is not None) and (left := wait_for_workers(database, drained, timeout)):
         names = ", ".join(worker.process for worker in left)
@@ -104,9 +110,9 @@ def _print(found: list[WorkerRecord], as_json: bool, empty: str) -> None:
         (
             *(w.worker_id[:8], w.process, text(w.status, _STYLES[w.status])),
             *(w.running_tasks, w.concurrency, w.started_at, timedelta(seconds=w.silent_for)),
-            *(w.git_commit and w.git_commit[:12], w.queues_in_words),
+            *(w.git_commit and w.git_commit[:12], w.node, w.queues_in_words),
         )
         for w in found
     ]
     headers = ["Worker", "Process", "Status", "Tasks", "Children", "Started", "Silent", "Commit"]
-    print_table([*headers, "Queues"], rows, empty)
+    print_table([*headers, "Celery", "Queues"], rows, empty)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import psycopg
 
 from pgflowq.db.database import Database
 from pgflowq.errors import ConfigurationError, PgflowqError
-from pgflowq.operations.queues import list_queues
-from pgflowq.operations.workers import list_workers
+from pgflowq.operations.queues import TRANSIENT_STORE, list_queues
+from pgflowq.operations.workers import WorkerRecord, list_workers
 
 try:
     import prometheus_client as prometheus
@@ -40,6 +40,10 @@ _QUEUE_GAUGES = {
     "paused": ("paused", "1 if the queue is paused."),
     "dead_letters": ("set_aside", "Dead letters."),
 }
+_WORKER_GAUGES = {
+    "flows": ("pgflowq_workers", "Flow workers."),
+    "celery": ("pgflowq_celery_workers", "Celery workers, of either program."),
+}
 _SECONDS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 2.5, 10, 30, 60, 300, 900, 3600)
 
 
@@ -63,9 +67,11 @@ class DatabaseGauges(Collector):
         runs = self._database.fetch_once(_COUNT_RUNS)
         yield _by_status("pgflowq_runs", "Stored runs that are under way or failed.", dict(runs))
 
-        statuses = [worker.status for worker in list_workers(self._database, include_ended=True)]
-        workers = {status: statuses.count(status) for status in ("running", "draining", "lost")}
-        yield _by_status("pgflowq_workers", "Flow workers.", workers)
+        workers = list_workers(self._database, include_ended=True)
+        for kind, (name, meaning) in _WORKER_GAUGES.items():
+            statuses = [worker.status for worker in workers if worker.kind == kind]
+            counts = {status: statuses.count(status) for status in ("running", "draining", "lost")}
+            yield _by_status(name, meaning, counts)
 
         queues = list_queues(self._database)
         for field, (name, meaning) in _QUEUE_GAUGES.items():
@@ -73,6 +79,25 @@ class DatabaseGauges(Collector):
             for queue in queues:
                 gauge.add_metric([queue.name, queue.kind], getattr(queue, field) or 0)
             yield gauge
+        yield from self._read_celery([q.name for q in queues if q.kind == "celery"], workers)
+
+    def _read_celery(
+        self, queues: list[str], workers: list[WorkerRecord]
+    ) -> Iterator[GaugeMetricFamily]:
+        workers = [worker for worker in workers if worker.kind == "celery"]
+        running = sum(worker.running_tasks for worker in workers)
+        yield GaugeMetricFamily("pgflowq_celery_running_tasks", "Celery tasks that run.", running)
+
+        serving = [worker for worker in workers if worker.status == "running"]
+        counts = {name: sum(name in worker.queues for worker in serving) for name in queues}
+        counts.pop(TRANSIENT_STORE, None)
+        yield _by_queue("pgflowq_celery_queue_workers", "Workers that serve the queue.", counts)
+
+        etas = self._database.fetch("select * from pgflowq.celery_etas()")
+        for place, which in enumerate(("first", "last"), start=1):
+            meaning = f"Time until the {which} delayed message is due."
+            seconds = {row[0]: row[place] for row in etas}
+            yield _by_queue(f"pgflowq_celery_queue_{which}_eta_seconds", meaning, seconds)
 
 
 class WorkerMetrics:
@@ -91,6 +116,19 @@ class WorkerMetrics:
             buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
+        self._celery_tasks = prometheus.Counter(
+            "pgflowq_celery_tasks",
+            "Celery tasks that ended.",
+            ["task", "outcome"],
+            registry=registry,
+        )
+        self._celery_seconds = prometheus.Histogram(
+            "pgflowq_celery_task_duration_seconds",
+            "Time in a Celery task.",
+            ["task"],
+            buckets=_SECONDS_BUCKETS,
+            registry=registry,
+        )
         children = prometheus.Gauge("pgflowq_worker_children", "Its -c.", registry=registry)
         children.set(concurrency)
         held = prometheus.Gauge("pgflowq_worker_tasks", "Tasks that it holds.", registry=registry)
@@ -105,6 +143,14 @@ class WorkerMetrics:
         self._attempts.labels(flow, step, outcome).inc()
         if seconds:
             self._seconds.labels(flow, step).observe(seconds)
+
+    def expect_celery_task(self, name: str) -> None:
+        self._celery_tasks.labels(name, "failed")
+
+    def count_celery_task(self, name: str, outcome: str, seconds: float) -> None:
+        self._celery_tasks.labels(name, outcome).inc()
+        if seconds:
+            self._celery_seconds.labels(name).observe(seconds)
 
 
 def database_registry(database: Database) -> prometheus.CollectorRegistry:
@@ -131,6 +177,13 @@ def serving(registry: prometheus.CollectorRegistry, host: str, port: int) -> Ite
             yield server.server_port
         finally:
             server.shutdown()
+
+
+def _by_queue(name: str, meaning: str, values: Mapping[str, float]) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(name, meaning, labels=["queue"])
+    for queue, value in values.items():
+        gauge.add_metric([queue], value)
+    return gauge
 
 
 def _by_status(name: str, meaning: str, counts: dict[str, int]) -> GaugeMetricFamily:

@@ -10,7 +10,7 @@ from pgflowq.errors import QueueError
 from pgflowq.suggestions import choices
 
 # It stores Celery's remote control, events and replies, none of which is an operator's work.
-_TRANSIENT_STORE = "pgflowq.transient"
+TRANSIENT_STORE = "pgflowq.transient"
 _PURGE_BATCH = 1000
 
 
@@ -38,7 +38,7 @@ class Purged(NamedTuple):
 
 def list_queues(database: Database) -> list[QueueStats]:
     queues = map(QueueStats._make, database.fetch("select * from pgflowq.queue_counts()"))
-    return [queue for queue in queues if queue.name != _TRANSIENT_STORE or queue.dead_letters]
+    return [queue for queue in queues if queue.name != TRANSIENT_STORE or queue.dead_letters]
 
 
 def pause_queue(database: Database, name: str) -> bool:
@@ -78,7 +78,7 @@ def queue_kind(database: Database, name: str) -> QueueKind:
     rows = database.fetch("select queue_name, face::text from pgflowq.queues")
     kinds: dict[str, QueueKind] = dict(rows)
     if name not in kinds:
-        known = kinds.keys() - {_TRANSIENT_STORE}
+        known = kinds.keys() - {TRANSIENT_STORE}
         raise QueueError(f'No queue is named "{name}". {choices(name, known)}')
     return kinds[name]
 
@@ -97,7 +97,7 @@ def _purge_pending_runs(database: Database, queue: str) -> int:
 
 
 def _task_queue_kind(database: Database, name: str) -> QueueKind:
-    if name == _TRANSIENT_STORE:
+    if name == TRANSIENT_STORE:
         raise QueueError(
             f'"{name}" carries Celery\'s remote control and replies, so it is never paused or '
             "purged. Name a task queue."

@@ -1,4 +1,4 @@
-"""The registry of flow workers. Celery's are not in it: `celery inspect` asks them."""
+"""The registry of workers. One that serves both flows and Celery has a record for each."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Literal, NamedTuple
 
+from pgflowq.broker.queues import QueueKind
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.errors import ConfigurationError
@@ -33,6 +34,10 @@ class WorkerRecord(NamedTuple):
     heartbeat_at: datetime
     silent_for: float
     """Seconds since its last heartbeat, by the database's clock."""
+    kind: QueueKind
+    program: Literal["pgflowq worker", "celery worker"]
+    node: str | None
+    """Celery's name for it, such as `celery@host`."""
 
     @property
     def process(self) -> str:
@@ -56,8 +61,13 @@ def list_workers(database: Database, *, include_ended: bool = False) -> list[Wor
 
 def served_queues(database: Database) -> set[str]:
     """The queues that a worker takes new tasks from, which a draining worker does not."""
-    rows = database.fetch("select distinct unnest(queues) from pgflowq.serving_workers")
+    rows = database.fetch(SQL["served_queues"])
     return {name for (name,) in rows}
+
+
+def count_unregistered_workers(database: Database) -> int:
+    """How many Celery workers run an earlier release, which does not say what it serves."""
+    return int(database.fetch("select pgflowq.celery_unregistered_workers()")[0][0])
 
 
 def drain_workers(
@@ -66,14 +76,18 @@ def drain_workers(
     *,
     hostname: str | None = None,
     queue: str | None = None,
+    include_celery: bool = False,
 ) -> list[WorkerRecord]:
     """Ask the live workers that match to stop claiming, finish and exit, and return them.
 
-    An id may be cut short, as long as only one worker has it.
+    An id may be cut short, as long as only one worker has it. A `celery worker` matches only by
+    its id, by a `queue`, or with `include_celery`: a deploy of flows may not start it again.
     """
     workers = list_workers(database)
     if worker_ids is not None:
         workers = list({w.worker_id: w for w in (_find(i, workers) for i in worker_ids)}.values())
+    elif queue is None and not include_celery:
+        workers = [worker for worker in workers if worker.program != "celery worker"]
     ids = [
         worker.worker_id
         for worker in workers

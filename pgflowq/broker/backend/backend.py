@@ -17,6 +17,7 @@ from kombu.exceptions import EncodeError
 from kombu.utils.encoding import ensure_bytes
 
 from pgflowq.broker.backend.results import ResultOrigin, ResultStore
+from pgflowq.broker.backend.summary import summarize
 from pgflowq.broker.backend.waiting import WaitingBackend
 from pgflowq.broker.celery.database import acquire_database, database_url
 from pgflowq.broker.celery.settings import BACKEND_OPTIONS, BACKEND_SETTINGS
@@ -111,7 +112,8 @@ class Backend(WaitingBackend):
         meta = self._get_result_meta(result, state, traceback, request) | {"task_id": task_id}
         ttl = self._ttl("result_failure_expires" if state == states.FAILURE else None)
         value, origin = self._encode_meta(meta), self._origin(task_id, request)
-        self._results.store(self.task_key(task_id), value, ttl, state == states.SUCCESS, origin)
+        key, summary = self.task_key(task_id), summarize(meta, request, value)
+        self._results.store(key, value, ttl, state == states.SUCCESS, origin, summary)
         return result
 
     def _encode_meta(self, meta: dict[str, Any]) -> bytes:

@@ -10,12 +10,14 @@ from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
+from pgflowq.broker.backend.summary import ResultSummary
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.celery.timeouts import Timeouts
 from pgflowq.db.database import Params, Rows
 from pgflowq.db.statements import Prepared
 
-_STORE = Prepared("select pgflowq.celery_store_result(%s, %s, %s, %s, %s, %s, %s, %s, %s)")
+_STORE = Prepared("select pgflowq.celery_store_result(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)")
+_NO_SUMMARY = ResultSummary()
 _READ = "select * from pgflowq.celery_read_results(%s)"
 
 _CHANNELS = 512
@@ -49,13 +51,21 @@ class ResultStore:
             return self.database.fetch(statement, params)
 
     def store(
-        self, key: str, value: bytes, ttl: timedelta | None, succeeded: bool, origin: ResultOrigin
+        self,
+        key: str,
+        value: bytes,
+        ttl: timedelta | None,
+        succeeded: bool,
+        origin: ResultOrigin,
+        summary: ResultSummary = _NO_SUMMARY,
     ) -> None:
         deferred = self.database.deferred()
         if succeeded and deferred is not None and deferred.task_id == origin.task_id:
-            deferred.add_result(value, ttl, key=key, channel=_channel(key), **origin._asdict())
+            deferred.add_result(
+                value, ttl, key=key, channel=_channel(key), **origin._asdict(), **summary._asdict()
+            )
             return
-        self.fetch(_STORE, [key, value, succeeded, ttl, _channel(key), *origin])
+        self.fetch(_STORE, [key, value, succeeded, ttl, _channel(key), *origin, *summary])
         self.database.sweep_if_due()
 
     def read(self, keys: list[str]) -> dict[str, bytes]:

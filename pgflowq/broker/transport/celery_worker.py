@@ -14,22 +14,29 @@ from kombu.utils.imports import symbol_by_name
 
 from pgflowq.broker.celery.settings import WORKER_SETTINGS
 from pgflowq.broker.transport.channel import Message
+from pgflowq.broker.transport.heartbeat import Heartbeat
 
 Mingle.compatible_transports.add("pgflowq")
 Gossip.compatible_transports.add("pgflowq")
 
 
 class PgflowqConsumer(Consumer):
-    """Celery's consumer, with three changes.
+    """Celery's consumer, with four changes.
 
     A message that Celery would discard becomes a dead letter. Revokes that are stored in the
-    database are obeyed. At shutdown, prefetched tasks return to their queues at once.
+    database are obeyed. At shutdown, prefetched tasks return to their queues at once. A
+    heartbeat shows the worker to operators.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._requests: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._heartbeat = Heartbeat(self)
         super().__init__(*args, **kwargs)
         WORKER_SETTINGS.warn_of_ignored_in(self.app.conf)
+
+    def on_ready(self) -> None:
+        self._heartbeat.start()
+        super().on_ready()
 
     def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Message], None]:
         handle = super().create_task_handler(*args, **kwargs)
@@ -89,6 +96,7 @@ class PgflowqConsumer(Consumer):
     def shutdown(self) -> None:
         """Send the last acks of a gevent worker. Celery 5.3 drops them, and the tasks run again."""
         self.perform_pending_operations()
+        self._heartbeat.stop()
         super().shutdown()
 
 

@@ -7,7 +7,9 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from operator import attrgetter
+from typing import NamedTuple
 
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.celery.settings import warn_once
@@ -16,7 +18,7 @@ from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.subscriptions import PrefetchWindow, Subscription
 from pgflowq.broker.transport.topology import Queue, Topology
 from pgflowq.db.connection import reconnect_delays
-from pgflowq.errors import PgflowqError
+from pgflowq.errors import DatabaseUnavailable, PgflowqError
 
 logger = logging.getLogger("pgflowq.broker")
 
@@ -28,6 +30,15 @@ _READ_AHEAD_EXPIRY_SECONDS = 0.25
 
 _SECONDS_PER_POLLED_QUEUE = 0.05
 _CLOSE_TIMEOUT_SECONDS = 10.0
+_LAST_CHORE_SECONDS = 2.0
+
+
+class Chore(NamedTuple):
+    """Work for the thread to do every `seconds`, and when `channel` is notified."""
+
+    run: Callable[[CeleryDatabase], None]
+    seconds: float
+    channel: str
 
 
 class ConsumerThread:
@@ -53,6 +64,9 @@ class ConsumerThread:
         self._settle_at = math.inf
         self._maintain_at = 0.0
         self._closed_at: float | None = None
+        self._chore: Chore | None = None
+        self._chore_at = math.inf
+        self._stop_listening: Callable[[], object] = bool
         self._thread = threading.Thread(target=self._run, name="pgflowq-consumer", daemon=True)
         self._thread.start()
 
@@ -89,6 +103,35 @@ class ConsumerThread:
         with self._changed:
             self._maintain_at = 0.0
             self._changed.notify_all()
+
+    def set_chore(self, chore: Chore) -> None:
+        """Do a chore between round trips. An event loop is woken after it, for what it has left."""
+
+        listener = self._database.listener
+
+        def on_notified() -> None:
+            if listener.hearing:  # One that hears nothing calls this four times a second.
+                self._chore_at = 0.0
+                self.schedule_maintenance()
+
+        self._stop_listening()
+        self._chore, self._chore_at = chore, 0.0
+        self._stop_listening = listener.subscribe(chore.channel, on_notified)
+        self.schedule_maintenance()
+
+    def finish_chore(self) -> None:
+        """Do the chore for the last time, on the caller's thread, unless the database is down."""
+        chore, self._chore = self._chore, None
+        if (
+            chore
+            and not self.failure
+            and self._round_trip_lock.acquire(timeout=_LAST_CHORE_SECONDS)
+        ):
+            try:
+                with suppress(DatabaseUnavailable):
+                    chore.run(self._database)
+            finally:
+                self._round_trip_lock.release()
 
     def resize(self, window: PrefetchWindow, limit: int) -> None:
         with self._changed:
@@ -185,6 +228,7 @@ class ConsumerThread:
 
     def close(self) -> None:
         """Stop. Outcomes that cannot be sent now are tried for as long as their leases last."""
+        self._stop_listening()
         with self._changed:
             self._closed_at = time.monotonic()
             self._changed.notify_all()
@@ -287,7 +331,7 @@ class ConsumerThread:
         return time.monotonic() + min(max(due_in, _LINGER_SECONDS), self._poll_seconds)
 
     def _maintain(self) -> None:
-        """Renew transient queues, put back what lost consumers held, and sweep."""
+        """Renew transient queues, put back what lost consumers held, sweep, and do the chore."""
         if time.monotonic() < self._maintain_at or self._closed_at:
             return
         self._maintain_at = math.inf
@@ -299,8 +343,20 @@ class ConsumerThread:
                 subscription.recover_at = time.monotonic() + max(pause, _LINGER_SECONDS)
             times.append(subscription.recover_at)
         self._database.sweep_if_due()
+        times.append(self._do_chore())
         with self._changed:
             self._maintain_at = min(self._maintain_at, self._database.sweep_at, *times)
+
+    def _do_chore(self) -> float:
+        """Do the chore if it is due, and return when it is due next."""
+        if not (chore := self._chore):
+            return math.inf
+        if self._chore_at <= time.monotonic():
+            self._chore_at = time.monotonic() + chore.seconds
+            chore.run(self._database)
+            with self._changed:
+                self._wake_all()
+        return self._chore_at
 
     def _exchange(self) -> None:
         """Send the waiting outcomes, and take messages for the consumers whose turn it is."""

@@ -1,4 +1,4 @@
-"""The flow workers: those that live, then the latest that stopped or were lost."""
+"""Flows' and Celery's workers: those that live, then the latest that stopped or were lost."""
 
 from __future__ import annotations
 

@@ -14,9 +14,9 @@ from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
 from pgflowq.definitions.options import full_step_name
 from pgflowq.operations.doctor.finding import Finding, all_clear, ok, problem, warning
-from pgflowq.operations.queues import QueueStats, list_queues
+from pgflowq.operations.queues import TRANSIENT_STORE, QueueStats, list_queues
 from pgflowq.operations.wording import counted
-from pgflowq.operations.workers import served_queues
+from pgflowq.operations.workers import count_unregistered_workers, served_queues
 
 SQL = statements(__file__)
 
@@ -51,26 +51,41 @@ def queues(database: Database) -> Iterator[Finding]:
 
 def _queues(database: Database, stats: list[QueueStats]) -> list[QueueFinding]:
     served = served_queues(database)
-    return [QueueFinding(q.name, *found) for q in stats for found in _queue(q, q.name in served)]
+    unknown = {q.name for q in stats if q.kind == "celery" and q.name not in served}
+    if unknown and not count_unregistered_workers(database):
+        # A queue whose messages are held has a consumer, though it may be one of plain kombu.
+        unknown &= {q.name for q in stats if q.running or q.name == TRANSIENT_STORE}
+    return [
+        QueueFinding(q.name, *found)
+        for q in stats
+        for found in _queue(q, None if q.name in unknown else q.name in served)
+    ]
 
 
-def _queue(queue: QueueStats, has_worker: bool) -> Iterator[tuple[str | None, Finding]]:
-    """What is wrong with one queue, each with the state that the dashboard shows for it."""
+def _queue(queue: QueueStats, has_worker: bool | None) -> Iterator[tuple[str | None, Finding]]:
+    """What is wrong with one queue, each with the state that the dashboard shows for it.
+
+    `has_worker` is None for a Celery queue that may have a consumer which sends no heartbeat.
+    """
     name, argument = f'Queue "{queue.name}"', quote(queue.name)
     held = queue.depth + queue.delayed + queue.held
     wait = timedelta(seconds=int(queue.oldest_age or 0))
+    start = f"Start `pgflowq worker -Q {argument}`"
+    start += "." if queue.kind == "flows" else f" or `celery worker -Q {argument}`."
     if queue.paused:
         message = f"{name} is paused, and holds {counted(held, 'message')}."
         yield "paused", warning(message, f"Run `pgflowq queues resume {argument}`.")
-    elif queue.kind == "flows" and not has_worker and not held:
+    elif has_worker is False and not held:
         yield "no worker", ok(f"{name} has no worker, and is empty.")
-    elif queue.kind == "flows" and not has_worker:
-        report = problem if queue.depth else warning
+    elif has_worker is False:
+        # Plain kombu sends no heartbeat, so such a consumer gets time to show itself.
+        is_sure = queue.kind == "flows" or wait > _OVERDUE_AFTER
+        report = problem if queue.depth and is_sure else warning
         message = f"{name} has no worker, and holds {counted(held, 'message')}."
-        yield "no worker", report(message, f"Start `pgflowq worker -Q {argument}`.")
-    elif queue.kind == "celery" and not queue.running and wait > _OVERDUE_AFTER:
+        yield "no worker", report(message, start)
+    elif has_worker is None and not queue.running and wait > _OVERDUE_AFTER:
         message = f"{name} seems to have no worker: nothing runs, and a message has waited {wait}."
-        yield "no worker", problem(message, f"Start `celery worker -Q {argument}`.")
+        yield "no worker", problem(message, start)
     elif wait > _LONG_WAIT:
         message = f"{name} is behind by {counted(queue.depth, 'message')}, the oldest {wait} late."
         fix = "Add workers, or raise their concurrency or the limit that its steps name."

@@ -10,14 +10,15 @@ declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
-        ended_dashboard_sessions, limits, checkpoints, stream_items, run_labels
+        ended_dashboard_sessions, limits, checkpoints, stream_items, run_labels, celery_worker_states
     }';
     reading constant name[] := '{
         current_claim, current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
     }';
     monitoring constant name[] := '{
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
-        projected_size, queue_counts, limit_figures, held_up_keys, has_skipped_work
+        projected_size, queue_counts, limit_figures, held_up_keys, has_skipped_work, celery_etas,
+        celery_unregistered_workers, list_celery_messages, find_celery_message, describe_celery_message
     }';
     starting constant name[] := '{
         start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,
@@ -32,7 +33,7 @@ declare
     operating constant name[] := '{
         drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
         prune_leftovers, cut_release, delete_workflow, pause_workflow, resume_workflow,
-        end_dashboard_session
+        end_dashboard_session, revoke_celery_task
     }';
 begin
     execute format(

@@ -11,12 +11,12 @@ begin
     -- In order of key, so that two batches cannot deadlock.
     perform pgflowq.celery_store_result(
         key, decode(value, 'base64'), true, life * interval '1s', channel, task_id, queue_name, message_id,
-        lease_token
+        lease_token, task_name, details::jsonb
     )
     from (
         select * from json_to_recordset(results) r (
             key text, value text, life float8, channel text, task_id text, queue_name text, message_id bigint,
-            lease_token integer
+            lease_token integer, task_name text, details text
         )
         order by key collate "C"
     ) in_order;

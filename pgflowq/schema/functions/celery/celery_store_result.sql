@@ -1,8 +1,8 @@
 -- Stores a task's state or a group, and announces it. Success is final, and a delivery that has
--- been followed by another changes nothing.
+-- been followed by another changes nothing. The last two parameters are for the dashboard.
 create or replace function pgflowq.celery_store_result(
     result_key text, encoded bytea, is_success boolean, life interval, channel text,
-    task_id text, queue text, message bigint, token integer
+    task_id text, queue text, message bigint, token integer, name text default null, summary jsonb default null
 )
 returns void
 language plpgsql security definer as $$
@@ -11,13 +11,16 @@ begin
         return;
     end if;
     insert into pgflowq.celery_results as r
-        (key, value, succeeded, queue_name, message_id, lease_token, expires_at)
+        (key, value, succeeded, queue_name, message_id, lease_token, expires_at, stored_at, task_name, details)
     values (
-        result_key, encoded, is_success, queue, message, token, coalesce(now() + life, 'infinity')
+        result_key, encoded, is_success, queue, message, token,
+        -- A result that is kept for ever gets a time too, so that the index on it lists the newest first.
+        now() + coalesce(life, '1000 years'), now(), name, summary
     )
     on conflict (key) do update
     set value = encoded, succeeded = is_success, expires_at = excluded.expires_at,
-        queue_name = queue, message_id = message, lease_token = token
+        queue_name = queue, message_id = message, lease_token = token,
+        stored_at = now(), task_name = coalesce(name, r.task_name), details = summary
     where r.expires_at <= now() or not r.succeeded
         and (r.queue_name = queue and r.message_id = message and r.lease_token > token) is not true;
     if found then

@@ -46,6 +46,11 @@ begin
         for update skip locked
     ));
 
+    delete from pgflowq.celery_workers where worker_id = any (array(
+        select worker_id from pgflowq.celery_workers where expires_at < now() - interval '1 day'
+        for update skip locked
+    ));
+
     -- Ids are never used again, so a lane whose queue is gone can have no reader.
     perform pgflowq.celery_clear_lanes('pgflowq.transient', lane)
     from pgflowq.celery_orphan_lanes() lane;

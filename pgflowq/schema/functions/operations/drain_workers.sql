@@ -13,5 +13,18 @@ begin
         for no key update
     ))
     returning worker_id;
+
+    return query
+    update pgflowq.celery_workers set drain_requested = true
+    where worker_id = any (array(
+        select worker_id from pgflowq.celery_workers
+        where worker_id = any (worker_ids) and status <> 'stopped'
+        order by worker_id
+        for no key update
+    ))
+    returning worker_id;
+    if found then
+        perform pg_notify('pgflowq.celery_workers', '');
+    end if;
 end
 $$;

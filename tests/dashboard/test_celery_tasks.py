@@ -1,0 +1,186 @@
+"""Celery's tasks on the dashboard, which has none of the app's code."""
+
+import html
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+
+from pgflowq.dashboard import create_app
+from pgflowq.operations import celery_tasks
+from tests.dashboard.serving import served, words
+from tests.support.celery_site import CelerySite
+from tests.support.waiting import eventually
+
+STARTERS = ["start_worker", pytest.param("start_our_worker", marks=pytest.mark.slow)]
+PREFIXED = {
+    "broker_transport_options": {"global_keyprefix": "shop:"},
+    "result_backend_transport_options": {"global_keyprefix": "shop:"},
+}
+
+
+@pytest.fixture
+def client(url):
+    with served(create_app(url)) as client:
+        yield client
+
+
+@pytest.fixture
+def site(url, tmp_path):
+    with CelerySite(url, tmp_path) as site:
+        yield site
+
+
+def listed(client, stage, **fields):
+    response = client.get("/celery", params={"stage": stage, **fields})
+    assert response.status_code == 200, response.text
+    return response
+
+
+def ids(response):
+    return re.findall(r'/celery/task\?id=([^&"]+)', response.text)
+
+
+def every_page(client, response):
+    """The ids on a page and on all that follow it."""
+    found = ids(response)
+    while link := re.search(r'href="([^"]+)">(?:Next|Look further)<', response.text):
+        response = client.get(html.unescape(link[1]))
+        found += ids(response)
+    return found
+
+
+def page_of(client, task_id, **fields):
+    response = client.get("/celery/task", params={"id": task_id, **fields})
+    assert response.status_code == 200, response.text
+    return response
+
+
+def press(client, task_id, label):
+    forms = re.findall(r"<form method=\"post\".*?</form>", page_of(client, task_id).text, re.S)
+    (form,) = [form for form in forms if f">{label}<" in form]
+    fields = re.findall(r'name="(\w+)" value="([^"]*)"', form)
+    response = client.post("/celery/revoke", data=dict(fields))
+    assert response.status_code == 200, response.text
+    return words(response)
+
+
+def test_messages_are_listed_with_their_argsrepr_and_never_their_arguments(client, site):
+    waiting = site.echo.apply_async(["hunter2"], argsrepr="(<b>hidden</b>,)", priority=3)
+    distant = site.add.apply_async([1, 2], countdown=400.5 * 86400, queue="later")
+
+    response = listed(client, "waiting")
+    assert ids(response) == [waiting.id]
+    for text in (response.text, page_of(client, waiting.id).text):
+        assert "(&lt;b&gt;hidden&lt;/b&gt;,)" in text
+        assert "hunter2" not in text
+    assert ids(listed(client, "scheduled")) == [distant.id]
+    assert "later [1, 2] in 400 d" in words(listed(client, "scheduled"))
+    assert ids(listed(client, "scheduled", queue="celery")) == []
+    assert ids(listed(client, "waiting", name="add")) == []
+    assert "No task with this id" in words(page_of(client, "nobody"))
+
+
+def test_searches_stop_at_their_reach_and_go_on_from_there(client, site, monkeypatch):
+    monkeypatch.setattr(celery_tasks, "REACH", 6)
+    monkeypatch.setattr("pgflowq.dashboard.pages.celery_tasks._PAGE_SIZE", 4)
+    sent = [
+        (site.echo if n in (2, 13) else site.note).apply_async([n], priority=n % 3, queue=queue).id
+        for n, queue in enumerate(["a", "a", "b"] * 5)
+    ]
+    assert every_page(client, listed(client, "waiting")) == sent
+    first = listed(client, "waiting", name="echo")
+    assert ids(first) == [sent[2]]
+    assert "The search stopped after 6 tasks" in words(first)
+    assert every_page(client, first) == [sent[2], sent[13]]
+
+    assert "Search all of them" in words(page_of(client, sent[7]))
+    assert "note waiting" in words(page_of(client, sent[7], everywhere="true"))
+
+    for task_id in sent:
+        site.app.backend.mark_as_done(task_id, 1)
+    site.app.backend.mark_as_failure("last", ValueError("no"))
+    assert every_page(client, listed(client, "finished")) == ["last", *reversed(sent)]
+    assert every_page(client, listed(client, "failed")) == ["last"]
+
+
+def test_any_json_in_a_queue_can_be_listed(client, site, sql):
+    site.echo.delay(1)
+    odd = ["1", "null", "[]", '{"headers": 7}', '{"headers": {"id": "x", "task": [], "eta": "no"}}']
+    for body in odd:
+        sql(f"select pgmq.send('celery', '{body}'::jsonb)")
+    sql("select pgmq.send('celery', '{}'::jsonb, 'infinity'::timestamptz)")
+    assert words(listed(client, "waiting")).count(" waiting ") == 1 + len(odd)
+    assert "No task is listed" in words(listed(client, "scheduled"))
+    assert "[] waiting" in words(page_of(client, "x"))
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_pickled_result_is_never_loaded(client, url, tmp_path):
+    settings = {"result_serializer": "pickle", "accept_content": ["pickle"], "result_expires": None}
+    with CelerySite(url, tmp_path, **settings) as site:
+        site.app.backend.mark_as_done("done", Trap(tmp_path / "loaded"))
+        site.app.backend.mark_as_failure("broke", KeyError("\0\ud800key"), "Traceback: <here>")
+    assert ids(listed(client, "finished")) == ["broke", "done"]
+    assert "not stored as plain JSON" in words(page_of(client, "done"))
+    assert "KeyError" in words(page_of(client, "broke"))
+    assert "Traceback: <here>" in words(page_of(client, "broke"))
+    assert not (tmp_path / "loaded").exists()
+    pickle.loads(pickle.dumps(Trap(tmp_path / "loaded")))
+    assert (tmp_path / "loaded").exists()
+
+
+def test_the_released_call_still_stores_a_result(client, sql):
+    sql("""
+        select pgflowq.celery_store_result(
+            'celery-task-meta-old', '{"status": "SUCCESS", "result": 41}', true, '1 day', 'channel',
+            'old', null, null, null
+        )""")
+    assert ids(listed(client, "finished")) == ["old"]
+    assert "Result 41" in words(page_of(client, "old"))
+
+
+def test_a_read_only_dashboard_revokes_nothing(url, site, sql):
+    task = site.echo.delay(1)
+    with served(create_app(url, read_only=True)) as client:
+        assert "Revoke" not in page_of(client, task.id).text
+        assert client.post("/celery/revoke", data={"id": task.id}).status_code == 403
+    assert sql("select value from pgflowq.celery_revokes") == []
+
+
+@pytest.mark.parametrize("starter", STARTERS)
+def test_tasks_are_followed_to_their_end_and_revoked(client, url, tmp_path, starter):
+    with CelerySite(url, tmp_path, **PREFIXED) as site:
+        unwanted = site.note.delay("unwanted")
+        assert "note waiting revoked" in press(client, unwanted.id, "Revoke")
+        added = site.add.delay(20, 22)
+        failed = site.fail.apply_async(["<oops>"], argsrepr="(masked,)")
+        worker = getattr(site, starter)()
+        eventually(lambda: added.ready() and failed.ready())
+        assert unwanted.state == "REVOKED"
+
+        assert set(ids(listed(client, "finished"))) == {unwanted.id, added.id, failed.id}
+        assert ids(listed(client, "finished", name="add")) == [added.id]
+        assert "Result 42" in words(page_of(client, added.id))
+        failure = words(page_of(client, failed.id))
+        assert "Arguments (masked,) Result ValueError: <oops> Traceback" in failure
+
+        # The worker takes a task at once if its ETA has no time zone, and holds it until then.
+        held = site.note.apply_async(["held"], headers={"eta": "2999-01-01T00:00:00"})
+        eventually(lambda: held.id in ids(listed(client, "reserved")))
+        press(client, held.id, "Revoke")
+        running = site.wait_for_gate.delay("gate")
+        eventually(lambda: ids(listed(client, "running")) == [running.id])
+        assert f"Worker {worker.name}" in words(page_of(client, running.id))
+        press(client, running.id, "Terminate")
+        eventually(lambda: running.state == held.state == "REVOKED")
+        assert site.add.delay(1, 1).get(timeout=60) == 2
+        assert site.starts("unwanted") == site.starts("held") == []
