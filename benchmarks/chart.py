@@ -56,7 +56,7 @@ def svg(results: Results) -> str:
 def _bar(system: str, series: Series, metric: str, top: int, scale: float) -> Iterator[str]:
     median, values = series.median(metric) or 0, series.values(metric)
     low, high = (_BARS_FROM + value * scale for value in (min(values), max(values)))
-    kind = "ours" if system.endswith("pgflowq") else "peer"
+    kind = "ours" if system.endswith(("pgflowq", "ours")) else "peer"
     title = escape(SYSTEMS[system].title)
     yield f'<text class="name" x="{_BARS_FROM - 8}" y="{top + 12}">{title}</text>'
     yield (

@@ -52,6 +52,16 @@ def speed(results: Results) -> str:
     return table(["Workload on pgflowq", *SUMMARY_HEADER, "Celery on Redis"], rows)
 
 
+def celery(results: Results) -> str:
+    systems = [name for name in SYSTEMS if name.startswith("celery") and name != "celery-pgmq"]
+    rows = [
+        [case.title, *(_text(Figure(name, system), results) for system in systems)]
+        for name, case in COMPARISONS.items()
+        if results.series(name, "celery-ours")
+    ]
+    return table(["Workload", *(SYSTEMS[system].title for system in systems)], rows)
+
+
 def footprint(results: Results) -> str:
     rows = [
         [case.title, SYSTEMS[system].title, *cells]
@@ -117,7 +127,8 @@ def headlines(results: Results) -> str:
         row("Steps of many chains", "chains", ["celery-redis", "dbos"]),
         row("Items of one map", "map", ["celery-redis"]),
         row("Queued tasks", "drain", DRAIN_PEERS),
-        row("Queued Celery tasks", "drain", ["celery-redis"], ours="celery-pgflowq"),
+        row("Queued Celery tasks", "drain", ["celery-redis"], ours="celery-ours"),
+        row("The same on `celery worker`", "drain", ["celery-redis"], ours="celery-pgflowq"),
         row("From `delay()` to the handler", "latency", ["celery-redis"]),
         row("Stored for a finished task", "drain", ["pgqueuer", "awa"], "stored_bytes"),
         row("WAL for a task", "drain", ["pgqueuer", "awa"], "wal_bytes"),

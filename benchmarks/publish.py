@@ -41,6 +41,7 @@ def main(path: Path, page: Path, readme: Path) -> None:
     blocks = {
         "machine": manual.machine(results),
         "speed": f"![{caption}]({picture.name})\n\n{manual.speed(results)}",
+        "celery": manual.celery(results),
         "bytes": manual.footprint(results),
         "application": manual.application(results),
         "snapshot": manual.snapshot(results),

@@ -1,4 +1,4 @@
-"""Celery, with the same settings on each of four brokers."""
+"""Celery, with the same settings on each of four brokers, and on pgflowq's own worker."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from pgflowq.db.database import Database
 
 _BROKERS: dict[str, dict[str, Any]] = {
     "celery-redis": {"broker_url": SERVER_URL, "result_backend": SERVER_URL},
-    "celery-rabbitmq": {"broker_url": SERVER_URL},
+    "celery-redis-solo": {"broker_url": SERVER_URL, "result_backend": SERVER_URL},
+    "celery-rabbitmq": {"broker_url": SERVER_URL, "result_backend": "rpc://"},
     "celery-pgflowq": {"broker_url": SERVER_URL.replace("postgresql:", "pgflowq:")},
     "celery-ours": dict.fromkeys(
         ["broker_url", "result_backend"], SERVER_URL.replace("postgresql:", "pgflowq:")
@@ -32,6 +33,9 @@ _BROKERS: dict[str, dict[str, Any]] = {
         },
     },
 }
+
+_QUIET = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+_WORKER = [program("celery"), "-A", __name__, "worker", *_QUIET]
 
 app = Celery("bench")
 app.conf.update(_BROKERS[SYSTEM], worker_prefetch_multiplier=64, worker_enable_remote_control=False)
@@ -56,8 +60,7 @@ class _Driver:
     _results: Sequence[Any] = ()
 
     def worker_commands(self) -> list[list[str]]:
-        quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-        return [[program("celery"), "-A", __name__, "worker", "-c", str(CHILDREN), *quiet]]
+        return [[*_WORKER, "-c", str(CHILDREN)]]
 
     def results(self) -> list[int] | None:
         return [result.get() for result in self._results] or None
@@ -101,6 +104,13 @@ class CeleryOnRedis(_Driver):
 
     def is_settled(self) -> bool:
         return not self._redis.exists("celery", "unacked")
+
+
+class SoloCeleryOnRedis(CeleryOnRedis):
+    """Workers without a pool. They are quicker, and have no time limits and cannot terminate."""
+
+    def worker_commands(self) -> list[list[str]]:
+        return [[*_WORKER, "-P", "solo"]] * CHILDREN
 
 
 class CeleryOnRabbitmq(_Driver):
