@@ -30,7 +30,7 @@ def declaration_of(candidate: Any) -> Declaration | None:
     if not _is_a(candidate, "celery.app.task", "Task"):
         return None
     # `autoretry_for` wraps the method.
-    run = inspect.unwrap(candidate.run, stop=inspect.ismethod)
+    run: Any = inspect.unwrap(candidate.run, stop=inspect.ismethod)
     declared = _of_function(getattr(run, "__func__", run), inspect.ismethod(run))
     if getattr(candidate, "_decorated", False):
         return declared
@@ -64,7 +64,8 @@ def _of_lazy_task(proxy: object) -> Declaration | None:
 
 def _of_shared_task(proxy: object) -> Declaration | None:
     """`@shared_task` leaves its options in a callback, which Celery calls for each app."""
-    if (function := _closure(_held(proxy, "local")).get("fun")) is None:
+    function: Any = _closure(_held(proxy, "local")).get("fun")
+    if function is None:
         return None
     for callback in list(getattr(sys.modules["celery._state"], "_on_app_finalizers", ())):
         names = _closure(callback)
