@@ -4,20 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from pgflowq.operations.metrics import WorkerMetrics, serving
 from pgflowq.worker.backlog import Batch
 from pgflowq.worker.logs import logger
 from pgflowq.worker.service import WorkerState
 
+if TYPE_CHECKING:
+    from pgflowq.worker.celery.prefork import SharedPool
+
 
 @contextmanager
-def serve_metrics(worker: WorkerState, held: Sized) -> Iterator[Callable[[Batch], None]]:
+def serve_metrics(
+    worker: WorkerState, held: Sized, celery_pool: SharedPool | None
+) -> Iterator[Callable[[Batch], None]]:
     """Serve the worker's metrics, and yield the function that counts what it has recorded."""
     settings = worker.settings
     metrics = WorkerMetrics(settings.concurrency, lambda: len(held))
     for step in worker.catalog.steps.values():
         metrics.expect(step.flow_name, step.spec["name"])
+    if celery_pool:
+        celery_pool.count = metrics.count_celery_task
+        for name in celery_pool.app.tasks:
+            metrics.expect_celery_task(name)
 
     def count(tasks: Batch) -> None:
         for task in tasks:

@@ -75,7 +75,8 @@ async def _supervise(
         if worker.settings.metrics_port is not None:
             from pgflowq.worker.metrics import serve_metrics
 
-            count = stack.enter_context(serve_metrics(worker, supervisor.held))
+            pool = celery.worker.pool if celery else None
+            count = stack.enter_context(serve_metrics(worker, supervisor.held, pool))
             if supervisor.flows:
                 supervisor.flows.count = count
         await supervisor.run()

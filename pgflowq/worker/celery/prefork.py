@@ -20,6 +20,7 @@ from pgflowq.db.wakeup import Wakeup
 from pgflowq.errors import ConfigurationError
 from pgflowq.worker.celery.deferring import DeferredWrites
 from pgflowq.worker.celery.jobs import Job
+from pgflowq.worker.celery.outcomes import outcome_of
 from pgflowq.worker.celery.prefetching import PrefetchControl
 from pgflowq.worker.logs import logger
 
@@ -43,6 +44,8 @@ class SharedPool(BasePool):
         super().__init__(*args, **options)
         self.supervisor: Supervisor
         self.prefetch: PrefetchControl
+        self.count: Callable[[str, str, float], None] | None = None
+        """With `--metrics-port`, it is told each task's name, outcome and seconds."""
         self._wakeup: Wakeup
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._new: list[Job] = []
@@ -119,6 +122,8 @@ class SharedPool(BasePool):
         for place, (job, outcome) in enumerate(zip(jobs, returned, strict=True)):
             self.prefetch.note_finished(job)
             try:
+                if self.count and (name := outcome_of(job, outcome, place not in errors)):
+                    self.count(job.request.name, name, job.result.seconds)
                 if outcome is None:
                     self._end_without_result(job)
                     continue
