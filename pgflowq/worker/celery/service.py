@@ -122,6 +122,11 @@ class CeleryService:
         finally:
             on_ended()
 
+    def _announce(self, job: Job) -> None:
+        """An earlier `_settle` may have taken the job. Nothing would then undo its beginning."""
+        if job in self._announced:
+            self._pool.on_began(job)
+
     def _settle(self) -> None:
         """The jobs that have finished during one write form the next batch."""
         if jobs := [self._finished.popleft() for _ in range(len(self._finished))]:
@@ -167,7 +172,7 @@ class CeleryService:
             # An ack may follow, so the child must really have begun.
             if job not in self._announced and child.has_begun(job):
                 self._announced.add(job)
-                self._pool.call(self._pool.on_began, job)
+                self._pool.call(self._announce, job)
             is_late = job.soft_timeout and now > (job.began_at or now) + job.soft_timeout
             if is_late and job in self._announced and not job.has_soft_timed_out:
                 job.has_soft_timed_out = True
