@@ -7,6 +7,7 @@ import psycopg
 import pytest
 from celery.exceptions import TaskRevokedError
 
+from tests.support.celery_site import pgflowq_url
 from tests.support.waiting import eventually, is_alive
 
 FEATURES = "tests.broker.apps.features"
@@ -59,6 +60,30 @@ def test_a_warm_shutdown_waits_for_the_running_task_and_gives_back_the_rest(bloc
     (child,) = site.starts("worker_process_init")
     assert site.starts("worker_process_shutdown") == [child]
     assert len(site.starts("worker_before_create_process")) == 1
+
+
+@slow
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGQUIT, signal.SIGKILL], ids=lambda number: number.name
+)
+def test_no_prefetched_task_is_acknowledged_before_it_begins(new_site, sql, number):
+    site = new_site()
+    for _ in range(100):  # These prove quick, so the worker takes those behind the gate too.
+        site.note.delay("quick")
+    site.wait_for_gate.delay("gate")
+    for _ in range(20):
+        site.note.delay("behind")
+    worker = site.start_our_worker()
+    site.wait_for_starts("gate")
+    eventually(lambda: len(messages(sql)) <= 20)
+    worker.popen.send_signal(number)
+    if number == signal.SIGTERM:
+        worker.wait_for_log("worker draining")
+        eventually(lambda: not any(messages(sql)))
+        site.open_gate("gate")
+    worker.popen.wait(60)
+    assert (len(messages(sql)), site.starts("behind")) == (20, [])
+    assert number == signal.SIGKILL or not any(messages(sql))
 
 
 @slow
@@ -169,23 +194,47 @@ def test_spawned_children_run_tasks_and_keep_the_log_format(new_site):
 
 
 @slow
-def test_flows_and_celery_take_turns_on_one_child_and_share_the_queues(new_site, url):
+@pytest.mark.parametrize("seconds", [0, 0.15], ids=["quick", "slow"])
+def test_flows_and_celery_take_turns_on_one_child_and_share_the_queues(new_site, seconds):
     site = new_site()
-    worker = site.start_our_worker("-A", FLOWS, "-Q", "near,celery", wait=False)
-    sender = """if True:
-        from tests.broker.apps.flows import celery_app, far, near
+    sender = f"""if True:
+        from tests.broker.apps.flows import celery_app, endless, far, near
         far.delay("unserved")
         celery_app.send_task("note", ["unserved"], queue="other")
-        for _ in range(300):
-            near.delay("turns")
-            celery_app.send_task("note", ["turns"])
+        for _ in range(5):
+            near.delay("turns", {seconds})
+            endless.delay("turns", {seconds})
     """
-    site.wait_for_gate.delay("backlog")
-    site.wait_for_starts("backlog")
-    process = site.start_python("-c", sender)
-    assert process.popen.wait(60) == 0, process.log
-    site.open_gate("backlog")
-    is_flow = ["kind" in start for start in site.wait_for_starts("turns", 600)]
-    assert set(is_flow[:300]) == {True, False}
+    assert site.start_python("-c", sender).popen.wait(60) == 0
+    worker = site.start_our_worker("-A", FLOWS, "-Q", "near,celery")
+    for kind in ("turns.flow", "turns.celery") * 2:  # Neither queue is ever empty.
+        site.wait_for_starts(kind, len(site.starts(kind)) + (2 if seconds else 50))
     assert worker.stop() == 0
-    assert (len(site.starts("turns")), site.starts("unserved")) == (600, [])
+    assert site.starts("unserved") == []
+
+
+@slow
+def test_a_running_task_outlasts_the_loss_of_every_connection(new_site, sql):
+    site = new_site(task_acks_late=True)
+    worker = site.start_our_worker()
+    last = (site.wait_for_gate.s("cut off") | site.collect.s("next")).delay()
+    site.wait_for_starts("cut off")
+    sql("""
+        select pg_terminate_backend(pid, 60000) from pg_stat_activity
+        where datname = current_database() and pid <> pg_backend_pid()
+    """)
+    site.open_gate("cut off")
+    assert last.get(timeout=60) == worker.name
+    eventually(lambda: messages(sql) == [])
+    assert (len(site.starts("cut off")), len(site.starts("next"))) == (1, 1)
+
+
+@slow
+def test_a_worker_that_waits_for_its_database_can_be_stopped(new_site, sql, url):
+    role = f"late_{url.rpartition('/')[2]}"
+    sql(f"create role {role} login connection limit 0")
+    broker_url = pgflowq_url(url).replace("postgres@", f"{role}:hunter2@")
+    worker = new_site().start_our_worker(broker_url=broker_url, wait=False)
+    worker.wait_for_log("too many connections")
+    assert worker.stop() == 0, worker.log
+    assert "hunter2" not in worker.log

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.celery_site import APP, pgflowq_url
+from tests.support.celery_site import APP, CelerySite, pgflowq_url
 
 slow = pytest.mark.slow
 
@@ -90,3 +90,24 @@ def test_sentry_hears_of_a_failure_before_the_child_exits(new_site):
     assert worker.stop() == 0
     (event,) = site.starts("sentry")
     assert (event["error"], event["mechanism"]) == ("for Sentry", "celery")
+
+
+@slow
+def test_the_workers_role_is_enough(url, sql, tmp_path):
+    role = f"ours_{url.rpartition('/')[2]}"
+    sql(f"create role {role} login")
+    sql("select pgflowq.grant_access(%s, 'worker')", role)
+    with CelerySite(url.replace("postgres@", f"{role}@"), tmp_path) as site:
+        site.start_our_worker()
+        assert (site.add.s(1, 1) | site.add.s(1)).delay().get(timeout=60) == 3
+
+
+@slow
+def test_a_package_names_the_app_in_its_module_celery(new_site, tmp_path, monkeypatch):
+    (tmp_path / "proj").mkdir()
+    (tmp_path / "proj/__init__.py").touch()
+    (tmp_path / "proj/celery.py").write_text("from tests.support.celery_app import app")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    site = new_site()
+    site.start_our_worker(app="proj")
+    assert site.add.delay(1, 1).get(timeout=60) == 2

@@ -34,10 +34,9 @@ def test_a_task_sees_its_request(ours):
 def test_autoretry_gives_up_and_signals_each_step(ours):
     result = ours.send("always_missing")
     assert result.get(timeout=60, propagate=False).args == (2,)
-    eventually(lambda: "task_failure" in signals_of(ours, result))
-    assert sorted(signals_of(ours, result)) == sorted(
-        ["task_received", "task_prerun"] * 3 + ["task_retry"] * 2 + ["task_failure"]
-    )
+    expected = ["task_received", "task_prerun"] * 3 + ["task_retry"] * 2 + ["task_failure"]
+    ours.wait_for_starts(result.id, len(expected))
+    assert sorted(signals_of(ours, result)) == sorted(expected)
 
 
 def test_a_replaced_task_keeps_its_place_in_a_chain(ours):
@@ -103,7 +102,7 @@ def test_a_soft_time_limit_can_be_caught(ours):
 
 
 def test_a_hard_time_limit_follows_a_soft_one_and_the_request_hears_of_both(ours):
-    result = ours.send("outstay", soft_time_limit=0.1, time_limit=1)
+    result = ours.send("outstay", soft_time_limit=0.5, time_limit=1.5)
     with pytest.raises(TimeLimitExceeded):
         result.get(timeout=60)
     heard = ours.wait_for_starts(f"{result.id}.request", 2)
@@ -165,8 +164,8 @@ def test_the_commands_that_flower_uses(ours):
     assert [queue["name"] for queue in ask("active_queues")] == ["celery"]
     assert ask("conf")["result_extended"]
     assert ask("scheduled") == []
-    ask("revoke", task_id="never sent")
-    assert "never sent" in ask("revoked")
+    ask("revoke", task_id="unwanted")
+    assert "unwanted" in ask("revoked")
     assert "celery worker" in json.dumps(ask("pool_grow"))
 
 

@@ -55,7 +55,7 @@ class Deferrer:
         collected = self._collected
         return value, collected.as_json() if collected else None
 
-    def _wrapped(self, kind: type) -> Callable[..., Any]:
+    def _wrapped(self, kind: Any) -> Callable[..., Any]:
         original = kind.__call__
 
         @functools.wraps(original)

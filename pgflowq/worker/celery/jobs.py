@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Callable
 from datetime import datetime
+from signal import SIGUSR1
 from typing import Any
 
 from pgflowq.broker.leases import Lease
@@ -56,5 +57,6 @@ class Job(PoolTask):
         return (self.token, self.call), None
 
     def terminate(self, signal: int) -> None:
-        """Celery calls this for `revoke(terminate=True)`."""
-        self.on_terminate(self, signal)
+        """Celery calls this for `revoke(terminate=True)`, and again if it then accepts the job."""
+        if self.is_accepted or signal != SIGUSR1:  # A second error would land in the clean-up.
+            self.on_terminate(self, signal)

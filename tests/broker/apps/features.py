@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 
 from celery import Task, signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
@@ -143,7 +144,8 @@ class BrokenRequest(Request):
 @task(Request=NotingRequest)
 def outstay(self):
     while True:
-        tidy_up.run("never opened")
+        with suppress(SoftTimeLimitExceeded):
+            wait_for_gate(self, "never opened")
 
 
 @task(Request=BrokenRequest)

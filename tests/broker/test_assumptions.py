@@ -1,0 +1,324 @@
+"""What `pgflowq/worker/celery/` assumes of Celery's internals, with no worker and no database.
+
+If one of these fails on a new Celery, its name says what has moved. The sections name the user.
+"""
+
+import inspect
+import pickle
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from billiard.einfo import ExceptionInfo
+from billiard.pool import MaybeEncodingError
+from celery import Celery, Task, signals
+from celery.app import trace
+from celery.app.defaults import DEFAULTS
+from celery.concurrency.base import BasePool
+from celery.exceptions import Terminated, WorkerLostError
+from celery.utils import uuid
+from celery.utils.dispatch import Signal
+from celery.worker import control, state
+from celery.worker.consumer import Consumer
+from celery.worker.request import Request, create_request_cls
+from kombu.asynchronous.timer import Timer
+from kombu.common import QoS
+from kombu.utils.limits import TokenBucket
+
+from pgflowq.worker.celery import support
+
+
+@pytest.fixture
+def app():
+    with Celery(broker="memory://", backend="cache+memory://", set_as_current=False) as app:
+        yield app
+
+
+@pytest.fixture
+def task(app):
+    def one():
+        return 1
+
+    return app.task(one, name="one", shared=False, lazy=False)
+
+
+def message_for(task, **options):
+    headers, properties, body, _ = task.app.amqp.as_task_v2(uuid(), task.name, **options)
+    message = Mock(headers=headers, properties=properties, body=b"[[], {}, {}]", payload=body)
+    message.configure_mock(
+        content_type="application/json", content_encoding="utf-8", delivery_info={}
+    )
+    return message
+
+
+@pytest.fixture
+def new_request(task):
+    made = []
+
+    def make(kind=Request, **options):
+        made.append(kind(message_for(task, **options), on_ack=Mock(), app=task.app, task=task))
+        return made[-1]
+
+    yield make
+    for request in made:
+        state.task_ready(request)
+        state.revoked.discard(request.id)
+
+
+def info_of(error):
+    try:
+        raise error
+    except Exception:
+        return ExceptionInfo()
+
+
+def in_new_process(code):
+    """For what changes Celery's global state. The code has `app`, and asserts for itself."""
+    head = "from celery import Celery, signals\napp = Celery(broker='memory://')\n"
+    command = [sys.executable, "-c", head + inspect.cleandoc(code)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+# prefork.py and jobs.py
+
+
+def test_a_request_gives_the_pool_its_own_methods_and_a_call_that_pickles(task, new_request):
+    pool = Mock()
+    kind = create_request_cls(Request, task, pool, "node", None, app=task.app)
+    request = new_request(kind, time_limit=2, soft_time_limit=1)
+    request.execute_using_pool(pool)
+    (target,), options = pool.apply_async.call_args
+    assert options["accept_callback"].__self__ is request
+    assert (options["timeout"], options["soft_timeout"]) == (2, 1)
+    assert {"callback", "error_callback", "timeout_callback"} <= set(options)
+    assert pickle.loads(pickle.dumps((target, options["args"])))[1][0] == task.name
+
+
+@pytest.mark.parametrize("acks_late", [False, True])
+def test_acceptance_is_the_early_ack_and_takes_a_monotonic_time(task, new_request, acks_late):
+    task.acks_late = acks_late
+    request, before = new_request(), time.time()
+    assert not request.acknowledged
+    request.on_accepted(1, time.monotonic())
+    assert request.acknowledged is not acks_late
+    assert request.time_start > before - 1
+    request.on_success((0, "1", 0.1))
+    assert request.on_ack.call_count == 1
+
+
+def test_a_request_that_is_marked_as_acknowledged_sends_no_ack(new_request):
+    request = new_request()
+    request.acknowledged = True
+    request.acknowledge()
+    assert not request.on_ack.called
+
+
+def test_terminate_reaches_the_job_and_is_completed_on_acceptance(task, new_request):
+    pool, request = Mock(), new_request()
+    request.execute_using_pool(pool)
+    request.terminate(pool, "SIGKILL")
+    pool.apply_async.return_value.terminate.assert_called_once_with(9)
+    request.on_accepted(1, time.monotonic())
+    request.on_failure(info_of(Terminated("revoked")))
+    assert task.AsyncResult(request.id).state == "REVOKED"
+
+
+def test_asking_whether_a_request_is_revoked_settles_it(task, new_request):
+    request = new_request()
+    assert not request.revoked()
+    state.revoked.add(request.id)
+    assert request.revoked()
+    assert (request.acknowledged, task.AsyncResult(request.id).state) == (True, "REVOKED")
+
+
+def test_a_request_shows_its_expiry_and_stamps(new_request):
+    assert new_request().expires is None
+    assert not new_request().stamped_headers
+    assert new_request(expires=60).expires.tzinfo
+    assert new_request(expires=-1).revoked()
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [
+        (lambda request: request.on_failure(info_of(WorkerLostError())), "FAILURE"),
+        (lambda request: request.on_timeout(soft=False, timeout=1), "FAILURE"),
+        (lambda request: request.on_timeout(soft=True, timeout=1), "PENDING"),
+        (lambda request: request.cancel(Mock()), "RETRY"),
+    ],
+)
+def test_a_request_stores_the_end_that_its_child_could_not(task, new_request, end, expected):
+    request = new_request()
+    request.on_accepted(1, time.monotonic())
+    end(request)
+    assert task.AsyncResult(request.id).state == expected
+
+
+def test_a_pool_has_the_hooks_that_ours_overrides():
+    for name in ("register_with_event_loop", "flush", "on_stop", "on_terminate", "_get_info"):
+        assert callable(getattr(BasePool, name))
+    assert BasePool(3).num_processes == 3
+
+
+def test_the_django_fix_up_knows_a_forking_pool_by_its_module():
+    from celery.fixups.django import DjangoWorkerFixup
+
+    from pgflowq.worker.celery.prefork import SharedPool
+
+    if not hasattr(DjangoWorkerFixup, "_is_prefork"):
+        pytest.skip("this Celery does not ask")
+    assert DjangoWorkerFixup._is_prefork(Mock(worker=Mock(pool_cls=SharedPool)))
+
+
+# embedded.py, prefetching.py and service.py
+
+
+def test_tasks_wait_in_the_timer_and_in_buckets_where_we_look(task):
+    bucket = TokenBucket(1)
+    consumer = Mock(timer=Timer(), task_buckets={task.name: None}, disable_rate_limits=False)
+    consumer.configure_mock(event_dispatcher=None, connection_errors=(), hostname="node")
+    consumer.controller.state.revoked = set()
+    for limit, waiter in [(None, consumer.apply_eta_task), (bucket, consumer._limit_post_eta)]:
+        consumer.task_buckets[task.name] = limit
+        message = message_for(task, countdown=60)
+        task.start_strategy(task.app, consumer)(message, None, Mock(), Mock(), [])
+        (waiting,) = consumer.timer.queue
+        assert (waiting.entry.fun, waiting.entry.args[0].message) == (waiter, message)
+        consumer.timer.clear()
+    assert consumer.qos.increment_eventually.call_count == 2
+
+    Consumer._limit_task(consumer, "request", bucket, 1)
+    assert (len(bucket.contents), bucket.pop()[0]) == (1, "request")
+
+
+def test_resetting_rate_limits_replaces_the_buckets(task):
+    consumer = Mock(app=task.app, task_buckets={task.name: "old"})
+    Consumer.reset_rate_limits(consumer)
+    assert consumer.task_buckets[task.name] != "old"
+
+
+def test_the_prefetch_count_can_be_changed_by_a_difference():
+    qos = QoS(Mock(), 2)
+    qos.increment_eventually(5)
+    qos.decrement_eventually(3)
+    assert qos.value == 4
+
+
+def test_remote_control_looks_its_commands_up_in_a_table(app):
+    assert {"shutdown", "revoke", "revoke_by_stamped_headers"} <= set(control.Panel.data)
+    from celery.worker.pidbox import Pidbox
+
+    consumer = Mock(app=app, hostname="node")
+    node = Pidbox(consumer).node
+    assert node.handlers is control.Panel.data
+    assert node.state.consumer is consumer
+
+
+def test_zero_asks_the_worker_to_stop(monkeypatch):
+    monkeypatch.setattr(state, "should_stop", 0)
+    with pytest.raises(SystemExit):
+        state.maybe_shutdown()
+
+
+def test_making_a_worker_builds_its_parts_but_starts_nothing():
+    in_new_process("""
+        import signal, threading
+        from celery.apps.worker import Worker
+        from celery.concurrency.base import BasePool
+        from celery.worker.consumer import Consumer
+
+        class Own(Consumer): pass
+        sent = []
+        for each in (signals.celeryd_init, signals.worker_init, signals.celeryd_after_setup):
+            each.connect(lambda signal, **_: sent.append(signal.name), weak=False)
+        worker = Worker(app=app, hostname="a@b", pool_cls=BasePool, consumer_cls=Own)
+        assert sent == ["celeryd_init", "worker_init"]
+        assert (type(worker.pool), type(worker.consumer)) == (BasePool, Own)
+        assert worker.consumer.controller is worker and worker.consumer.connection is None
+        assert {"maxtasksperchild", "timeout", "soft_timeout"} <= set(worker.pool.options)
+        assert not worker._custom_logging and worker.redirect_stdouts
+        assert threading.active_count() == 1
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    """)
+
+
+# runner.py and deferring.py
+
+
+def test_a_childs_set_up_builds_tracers_that_go_through_a_wrapped_call():
+    in_new_process("""
+        import os
+        from celery.app import trace
+        from celery.concurrency.prefork import process_initializer
+
+        def who(self): return self.request.id
+        task = app.task(who, name="who", bind=True, lazy=False)
+        trace.setup_worker_optimizations(app, "a@b")
+        original = type(task).__call__
+        type(task).__call__ = lambda self: "wrapped " + original(self)
+        app.log.setup(30)
+        assert os.environ["CELERY_LOG_LEVEL"] == "30" and app._fixups is not None
+        sent = []
+        signals.worker_process_init.connect(lambda **_: sent.append(1), weak=False)
+        process_initializer(app, "a@b")
+        call = "who", "id", {"id": "id"}, [(), {}, {}], None, None
+        failed, value, _ = trace.fast_trace_task(*call)
+        assert (failed, value, sent) == (0, "'wrapped id'", [1])
+    """)
+
+
+def test_a_tracer_sends_and_stores_between_the_call_and_the_hooks(app):
+    order = []
+
+    def note(name):
+        return lambda *_, **__: order.append(name)
+
+    def run():
+        order.append("call")
+
+    hooks = {name: note(name) for name in ("on_success", "after_return")}
+    task = app.task(run, name="t", shared=False, lazy=False, **hooks)
+    app.backend.mark_as_done = note("store")
+    app.send_task = note("send")
+    receiver = note("signal")
+    for signal in (signals.task_success, signals.task_postrun):
+        signal.connect(receiver, sender=task)
+    request = {"id": "id", "chain": [app.signature("next")]}
+    trace.build_tracer("t", task, app=app)("id", (), {}, request)
+    assert order == ["call", "send", "store", "on_success", "signal", "after_return", "signal"]
+
+
+def test_a_hook_counts_as_custom_even_when_it_is_inherited(task):
+    class Parent(Task):
+        def on_success(self, *_):
+            pass
+
+    assert trace.task_has_custom(type("Heir", (Parent,), {})(), "on_success")
+    assert not trace.task_has_custom(task, "on_success")
+
+
+def test_a_signal_lists_the_receivers_for_a_sender(task):
+    signal, general, own = Signal(name="test"), lambda **_: None, lambda **_: None
+    assert not signal.receivers
+    signal.connect(general)
+    signal.connect(own, sender=task)
+    assert list(signal._live_receivers(task)) == [general, own]
+    assert list(signal._live_receivers(SimpleNamespace())) == [general]
+
+
+def test_a_failure_survives_pickling():
+    info = pickle.loads(pickle.dumps(info_of(MaybeEncodingError(ValueError(), "value"))))
+    assert info.type is MaybeEncodingError
+
+
+# support.py
+
+
+def test_an_app_with_celerys_defaults_is_supported(task, caplog):
+    assert set(support._REPLACED_CLASSES) <= set(DEFAULTS)
+    support.check_app(task.app)
+    assert not caplog.records
