@@ -17,7 +17,7 @@ from pgflowq.db.url import URL_VARIABLE
 from tests.faults.chaos import flows, ledger
 from tests.faults.chaos.audit import Audit, unfinished
 from tests.faults.chaos.faults import FAULTS
-from tests.faults.chaos.fleet import Fleet
+from tests.faults.chaos.fleet import CELERY, EMBEDDED, FLOWS, Fleet
 from tests.faults.chaos.storm import Storm
 from tests.support.servers import ReplicatedPair
 from tests.support.waiting import eventually
@@ -31,17 +31,19 @@ _COUNT = click.IntRange(min=1)
 @click.option("--tasks", type=_COUNT, default=100_000, help="Run at least so many.")
 @click.option("--rounds", type=_COUNT, default=8, help="Each has every kind of fault once.")
 @click.option("--flow-workers", type=_COUNT, default=3)
-@click.option("--celery-workers", type=_COUNT, default=2)
+@click.option("--celery-workers", type=_COUNT, default=2, help="Those that are `celery worker`.")
+@click.option(
+    "--embedded-workers", type=_COUNT, default=2, help="`pgflowq worker` with the Celery app."
+)
 @click.option("--keep-logs", type=Path, metavar="DIRECTORY", help="Copy the logs here at the end.")
-def main(flow_workers, celery_workers, keep_logs, **size):
+def main(flow_workers, celery_workers, embedded_workers, keep_logs, **size):
     """Run flows and Celery canvases under faults, and check that nothing was lost."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(line_buffering=True)
     began_at = time.monotonic()
     with ExitStack() as stack:
-        servers, fleets = set_up(
-            stack, {"flows": flow_workers, "celery": celery_workers}, keep_logs
-        )
+        workers = {FLOWS: flow_workers, CELERY: celery_workers, EMBEDDED: embedded_workers}
+        servers, fleets = set_up(stack, workers, keep_logs)
         storm = Storm(servers, fleets, **size)
         storm.run()
         wind_down(servers, fleets)
@@ -66,9 +68,9 @@ def set_up(stack, workers, keep_logs):
         stack.callback(copy_logs, directory, servers, keep_logs)
     os.environ.update({URL_VARIABLE: servers.url, ledger.DIRECTORY_VARIABLE: str(directory)})
     stack.enter_context(closing(flows.app)).list_runs()
-    fleets = [stack.enter_context(Fleet(face)) for face in workers]
+    fleets = [stack.enter_context(Fleet(kind)) for kind in workers]
     for fleet in fleets:
-        for _ in range(workers[fleet.face]):
+        for _ in range(workers[fleet.kind]):
             fleet.add_worker()
     for fleet in fleets:
         fleet.wait_until_ready()
@@ -101,9 +103,11 @@ def print_figures(storm, audit):
         cut_short[execution.task] += execution.ended_at is None
     twice = [task for task in tasks if returns[task] > 1]
     resumed = [task for task in tasks if returns[task] == 1 and cut_short[task]]
+    embedded = {each.task for each in audit.executions.values() if each.fleet == EMBEDDED}
     rows = {
         "acknowledged starts": storm.clients.acknowledged.values(),
         "tasks that ran": tasks,
+        "  on pgflowq worker with the Celery app": embedded,
         "handlers that ran to their end twice": twice,
         "handlers cut short and run again": resumed,
     }

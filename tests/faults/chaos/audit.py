@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pgflowq.db.statements import statements
 from tests.faults.chaos import canvases, checkpoint_audit, flows, key_audit, ledger
+from tests.faults.chaos.fleet import CELERY, EMBEDDED
 from tests.faults.chaos.ledger import stamps_in, without_stamps
 from tests.support.servers import query
 
@@ -92,6 +93,7 @@ class Audit:
                 self.streams, self._clients.emitted, self._clients.followed
             ),
             "no attempt repeated an item": checkpoint_audit.items_are_single(self.streams),
+            "both kinds of worker shared Celery's queue": self._queue_was_shared(),
             "nothing stayed active or queued": self._nothing_is_left(),
             "no process was orphaned": self._nobody_is_left(),
             "PostgreSQL logged no deadlock": self._no_deadlock(),
@@ -185,13 +187,23 @@ class Audit:
         for host, executions in by_host.items():
             yield from key_audit.concurrency_holds(executions, flows.HOST_CONCURRENCY, host)
 
+    def _queue_was_shared(self):
+        """Each kind must have run a task that followed one of the other kind's."""
+        handovers = {
+            (self.executions[stamp].fleet, execution.fleet)
+            for execution in self.executions.values()
+            for stamp in execution.saw
+        }
+        for giver, taker in {(CELERY, EMBEDDED), (EMBEDDED, CELERY)} - handovers:
+            yield f"no output went from the fleet {giver} to the fleet {taker}"
+
     def _nothing_is_left(self):
         yield from unfinished(self._url)
         yield from (line for (line,) in query(self._url, SQL["set_aside"]))
 
     def _nobody_is_left(self):
         for fleet in self._fleets:
-            yield from (f"{fleet.face}: {process} lives on" for process in fleet.survivors())
+            yield from (f"{fleet.kind}: {process} lives on" for process in fleet.survivors())
 
     def _no_deadlock(self):
         for cluster in (self._servers.primary, self._servers.standby):

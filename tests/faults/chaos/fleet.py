@@ -12,12 +12,19 @@ from tests.support.celery_site import Process
 
 _CHILDREN = "2"
 
+FLOWS = "flows"
+"""`pgflowq worker` for the flows."""
+CELERY = "celery"
+"""`celery worker`."""
+EMBEDDED = "embedded"
+"""`pgflowq worker` for the Celery app, on the same queue. Every second one serves the flows too."""
+
 
 class Fleet:
-    """Workers of one face. Leaving its `with` block kills whatever is left of them."""
+    """Workers of one kind. Leaving its `with` block kills whatever is left of them."""
 
-    def __init__(self, face):
-        self.face = face
+    def __init__(self, kind):
+        self.kind = kind
         self.workers = []
         self._numbers = itertools.count(1)
         self._processes = set()
@@ -34,9 +41,11 @@ class Fleet:
             worker.popen.wait()
 
     def add_worker(self):
-        name = f"{self.face}{next(self._numbers)}"
-        command = [sys.executable, "-m", *self._arguments(name), "-c", _CHILDREN]
+        number = next(self._numbers)
+        name = f"{self.kind}{number}"
+        command = [sys.executable, "-m", *self._arguments(name, number), "-c", _CHILDREN]
         environment = os.environ | {"C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1"}
+        environment[ledger.FLEET_VARIABLE] = self.kind
         self.workers.append(Process(name, command, environment, ledger.directory()))
 
     def wait_until_ready(self):
@@ -54,8 +63,8 @@ class Fleet:
         return family
 
     def children(self, worker):
-        """The processes that run handlers. A flow worker's are forked by a go-between."""
-        return self.family(worker)[2 if self.face == "flows" else 1 :]
+        """The processes that run handlers. Those of `pgflowq worker` are forked by a go-between."""
+        return self.family(worker)[1 if self.kind == CELERY else 2 :]
 
     def take_census(self):
         for worker in self.workers:
@@ -81,13 +90,16 @@ class Fleet:
             worker.popen.poll()
         return list(filter(_is_alive, self._processes))
 
-    def _arguments(self, name):
-        if self.face == "flows":
-            lease = str(canvases.LEASE_SECONDS)
-            # That module adds its flows to the app of `flows`.
-            return ["pgflowq", "worker", "-A", f"{agents.__name__}:app", "--lease", lease]
-        app = f"{canvases.__name__}:app"
-        return ["celery", "-A", app, "worker", "-n", f"{name}@chaos", "-l", "info"]
+    def _arguments(self, name, number):
+        of_celery, node = ["-A", f"{canvases.__name__}:app"], ["-n", f"{name}@chaos"]
+        if self.kind == CELERY:
+            return ["celery", *of_celery, "worker", *node, "-l", "info"]
+        worker = ["pgflowq", "worker", "--lease", str(canvases.LEASE_SECONDS)]
+        # That module adds its flows to the app of `flows`.
+        of_flows = ["-A", f"{agents.__name__}:app"]
+        if self.kind == FLOWS:
+            return [*worker, *of_flows]
+        return [*worker, *of_celery, *node, *(of_flows if number % 2 == 0 else [])]
 
 
 def _is_alive(process):

@@ -13,12 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DIRECTORY_VARIABLE = "CHAOS_DIRECTORY"
+FLEET_VARIABLE = "CHAOS_FLEET"
 
 
 @dataclass(slots=True)
 class Execution:
     task: str
     began_at: float
+    fleet: str
     saw: list[str]
     pass_began_at: float | None = None
     """For a part of a handler, such as a checkpoint's function, when that handler began."""
@@ -35,7 +37,8 @@ def directory():
 def execution(task, *given, pass_began_at=None):
     """Note a handler's execution, and yield the function that stamps its output."""
     stamp = os.urandom(8).hex()
-    _note("began", stamp, task, sorted(set(stamps_in(given))), pass_began_at)
+    fleet = os.environ[FLEET_VARIABLE]
+    _note("began", stamp, task, fleet, sorted(set(stamps_in(given))), pass_began_at)
     try:
         yield lambda value: {"value": value, "by": stamp}
     except Exception:
