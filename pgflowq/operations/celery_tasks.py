@@ -87,6 +87,7 @@ def list_tasks(
     reach = REACH if name or stage == "failed" else size + 1
     params = {"name": name, "wanted": size + 1, "reach": reach, **after._asdict()}
     if stage in ("finished", "failed"):
+        read(SQL["follow_the_index"])
         rows = read(SQL["results"], only_failed=stage == "failed", **params)
         found = [_stored(row) if row.matches else None for row in rows]
         positions = [Position(row.expires_at, row.key) for row in rows]
@@ -149,12 +150,12 @@ def revoke_task(database: Database, task_id: str, key_prefix: str, terminate: bo
 
 
 def _message(fields: dict[str, Any]) -> CeleryTask:
-    times = {name: _moment(fields[name]) for name in ("since", "eta")}
+    times: dict[str, Any] = {name: _moment(fields[name]) for name in ("since", "eta")}
     return CeleryTask(**fields | times)
 
 
 def _stored(row: Any) -> CeleryTask:
-    details = row.details or {}
+    details: Any = row.details or {}
     return CeleryTask(
         details.get("state") or ("SUCCESS" if row.succeeded else "unknown"),
         row.key.partition("celery-task-meta-")[2],

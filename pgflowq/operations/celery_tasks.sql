@@ -19,6 +19,10 @@ from pgflowq.celery_worker_states w,
 where w.is_live and (%(id)s::text is null or t.task_id = %(id)s)
 order by t.since, t.task_id;
 
+-- name: follow_the_index
+-- After a burst, the statistics may say that there are few enough results to sort them all.
+select set_config('enable_sort', 'off', true) as sort, set_config('enable_bitmapscan', 'off', true) as bitmap;
+
 -- name: results
 -- Results that are kept equally long expire in the order in which they were stored, so the index that deletes
 -- them also lists them. Those that an earlier release stored for ever have no place in that order.

@@ -1,5 +1,8 @@
 """Celery's workers, as the commands, the doctor and the metrics show them."""
 
+import re
+
+import httpx
 import kombu
 import pytest
 
@@ -79,3 +82,22 @@ def test_a_killed_worker_is_lost_with_its_tasks(site, database, sql):
     sql("update pgflowq.celery_workers set expires_at = now()")
     (worker,) = list_workers(database, include_ended=True)
     assert (worker.status, worker.running_tasks) == ("lost", 0)
+
+
+@pytest.mark.slow
+def test_our_worker_counts_celery_tasks(site):
+    process = site.start_our_worker("--metrics-port", "0")
+    port = re.search(r"serving metrics.*port=(\d+)", process.log)[1]
+    site.fail.delay("no")
+    site.kill_own_process.delay("lost")
+    site.retry_once.delay()
+    expected = [
+        'pgflowq_celery_tasks_total{outcome="failed",task="add"} 0.0',
+        'pgflowq_celery_tasks_total{outcome="failed",task="fail"} 1.0',
+        'pgflowq_celery_tasks_total{outcome="failed",task="kill_own_process"} 1.0',
+        'pgflowq_celery_tasks_total{outcome="retried",task="retry_once"} 1.0',
+        'pgflowq_celery_tasks_total{outcome="completed",task="retry_once"} 1.0',
+        'pgflowq_celery_task_duration_seconds_count{task="retry_once"} 2.0',
+    ]
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        eventually(lambda: set(expected) <= set(client.get("/metrics").text.splitlines()))

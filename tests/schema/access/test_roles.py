@@ -238,6 +238,20 @@ def test_each_role_calls_only_its_own_functions(site):
     }
 
 
+def test_a_reader_sees_celery_tasks_and_revokes_none(site, tmp_path):
+    with CelerySite(site.producer, tmp_path) as celery:
+        task = celery.echo.apply_async([1], queue="unread")
+    with served(create_app(site.reader)) as client:
+        assert task.id in client.get("/celery", params={"stage": "waiting"}).text
+        assert "unread" in client.get("/celery/task", params={"id": task.id}).text
+        assert client.get("/celery", params={"stage": "finished"}).status_code == 200
+        assert client.post("/celery/revoke", data={"id": task.id}).is_error
+    assert (
+        run(site.owner, "select value from pgflowq.celery_revokes where value = %s", task.id) == []
+    )
+    run(site.owner, "select pgflowq.celery_purge_queue('unread', true)")
+
+
 def test_nothing_is_public_and_every_function_fixes_its_search_path(site, runs):
     public = """
         select name from pg_namespace n, lateral (

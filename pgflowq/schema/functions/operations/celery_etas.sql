@@ -6,12 +6,13 @@ begin
     for queue in select pgflowq.celery_task_queues() loop
         execute format(
             $etas$
-            select extract(epoch from min(first_at) - now()), extract(epoch from max(last_at) - now())
-            from unnest($1) lane, lateral (
-                select min(vt), max(vt) from %s
-                where headers -> 'leased' is null and coalesce(headers ->> 'lane', '') collate "C" = lane
-                    and vt > now() and vt < 'infinity'
-            ) m (first_at, last_at)
+            with delayed as not materialized (
+                select coalesce(headers ->> 'lane', '') collate "C" as lane, vt from %s
+                where headers -> 'leased' is null and vt > now() and vt < 'infinity'
+            )
+            select extract(epoch from min((select vt from delayed where lane = l order by vt limit 1)) - now()),
+                extract(epoch from max((select vt from delayed where lane = l order by vt desc limit 1)) - now())
+            from unnest($1) l
             $etas$,
             pgflowq.queue_table(queue)
         ) into first_in, last_in using pgflowq.celery_lanes(queue);

@@ -5,13 +5,12 @@ language plpgsql stable as $$
 begin
     execute format(
         $lanes$
-        with recursive found (lane) as (
-            select min(coalesce(headers ->> 'lane', '') collate "C") from %1$s where headers -> 'leased' is null
+        with recursive waiting as not materialized (
+            select coalesce(headers ->> 'lane', '') collate "C" as name from %s where headers -> 'leased' is null
+        ), found (lane) as (
+            (select name from waiting order by name limit 1)
             union all
-            select (
-                select min(coalesce(headers ->> 'lane', '') collate "C") from %1$s
-                where headers -> 'leased' is null and coalesce(headers ->> 'lane', '') collate "C" > found.lane
-            )
+            select (select name from waiting where name > lane order by name limit 1)
             from found where lane is not null
         )
         select array(select lane from found where lane is not null limit 300)
