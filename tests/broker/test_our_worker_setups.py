@@ -2,7 +2,9 @@
 
 import json
 
+import celery
 import pytest
+from celery.exceptions import SoftTimeLimitExceeded
 
 from tests.support.celery_site import APP, CelerySite, pgflowq_url
 
@@ -111,3 +113,11 @@ def test_a_package_names_the_app_in_its_module_celery(new_site, tmp_path, monkey
     site = new_site()
     site.start_our_worker(app="proj")
     assert site.add.delay(1, 1).get(timeout=60) == 2
+
+
+@pytest.mark.skipif(celery.VERSION >= (5, 7), reason="tasks now read these settings themselves")
+def test_the_time_limits_in_the_settings_apply(new_site):
+    site = new_site()
+    site.start_our_worker(task_soft_time_limit=0.2, task_time_limit=5)
+    with pytest.raises(SoftTimeLimitExceeded):
+        site.wait_for_gate.delay("soft").get(timeout=20)

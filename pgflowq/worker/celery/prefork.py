@@ -64,6 +64,9 @@ class SharedPool(BasePool):
         hub.add_reader(self._wakeup.fileno(), self._on_wakeup)
 
     def apply_async(self, target: Any, args: Any = (), **options: Any) -> Job:
+        # Before Celery 5.7, `task_time_limit` and `task_soft_time_limit` reach only the pool.
+        for limit in ("timeout", "soft_timeout"):
+            options[limit] = options[limit] or self.options[limit]
         prefetch = self.prefetch
         call = pickle.dumps((target, args), pickle.HIGHEST_PROTOCOL)
         job = Job(call, options, prefetch.stopwatch, prefetch.tier, self.supervisor.terminate)
