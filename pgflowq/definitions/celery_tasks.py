@@ -64,13 +64,13 @@ def _of_lazy_task(proxy: object) -> Declaration | None:
 
 def _of_shared_task(proxy: object) -> Declaration | None:
     """`@shared_task` leaves its options in a callback, which Celery calls for each app."""
-    function: Any = _closure(_held(proxy, "local")).get("fun")
+    function = _closure(_held(proxy, "local")).get("fun")
     if function is None:
         return None
     for callback in list(getattr(sys.modules["celery._state"], "_on_app_finalizers", ())):
         names = _closure(callback)
         if names.get("fun") is function and "options" in names:
-            return _of_function(function, bool(names["options"].get("bind")))
+            return _of_function(names["fun"], bool(names["options"].get("bind")))
     return None
 
 
