@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from billiard.einfo import ExceptionWithTraceback
 from celery.exceptions import Ignore, Reject, Retry
 
 from pgflowq.worker.celery.jobs import Job
@@ -21,5 +22,7 @@ def outcome_of(job: Job, returned: tuple[Any, ...] | None, is_stored: bool) -> s
     has_raised, value, _ = returned[1]
     if not has_raised:
         return "completed"
-    error = getattr(value.exception, "exc", value.exception)
+    error = value.exception
+    if isinstance(error, ExceptionWithTraceback):
+        error = error.exc
     return next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), "failed")
