@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from pgflowq.broker.leases import Lease
+from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.checkpointer import Checkpointer
 from pgflowq.worker.execution.attempt import fetch_payload
 from pgflowq.worker.execution.records import Result
@@ -26,6 +27,7 @@ from pgflowq.worker.service import WorkerState
 KILL_AFTER_SECONDS = 2.0
 """How long a handler has to stop before its child is killed."""
 
+_NO_PAYLOADS = PayloadLimits(0, 0, 0, 0)
 _POLL_SECONDS = 0.025
 _LONGEST_WAIT_SECONDS = 0.5
 """A task that has not started this long after its claim is given back, for another worker."""
@@ -45,6 +47,7 @@ class Dispatcher:
         on_room: Callable[[], None],
         on_failure: Callable[[Exception], None],
         has_celery: bool,
+        has_flows: bool,
     ) -> None:
         self.held: dict[Lease, PoolTask] = {}
         """The tasks that have no result yet."""
@@ -65,7 +68,9 @@ class Dispatcher:
         """The children that are ready and not retiring, whether idle or busy."""
         self._held_in_tier = dict.fromkeys([*TIERS, OVERLAPPING], 0)
         self._poll: asyncio.TimerHandle | None = None
-        setup = tuple(worker.database.payload_limits), list(worker.catalog.channels)
+        # Only flows have payloads. With none, Celery decides how long to wait for the database.
+        limits = worker.database.payload_limits if has_flows else _NO_PAYLOADS
+        setup = tuple(limits), list(worker.catalog.channels)
         new_child = partial(ChildProcess, fork_server, setup, self._on_messages, self._on_requests)
         size = worker.settings.concurrency
         self.pool = ProcessPool(fork_server, size, new_child, self._on_child_died, on_failure)

@@ -98,12 +98,19 @@ class _Supervisor:
         self._failure: BaseException | None = None
         self._running: list[asyncio.Task[None]] = []
 
+        has_flows = not (celery and celery.is_alone)
         self._dispatcher = dispatcher = Dispatcher(
-            worker, fork_server, self._on_finished, self._on_room, self._fail, bool(celery)
+            worker,
+            fork_server,
+            self._on_finished,
+            self._on_room,
+            self._fail,
+            bool(celery),
+            has_flows,
         )
         self.held = dispatcher.held
         self.flows = self._celery = None
-        if not (celery and celery.is_alone):
+        if has_flows:
             self.flows = FlowService(worker, dispatcher, self._begin_draining, self._progress)
             worker.catalog.on_outdated = on_loop(self._start_over)
         else:

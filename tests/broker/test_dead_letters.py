@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.support.celery_site import OURS
 from tests.support.waiting import eventually
 
 SET_ASIDE = "select message_id, reason from pgflowq.set_aside order by 1"
@@ -60,7 +61,7 @@ def test_unreadable_messages_become_dead_letters_with_their_reason(new_site, sql
 
 @pytest.mark.parametrize(
     "pool",
-    ["gevent", *(pytest.param(pool, marks=pytest.mark.slow) for pool in ("threads", "solo"))],
+    ["gevent", *(pytest.param(pool, marks=pytest.mark.slow) for pool in ("threads", "solo", OURS))],
 )
 def test_every_pool_makes_an_unknown_task_a_dead_letter(new_site, sql, pool):
     site = new_site()
@@ -70,7 +71,8 @@ def test_every_pool_makes_an_unknown_task_a_dead_letter(new_site, sql, pool):
 
 
 @pytest.mark.slow
-def test_a_task_that_keeps_killing_its_child_becomes_a_dead_letter(new_site, sql):
+@pytest.mark.parametrize("pool", ["prefork", OURS])
+def test_a_task_that_keeps_killing_its_child_becomes_a_dead_letter(new_site, sql, pool):
     site = new_site(
         task_acks_late=True,
         task_reject_on_worker_lost=True,
@@ -78,7 +80,7 @@ def test_a_task_that_keeps_killing_its_child_becomes_a_dead_letter(new_site, sql
     )
     site.kill_own_process.delay("deadly")
     healthy = site.echo.delay("healthy")
-    site.start_worker()
+    site.start_worker(pool=pool)
     assert eventually(lambda: sql(SET_ASIDE)) == [(1, "Its worker was lost 3 times.")]
     assert len(site.starts("deadly")) == 3
     assert healthy.get(timeout=60) == "healthy"

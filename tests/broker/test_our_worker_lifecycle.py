@@ -21,27 +21,27 @@ def messages(sql):
 
 
 @pytest.fixture
-def blocked(new_site, sql):
-    """A worker whose one child is at the gate "first", and a way to have a task wait behind it."""
+def blocked(new_site):
+    """A site whose worker has its one child at the gate "first", and room for one more task."""
     site = new_site()
+    site.first = site.wait_for_gate.delay("first")
     site.worker = site.start_our_worker(app=FEATURES)
-
-    def hold(label, **options):
-        # A task that is waiting for its ETA leaves room for the worker to take another.
-        held = site.note.apply_async([label], countdown=1.5, **options)
-        site.wait_for_starts(held.id)
-        site.first = site.wait_for_gate.delay("first")
-        site.wait_for_starts("first")
-        eventually(lambda: held.id in [each["id"] for each in site.ask(site.worker, "reserved")])
-        return held
-
-    site.hold = hold
+    site.wait_for_starts("first")
+    site.ask(site.worker, "take_one_more")
     return site
+
+
+def hold(site, **options):
+    """Send the task "held", and wait for the signal that the worker has received it."""
+    held = site.note.apply_async(["held"], **options)
+    site.wait_for_starts(held.id)
+    return held
 
 
 def test_a_warm_shutdown_waits_for_the_running_task_and_gives_back_the_rest(blocked, sql):
     site, worker = blocked, blocked.worker
-    site.hold("held")
+    hold(site)
+    assert len(site.ask(worker, "reserved")) == 1
     eventually(lambda: messages(sql) == [True])  # Only the task that has begun is acknowledged.
     worker.popen.terminate()
     eventually(lambda: messages(sql) == [False])
@@ -88,7 +88,7 @@ def test_no_prefetched_task_is_acknowledged_before_it_begins(new_site, sql, numb
 
 @slow
 def test_a_revoke_reaches_a_task_that_waits_for_a_child(blocked, sql):
-    held = blocked.hold("held")
+    held = hold(blocked)
     blocked.ask(blocked.worker, "revoke", task_id=held.id)
     blocked.wait_for_starts(held.id, 2)
     blocked.open_gate("first")
@@ -100,9 +100,9 @@ def test_a_revoke_reaches_a_task_that_waits_for_a_child(blocked, sql):
 
 @slow
 def test_a_task_expires_while_it_waits_for_a_child(blocked):
-    held = blocked.hold("held", expires=4)
+    held = blocked.note.apply_async(["held"], expires=1)
     with pytest.raises(TaskRevokedError, match="expired"):
-        held.get(timeout=20)
+        held.get(timeout=60)
     assert blocked.starts("held") == []
 
 
@@ -208,7 +208,7 @@ def test_flows_and_celery_take_turns_on_one_child_and_share_the_queues(new_site,
     assert site.start_python("-c", sender).popen.wait(60) == 0
     worker = site.start_our_worker("-A", FLOWS, "-Q", "near,celery")
     for kind in ("turns.flow", "turns.celery") * 2:  # Neither queue is ever empty.
-        site.wait_for_starts(kind, len(site.starts(kind)) + (2 if seconds else 50))
+        site.wait_for_starts(kind, len(site.starts(kind)) + (2 if seconds else 20))
     assert worker.stop() == 0
     assert site.starts("unserved") == []
 

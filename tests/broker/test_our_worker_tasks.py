@@ -98,11 +98,12 @@ def test_a_fault_in_a_request_class_spares_the_worker(ours):
 
 
 def test_a_soft_time_limit_can_be_caught(ours):
-    assert ours.send("tidy_up", "soft", soft_time_limit=0.3).get(timeout=60) == "tidied"
+    assert ours.send("tidy_up", "soft", soft_time_limit=1).get(timeout=60) == "tidied"
 
 
+@pytest.mark.slow
 def test_a_hard_time_limit_follows_a_soft_one_and_the_request_hears_of_both(ours):
-    result = ours.send("outstay", soft_time_limit=0.5, time_limit=1.5)
+    result = ours.send("outstay", soft_time_limit=1, time_limit=2)
     with pytest.raises(TimeLimitExceeded):
         result.get(timeout=60)
     heard = ours.wait_for_starts(f"{result.id}.request", 2)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from celery import Task, signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 from celery.utils.log import get_task_logger
+from celery.worker.control import control_command
 from celery.worker.request import Request
 
 from tests.broker.apps.common import app, record, stored_state, task, wait_for_gate
@@ -34,6 +35,12 @@ for _name in filter(vars(signals).__contains__, SIGNALS.split()):
     getattr(signals, _name).connect(_note_signal)
 for _name in TASK_SIGNALS.split():
     getattr(signals, _name).connect(_note_task_signal)
+
+
+@control_command()
+def take_one_more(state):
+    """Has the worker take a task though no child is free, as it does when an ETA comes."""
+    return state.consumer.qos.increment_eventually()
 
 
 @task()
