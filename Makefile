@@ -116,7 +116,7 @@ OLDEST := .venv/oldest-celery
 .PHONY: test-oldest-celery
 
 test-oldest-celery: $(OLDEST)/.installed postgresql
-	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not slow" tests/broker $(ARGS)
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not slow" tests/broker tests/definitions/test_celery_tasks.py $(ARGS)
 
 $(OLDEST)/.installed: pyproject.toml | $(BIN)/python
 	@echo "Installing pgflowq and Celery 5.3 into $(OLDEST)"
