@@ -177,10 +177,11 @@ def test_tasks_are_followed_to_their_end_and_revoked(client, url, tmp_path, star
         held = site.note.apply_async(["held"], headers={"eta": "2999-01-01T00:00:00"})
         eventually(lambda: held.id in ids(listed(client, "reserved")))
         press(client, held.id, "Revoke")
+        worker.wait_for_log(f"Tasks flagged as revoked: {held.id}")
         running = site.wait_for_gate.delay("gate")
         eventually(lambda: ids(listed(client, "running")) == [running.id])
         assert f"Worker {worker.name}" in words(page_of(client, running.id))
         press(client, running.id, "Terminate")
-        eventually(lambda: running.state == held.state == "REVOKED")
+        eventually(lambda: running.state == "REVOKED")
         assert site.add.delay(1, 1).get(timeout=60) == 2
         assert site.starts("unwanted") == site.starts("held") == []
