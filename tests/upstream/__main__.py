@@ -1,4 +1,4 @@
-"""`make upstream`: whatever passes on Redis has to pass on pgflowq."""
+"""`make upstream`: whatever passes on Redis has to pass on pgflowq, with either worker."""
 
 import argparse
 import json
@@ -19,7 +19,11 @@ SETUPS = {
     "redis": "Redis as broker and backend",
     "broker": "pgflowq as broker, Redis as backend",
     "both": "pgflowq as broker and backend",
+    "worker": "pgflowq as broker, backend and worker",
 }
+
+# A setup has to pass what its baseline passes.
+BASELINES = {"broker": "redis", "both": "redis", "worker": "both"}
 
 # docs/reference/celery.md lists these too.
 EXCEPTIONS = {
@@ -37,6 +41,7 @@ EXCEPTIONS = {
             "it reads Connection.port, which kombu leaves empty if a transport parses its own URLs"
         ),
     },
+    "worker": {},
 }
 
 
@@ -51,18 +56,15 @@ def main():
         directory = (arguments.keep or Path(temporary)).resolve()
         directory.mkdir(parents=True, exist_ok=True)
         suites.fetch(directory)
-        saved = directory / "baseline.json"
-        baseline = json.loads(saved.read_text()) if saved.exists() else {}
-        if "redis" in arguments.setups:
-            baseline |= run("redis", cluster, directory, arguments)
-            saved.write_text(json.dumps(baseline))
-        if not baseline:
-            sys.exit("There is no baseline to compare with. Run the setup `redis` first.")
-        regressions = sum(
-            compare(setup, baseline, run(setup, cluster, directory, arguments))
-            for setup in arguments.setups
-            if setup != "redis"
-        )
+        regressions = 0
+        for setup in (setup for setup in SETUPS if setup in arguments.setups):
+            baseline = saved_outcomes(directory, BASELINES[setup]) if setup in BASELINES else {}
+            if setup in BASELINES and not baseline:
+                sys.exit(f"`{setup}` has no baseline. Run the setup `{BASELINES[setup]}` first.")
+            outcomes = run(setup, cluster, directory, arguments)
+            everything = saved_outcomes(directory, setup) | outcomes
+            (directory / f"{setup}.json").write_text(json.dumps(everything))
+            regressions += compare(setup, baseline, outcomes)
     if regressions and not arguments.keep:
         print("Run again with --keep DIRECTORY to read pytest's logs.")
     sys.exit(1 if regressions else 0)
@@ -73,13 +75,19 @@ def parse_arguments():
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("-k", dest="selection", help="run only the tests that pytest -k selects")
     parser.add_argument("--shards", type=int, default=6, help="the tests mostly sleep")
-    parser.add_argument("--keep", type=Path, help="keep and reuse the sources, logs and baseline")
+    parser.add_argument("--keep", type=Path, help="keep and reuse the sources, logs and outcomes")
     return parser.parse_args()
+
+
+def saved_outcomes(directory, setup):
+    saved = directory / f"{setup}.json"
+    return json.loads(saved.read_text()) if saved.exists() else {}
 
 
 def run(setup, cluster, directory, arguments):
     shards = [("celery", index, arguments.shards) for index in range(arguments.shards)]
-    if setup != "both":  # kombu has no backend.
+    has_our_backend = setup in ("both", "worker")
+    if not has_our_backend:  # kombu has neither a backend nor a worker.
         shards.append(("kombu", 0, 1))
 
     def run_shard(suite, index, count):
@@ -89,7 +97,8 @@ def run(setup, cluster, directory, arguments):
         url = pgflowq_url(cluster.url(label))
         return suites.run_shard(
             directory, suite, label, f"{index}/{count}", selection=arguments.selection,
-            broker=None if setup == "redis" else url, backend=url if setup == "both" else None,
+            broker=None if setup == "redis" else url, backend=url if has_our_backend else None,
+            our_worker=setup == "worker",
         )  # fmt: skip
 
     print(f"{SETUPS[setup]}:", flush=True)
@@ -109,7 +118,7 @@ def run(setup, cluster, directory, arguments):
 
 
 def compare(setup, baseline, outcomes):
-    """Print the tests that pass on Redis alone, and count those that have no excuse."""
+    """Print the tests that pass in the baseline alone, and count those that have no excuse."""
     regressions = 0
     for test, end in sorted(outcomes.items()):
         if baseline.get(test) == "passed" and end != "passed":

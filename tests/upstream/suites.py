@@ -53,7 +53,7 @@ def fetch(directory):
     subprocess.run([*pip, "install", "--target", directory / "packages", "redis"], check=True)
 
 
-def run_shard(directory, suite, label, shard, *, broker, backend, selection):
+def run_shard(directory, suite, label, shard, *, broker, backend, our_worker, selection):
     """Returns each test's outcome. A broker or backend of None is Redis.
 
     Redis is always there, since some tests use it to count what ran.
@@ -70,10 +70,12 @@ def run_shard(directory, suite, label, shard, *, broker, backend, selection):
             "C_FORCE_ROOT": "1",
             "UPSTREAM_SHARD": shard,
             "UPSTREAM_OUTCOMES": str(outcomes),
+            "UPSTREAM_LOG": log.name,
             "PYTHONPATH": f"{HERE.parents[1]}{os.pathsep}{directory / 'packages'}",
         }
         chosen = f"not {LEFT_OUT}" + (f" and ({selection})" if selection else "")
-        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-k", chosen, *FILES[suite]]
+        runner = "tests.upstream.worker" if our_worker else "pytest"
+        command = [sys.executable, "-m", runner, "-v", "--tb=short", "-k", chosen, *FILES[suite]]
         command += ["-p", "tests.upstream.plugin", "-p", "celery.contrib.pytest"]
         with _process_group(command, cwd=directory / suite, env=environment, stdout=log) as pytest:
             if pytest.wait() not in (0, 1, 5):  # Passed, failed, or none selected.
