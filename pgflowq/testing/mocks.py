@@ -9,6 +9,7 @@ from pgflowq.api.flow import Flow
 from pgflowq.api.internals import parts_of
 from pgflowq.api.task import Task
 from pgflowq.definitions.app import AppDefinition
+from pgflowq.definitions.celery_tasks import identity_of
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.handler import Handler, is_context
 from pgflowq.definitions.options import full_step_name
@@ -63,7 +64,8 @@ class RunMocks:
         else:
             key = parts_of(key)[1].steps[key.name] if isinstance(key, Task) else key
             known = self._steps.values()
-            steps = [s for s in known if key is s or (s.handler and key == s.handler.function)]
+            meant = identity_of(key)
+            steps = [s for s in known if key is s or (s.handler and meant == s.made_from)]
         for step in steps:
             if subflow := step.spec["subflow"]:
                 raise _no_handler(f'step "{step.name}" is a subflow', self._app.flows[subflow])

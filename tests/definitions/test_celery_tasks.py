@@ -66,7 +66,7 @@ def test_each_kind_of_task_is_bound_as_a_step_is(app, celery):
     assert finished.get() == {"describe": "5 by shop.describe"}
     assert called == ["shop.square"] * 3
     assert len(finished.tasks(squares)) == 3
-    assert run(flow, 3, mocks={"squares": lambda number: 1}).steps()["total"].output == 3
+    assert run(flow, 3, mocks={squares: lambda number: 1}).steps()["total"].output == 3
 
 
 @pytest.mark.parametrize("is_set_up", [False, True])
