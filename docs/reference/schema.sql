@@ -401,6 +401,9 @@ create table pgflowq.celery_results (
     message_id bigint,
     lease_token integer,
     expires_at timestamptz not null,
+    stored_at timestamptz,
+    task_name text,
+    details jsonb,
     constraint celery_results_pkey primary key (key)
 );
 create index celery_results_expires_at_idx on pgflowq.celery_results (expires_at);
@@ -467,6 +470,7 @@ create table pgflowq.workflows (
     held_by uuid[] not null,
     app_flows text[] not null,
     retired_at timestamptz,
+    labels jsonb,
     constraint workflows_pkey primary key (workflow_name),
     constraint workflows_version_id_fkey foreign key (version_id) references pgflowq.flow_versions(version_id),
     constraint one_recurrence check (cron is null or every_seconds is null),
@@ -476,6 +480,8 @@ create table pgflowq.workflows (
     constraint workflows_overlap_check check (overlap = any (array['skip'::text, 'allow'::text])),
     constraint workflows_release_check check (release ~ '^(latest|[0-9]{1,18})$'::text)
 ) with (fillfactor=50);
+create index workflows_by_next_tick on pgflowq.workflows (next_fire_at) where not paused and retired_at is null and next_fire_at is not null;
+create index workflows_in_code on pgflowq.workflows (workflow_name) where version_id is not null;
 
 create table pgflowq.firings (
     workflow_name text not null,
@@ -490,6 +496,7 @@ create table pgflowq.firings (
     constraint firings_outcome_check check (outcome = any (array['started'::text, 'skipped'::text, 'missed'::text, 'refused'::text])),
     constraint slots_without_runs_say_why check ((outcome = 'started'::text) = (reason is null))
 );
+create index refused_firings on pgflowq.firings (firing_id) where outcome = 'refused'::text;
 
 create table pgflowq.retention_pass (
     only_row boolean not null default true,
@@ -674,6 +681,64 @@ create table pgflowq.expiring_runs (
     constraint expiring_runs_pkey primary key (run_id)
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000);
 create index expiring_runs_by_time on pgflowq.expiring_runs (expires_at);
+
+create table pgflowq.run_labels (
+    label text collate "C" not null,
+    run_id uuid not null,
+    constraint run_labels_pkey primary key (label, run_id)
+);
+
+create table pgflowq.run_counts (
+    minutes integer not null,
+    starts_at timestamptz not null,
+    flow_name text not null,
+    runs bigint not null,
+    constraint run_counts_pkey primary key (minutes, starts_at, flow_name),
+    constraint run_counts_minutes_check check (minutes = any (array[1, 30]))
+);
+
+create table pgflowq.run_counts_progress (
+    only_row boolean not null default true,
+    counted_until timestamptz not null default '1970-01-01 00:00:00+00'::timestamptz,
+    constraint run_counts_progress_pkey primary key (only_row),
+    constraint run_counts_progress_only_row_check check (only_row)
+);
+
+create table pgflowq.stale_run_counts (
+    minute timestamptz not null
+);
+alter table pgflowq.stale_run_counts replica identity full;
+create index stale_run_counts_by_minute on pgflowq.stale_run_counts (minute);
+
+create table pgflowq.release_workers (
+    worker_id uuid not null,
+    git_commit text not null,
+    constraint release_workers_pkey primary key (worker_id)
+);
+
+create table pgflowq.celery_workers (
+    worker_id uuid not null,
+    node text not null,
+    program text not null,
+    hostname text not null,
+    pid integer not null,
+    status text not null,
+    drain_requested boolean not null default false,
+    key_prefix text not null,
+    queues text[] not null,
+    concurrency integer not null,
+    running_tasks integer not null,
+    tasks jsonb not null,
+    revokes jsonb not null default '{}'::jsonb,
+    hears_notifications boolean not null,
+    pgflowq_version text not null,
+    started_at timestamptz not null,
+    heartbeat_at timestamptz not null,
+    expires_at timestamptz not null,
+    constraint celery_workers_pkey primary key (worker_id),
+    constraint celery_workers_program_check check (program = any (array['celery worker'::text, 'pgflowq worker'::text])),
+    constraint celery_workers_status_check check (status = any (array['running'::text, 'draining'::text, 'stopped'::text]))
+) with (fillfactor=50);
 
 create type pgflowq.leased_message as (
     message_id bigint,
@@ -1077,3 +1142,16 @@ union all
             else null::bigint
         end) c(token, worker_id, claimed_at) on true
   where t.message_id is not null;
+
+create view pgflowq.celery_worker_states as
+ select w.worker_id, w.node, w.program, w.hostname, w.pid, w.status, w.drain_requested, w.key_prefix,
+    w.queues, w.concurrency, w.running_tasks, w.tasks, w.revokes, w.hears_notifications,
+    w.pgflowq_version, w.started_at, w.heartbeat_at, w.expires_at, l.is_live,
+        case
+            when w.status = 'stopped'::text then 'stopped'::text
+            when not l.is_live then 'lost'::text
+            when w.drain_requested then 'draining'::text
+            else w.status
+        end as state
+   from pgflowq.celery_workers w,
+    lateral ( select w.status <> 'stopped'::text and w.expires_at > now() as "?column?") l(is_live);
