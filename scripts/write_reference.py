@@ -93,7 +93,7 @@ def _find(package: Documented, name: str) -> Documented:
     """The one definition of this name in the packages that the public API is made of."""
     (found,) = (
         module.members[name]
-        for part in ("client", "definitions", "schedules")
+        for part in ("api", "client", "definitions", "schedules")
         for module in package.modules[part].modules.values()
         if name in module.members and not module[name].is_alias
     )
