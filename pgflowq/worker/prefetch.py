@@ -47,12 +47,12 @@ class Stopwatch:
     """The moving mean of a step's running times."""
 
     _count: int = 0
-    _mean: float = 0.0
+    mean: float = 0.0
 
     def record(self, seconds: float) -> None:
         if self._count < _REMEMBERED_TASKS:
             self._count += 1
-        self._mean += (seconds - self._mean) / self._count
+        self.mean += (seconds - self.mean) / self._count
 
     def reset(self) -> None:
         self._count = 0
@@ -63,7 +63,7 @@ class Stopwatch:
             tier
             for tier in reversed(TIERS)
             if self._count >= tier.min_samples
-            and self._mean <= tier.longest_mean
+            and self.mean <= tier.longest_mean
             and tier.depth <= deepest
         )
 

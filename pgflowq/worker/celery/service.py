@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import signal
 import threading
 import time
@@ -24,6 +25,12 @@ from pgflowq.worker.process.child_handle import ChildProcess
 
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 15.0
+# Celery makes dozens of objects for each task. With Python's default, those of a prefetched task
+# would be examined several times before it has run.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# While the children have plenty to do, a result waits a moment for others to be written with.
+_HELD_TO_LINGER = 40
+_LINGER_SECONDS = 0.02
 
 
 class CeleryService:
@@ -48,6 +55,7 @@ class CeleryService:
         self._is_taking = True
         self._is_draining = False
         self._is_closing = False
+        self._is_lingering = False
         self._finished: deque[Job] = deque()
         self._announced: set[Job] = set()
         self._poll: asyncio.TimerHandle | None = None
@@ -84,12 +92,17 @@ class CeleryService:
             on_ready()
 
         self._celery.on_ready = on_loop(note_ready)
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._thread.start()
 
     def on_finished(self, jobs: list[Job]) -> None:
         self._announced.difference_update(jobs)
         self._finished.extend(jobs)
-        self._pool.call(self._settle)
+        if len(self._dispatcher.held) < _HELD_TO_LINGER:
+            self._pool.call(self._settle)
+        elif not self._is_lingering:
+            self._is_lingering = True
+            self._loop.call_later(_LINGER_SECONDS, self._end_lingering)
 
     def announce_shutdown(self, signal_name: str, is_cold: bool) -> None:
         how = "Cold" if is_cold else "Warm"
@@ -138,6 +151,10 @@ class CeleryService:
     def _on_ended(self) -> None:
         if not self._is_closing:
             self._fail(PgflowqError("Celery's consumer has stopped. The log above says why."))
+
+    def _end_lingering(self) -> None:
+        self._is_lingering = False
+        self._pool.call(self._settle)
 
     def _on_settled(self, count: int) -> None:
         self._unsettled -= count

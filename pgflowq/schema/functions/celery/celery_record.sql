@@ -4,6 +4,8 @@
 create or replace function pgflowq.celery_record(sender_id uuid, batch_number integer, results json, sends json)
 returns void
 language plpgsql security definer as $$
+declare
+    batch record;
 begin
     if not pgflowq.celery_is_new_send(sender_id, '', batch_number) then
         return;
@@ -20,8 +22,21 @@ begin
         )
         order by key collate "C"
     ) in_order;
-    perform pgflowq.celery_send(queue, body, lane, due_at, ttl * interval '1s', transient_id)
-    from json_to_recordset(sends)
-        s (queue text, body jsonb, lane text, due_at timestamptz, ttl float8, transient_id bigint);
+    for batch in
+        select queue, ttl, transient_id, array_agg(body) as bodies, array_agg(lane) as lanes,
+            array_agg(due_at) as due_at
+        from json_to_recordset(sends)
+            s (queue text, body jsonb, lane text, due_at timestamptz, ttl float8, transient_id bigint)
+        group by 1, 2, 3
+    loop
+        if num_nonnulls(batch.ttl, batch.transient_id) = 0 then
+            perform pgflowq.send_messages(batch.queue, batch.bodies, batch.lanes, batch.due_at);
+        else
+            perform pgflowq.celery_send(
+                batch.queue, body, lane, due_at, batch.ttl * interval '1s', batch.transient_id
+            )
+            from unnest(batch.bodies, batch.lanes, batch.due_at) s (body, lane, due_at);
+        end if;
+    end loop;
 end
 $$;
