@@ -7,7 +7,7 @@ from pathlib import Path
 import pgflowq
 
 # Attributes of libraries' objects, whose names one of our packages happens to use as well.
-LIBRARY_NAMES = {"_fields", "_parents", "_pool"}
+LIBRARY_NAMES = {"_fields", "_parents", "_pool", "_state"}
 
 
 def foreign_private_names(root):

@@ -23,8 +23,8 @@ from pgflowq.releases.checkout import current_commit, declared_commit
 from pgflowq.releases.cleaning import remove_unused_worktrees
 from pgflowq.releases.worktree import check_is_from_worktree, restart_in_worktree
 from pgflowq.worker import logs
-from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
 from pgflowq.worker.process.init import fork_below_init
+from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
 from pgflowq.worker.supervisor import run_worker
 
 _DEFAULTS = WorkerSettings()

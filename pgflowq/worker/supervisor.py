@@ -21,9 +21,9 @@ from pgflowq.worker.execution.django_connections import close_django_connections
 from pgflowq.worker.flow_service import FlowService
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.logs import logger
-from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
 from pgflowq.worker.process.fork_server import ForkServer
 from pgflowq.worker.process.hooks import exit_seconds
+from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
 from pgflowq.worker.service import WorkerState, repeat, wait_for
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from celery.result import _set_task_join_will_block
 from celery.utils.nodenames import anon_nodename
 
 from pgflowq.cli.worker import worker as worker_command
-from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
+from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
 
 _BROKEN = pytest.ExitCode.INTERNAL_ERROR
 

@@ -8,7 +8,6 @@ from a child whose handler never lets go of the GIL.
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import functools
 import inspect
 import itertools
@@ -41,9 +40,13 @@ from pgflowq.worker.process.hooks import FailureHooks, call_stop_hooks
 from pgflowq.worker.process.inherited_pools import reopen_pools
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import TICKET_BYTES, BlockingChannel, Channel
+from pgflowq.worker.process.signals import (
+    die_with_supervisor,
+    ignore_shutdown_signals,
+    leave_shutdown_to_supervisor,
+)
 from pgflowq.worker.process.subprocesses import Subprocesses, track_subprocesses
 
-SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _INTERRUPT_SIGNAL = signal.SIGUSR2
 
 
@@ -79,8 +82,8 @@ def run_child(
     try:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        _die_with_supervisor(descriptors.lifeline)
-        _leave_shutdown_to_supervisor()
+        die_with_supervisor(descriptors.lifeline)
+        leave_shutdown_to_supervisor()
         track_subprocesses()
         reopen_pools()
         _Child(client, settings, descriptors, celery).serve()
@@ -137,7 +140,7 @@ class _Child:
     def serve(self) -> None:
         if self._celery:
             self._context.run(self._celery.start, self._index)
-            _set_shutdown_signals(lambda *_: None)  # Celery has reset them.
+            ignore_shutdown_signals()  # Celery has reset them.
         # Celery's tasks share their context variables, as they do in Celery's own pool.
         celery_context = self._context.copy()
         signal.signal(_INTERRUPT_SIGNAL, self._interrupt_if_requested)
@@ -368,27 +371,3 @@ def _flush_output() -> None:
         sys.stdout.flush()
     except (OSError, ValueError, AttributeError, RuntimeError):
         pass
-
-
-def _die_with_supervisor(lifeline: int) -> None:
-    """Have the kernel signal this whole process group when the supervisor's end closes."""
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    else:
-        signal.signal(signal.SIGIO, lambda *_: os.killpg(0, signal.SIGKILL))
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _leave_shutdown_to_supervisor() -> None:
-    """Ignore the shutdown signals, which a service manager sends to every process at once.
-
-    A process that a handler forks gets the default behaviour back.
-    """
-    _set_shutdown_signals(lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: _set_shutdown_signals(signal.SIG_DFL))
-
-
-def _set_shutdown_signals(handler: Any) -> None:
-    for number in SHUTDOWN_SIGNALS:
-        signal.signal(number, handler)

@@ -22,10 +22,11 @@ from typing import NoReturn
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.worker import logs
-from pgflowq.worker.process.child import SHUTDOWN_SIGNALS, CeleryTasks, Descriptors, run_child
+from pgflowq.worker.process.child import CeleryTasks, Descriptors, run_child
 from pgflowq.worker.process.inherited_pools import empty_pools
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import frame
+from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
 
 # A spawned child's arguments may hold the database's password, and anyone can read a command line.
 ARGUMENTS_VARIABLE = "_PGFLOWQ_CHILD_ARGUMENTS"

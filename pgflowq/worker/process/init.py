@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import signal
 
-from pgflowq.worker.process.child import SHUTDOWN_SIGNALS
 from pgflowq.worker.process.fork_server import reap
+from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
 
 _SIGNALS = {signal.SIGCHLD, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *SHUTDOWN_SIGNALS}
 
