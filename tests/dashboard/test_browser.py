@@ -9,7 +9,7 @@ from starlette.routing import Mount
 from tests.dashboard import shop
 from tests.dashboard.serving import served
 
-pytestmark = pytest.mark.usefixtures("worker")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("worker")]
 
 MARKUP = """</pre></title>"'><img src=x onerror="document.title='ran'"><script>alert(1)</script>"""
 
@@ -83,7 +83,6 @@ def test_another_site_cannot_use_the_session(page, home):
     assert run.status() == "started"
 
 
-@pytest.mark.slow
 def test_a_200_step_graph_is_found_in_and_fitted(page, home):
     page.goto(f"{home}/runs/{shop.long.start().id}")
     expect(page.locator(".node")).to_have_count(200)
@@ -98,7 +97,6 @@ def test_a_200_step_graph_is_found_in_and_fitted(page, home):
 
 
 @pytest.mark.parametrize("width", [3000, 100_000])
-@pytest.mark.slow
 def test_a_wide_map_makes_a_small_page(page, home, width):
     run = shop.wide.start(list(range(width)))
     page.goto(f"{home}/runs/{run.id}")
@@ -110,7 +108,6 @@ def test_a_wide_map_makes_a_small_page(page, home, width):
     assert page.locator("tbody tr").count() == 10
 
 
-@pytest.mark.slow
 def test_no_page_is_wider_than_a_phone(page, home):
     run = shop.batch.start(["bad", "x" * 500])
     run.wait(60)

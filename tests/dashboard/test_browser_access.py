@@ -19,6 +19,8 @@ from tests.dashboard.browsing import PUBLIC_NAME, TOKEN, sign_in
 from tests.dashboard.serving import served
 from tests.dashboard.tls_proxy import tls_proxy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def mail(database):
@@ -88,7 +90,6 @@ def test_a_role_that_cannot_record_a_sign_out_says_so(new_page, url, sql):
     assert sql("select count(*) from pgflowq.ended_dashboard_sessions") == [(1,)]
 
 
-@pytest.mark.slow
 def test_the_command_serves_an_allowed_host_behind_tls(new_page, url, mail, database, tmp_path):
     page = new_page(ignore_https_errors=True)
     with (
@@ -117,7 +118,6 @@ def test_a_host_that_is_not_allowed_is_told_the_option(new_page, url, tmp_path):
         expect(page.locator("#problem")).to_contain_text("--allow-host")
 
 
-@pytest.mark.slow
 def test_a_site_with_its_own_login_mounts_it_behind_tls(new_page, url, mail, database, tmp_path):
     dashboard = create_app(url, behind_login=True, allowed_hosts=[PUBLIC_NAME])
 

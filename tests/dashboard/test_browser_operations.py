@@ -18,6 +18,8 @@ from tests.dashboard.serving import served
 from tests.support.celery_site import pgflowq_url
 from tests.support.puppet import Puppet
 
+pytestmark = pytest.mark.slow
+
 # WCAG's contrast of each piece of text with all that is painted behind it.
 FAINTEST_TEXT = """() => {
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
@@ -121,7 +123,6 @@ def test_a_double_click_on_resume_does_not_pause_again(page, home, database):
     assert "prefetched will still start" in page.questions[-1]
 
 
-@pytest.mark.slow
 def test_the_focus_stays_with_its_queue_when_another_appears(page, home, database):
     ensure_queue(database, "mail", "celery")
     page.goto(f"{home}/queues")

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from pgflowq import RunStateError
 from tests.dashboard import shop
 
-pytestmark = pytest.mark.usefixtures("worker")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("worker")]
 
 PHONE = {"width": 360, "height": 700}
 
@@ -105,7 +105,6 @@ def test_a_parent_leads_to_the_signal_that_its_subflow_waits_for(page, home):
     assert run.wait(60) == "completed"
 
 
-@pytest.mark.slow
 def test_an_old_run_that_fails_again_is_in_the_overview_and_keeps_its_place(page, home, sql):
     run = move_into_the_past(ended(shop.stocktake.start(["bad"])), sql)
     newer = ended(shop.complain.delay("in between"))
@@ -149,7 +148,6 @@ def test_a_completed_run_shows_the_items_that_it_went_on_without(page, home):
     expect(page.locator("#items tbody a")).to_have_text(["12", "14"])
 
 
-@pytest.mark.slow
 def test_the_short_id_that_a_page_prints_leads_to_its_run(page, home):
     run = shop.stranded.delay()
     page.goto(f"{home}/runs")

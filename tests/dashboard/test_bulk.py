@@ -58,6 +58,7 @@ def test_an_outage_is_one_row_which_leads_to_its_runs(client, fail):
     assert "name=value" in words(client.get("/runs", params={"labels": "city"}))
 
 
+@pytest.mark.slow
 def test_a_group_is_retried_over_several_requests(app, client, fail, new_page, monkeypatch):
     monkeypatch.setattr(bulk, "SECONDS_PER_REQUEST", 0)
     fail([f"Timeout: order {number}" for number in range(40)] + ["KeyError: 'a'"])

@@ -25,6 +25,7 @@ def jobs(page, url, tmp_path, monkeypatch):
     module.app.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "pycon")], ids=name_of)
 def test_sessions_print_what_the_page_shows(page, jobs, start_worker, tmp_path):
     start_worker("jobs", "-c", 1, cwd=tmp_path).ready()
