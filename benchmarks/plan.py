@@ -92,7 +92,6 @@ COMPARISONS = {
             "pgflowq": 1_500,
             "celery-ours": 400,
             "celery-redis": 120,
-            "celery-rabbitmq": 120,
             "dbos": 80,
         },
     ),

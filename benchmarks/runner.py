@@ -54,7 +54,7 @@ def run(chosen: Mapping[str, Sequence[str]], rounds: int, scale: float, path: Pa
             series = measured.setdefault((case, system), Series(size, scale))
             if series.failure:
                 continue
-            print(f"round {round_number}  {case:<20}{system:<17}", end="", flush=True)
+            print(f"round {round_number}  {case:<20}{system:<19}", end="", flush=True)
             started = time.monotonic()
             try:
                 if (name := SYSTEMS[system].server) not in servers:
