@@ -12,11 +12,10 @@ import psycopg
 import pytest
 from pydantic import BaseModel
 
-from pgflowq import Fail, RunFailed
+from pgflowq import Fail, RunFailed, WaitTimeout
 from tests.api.journal import Journal
 from tests.checkpoints import scripts
 from tests.checkpoints.scripts import paid, start
-from tests.support.waiting import eventually
 
 APP = "tests.checkpoints.scripts"
 
@@ -258,12 +257,27 @@ def test_a_worker_that_has_lost_its_lease_stores_and_emits_nothing(journal, sql,
     assert scripts.streamed(run) == ([False] if first_call == "emit" else [])
 
 
+def ends_on_cue(ctx, journal):
+    journal.wait_for("go")
+    return "ended"
+
+
 def blocks(ctx, journal):
-    return [scripts.double.delay(number).get(60) for number in (1, 2)]
+    run = start(ends_on_cue, journal)
+    for _ in range(2):
+        with pytest.raises(WaitTimeout):
+            run.get(0.1)
+    journal.write("timed out")
+    return run.get(60)
 
 
 def test_a_blocking_get_works_but_warns_once(journal, serve):
     with serve("-c", 1, "-Q", "elsewhere") as other:
-        assert start(blocks, journal, scripts.elsewhere).get(60) == [2, 4]
-        eventually(lambda: "completed" in other.log)
+        run = start(blocks, journal, scripts.elsewhere)
+        # A run that has already ended blocks nobody, so it is held until the warning is there.
+        other.wait_for_log("Use ctx.run()")
+        journal.wait_for("timed out")
+        journal.write("go")
+        assert run.get(60) == "ended"
+        other.wait_for_log("completed")
         assert other.log.count("Use ctx.run()") == 1
