@@ -24,8 +24,10 @@ def follow_readme(tmp_path, empty_url):
         readme = (directory / "README.md").read_text()
         readme = re.sub(r"(?m)^(pip install .*|pgflowq db stop)\n", "", readme)
         ports = {port: free_port() for port in ("8000", "8001")}
-        for old, new in {"$(pgflowq db start)": empty_url, **ports, **dict(changes)}.items():
-            readme = re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", str(new), readme)
+        new = {"$(pgflowq db start)": empty_url, **ports, **dict(changes)}
+        # In one pass, or a port that was put in could be taken for one of the README's numbers.
+        old = rf"(?<!\w)({'|'.join(map(re.escape, new))})(?!\w)"
+        readme = re.sub(old, lambda match: str(new[match[0]]), readme)
         output = _run_script("".join(_blocks("sh", readme)), directory, empty_url)
         promised = "".join(_blocks("text", readme)).splitlines()
         assert promised
