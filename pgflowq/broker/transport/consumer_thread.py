@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from operator import attrgetter
 from typing import NamedTuple
 
 from pgflowq.broker.celery.database import CeleryDatabase
@@ -17,6 +16,7 @@ from pgflowq.broker.transport.deliveries import Delivery, DeliveryTracker, Outco
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.subscriptions import PrefetchWindow, Subscription
 from pgflowq.broker.transport.topology import Queue, Topology
+from pgflowq.broker.transport.turns import Turns
 from pgflowq.db.connection import reconnect_delays
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
 
@@ -55,6 +55,7 @@ class ConsumerThread:
         self._topology = topology
         self._options = options
         self._tracker = DeliveryTracker(database, options)
+        self._turns = Turns(self._tracker, options)
         self._subscriptions: list[Subscription] = []
         self._unstarted: list[Subscription] = []
         self._changed = threading.Condition()
@@ -167,7 +168,7 @@ class ConsumerThread:
                     self._awaited_until = 0.0 if waiting else time.monotonic() + _LINGER_SECONDS
                 if not waiting:
                     return False
-            subscription = self._next_to_serve(waiting)
+            subscription = self._turns.next_to_serve(waiting)
             delivery = subscription.serve()
             if subscription.no_ack:
                 self.settle(subscription.window, [delivery.tag], "done")
@@ -367,7 +368,8 @@ class ConsumerThread:
                     self._release_buffered(subscription)
             # A fetch that is nearly due may as well share the round trip.
             soon = now + _LINGER_SECONDS if self._settle_at <= now else now
-            chosen = self._choose([s for s in self._subscriptions if self._take_at(s) <= soon])
+            due = [s for s in self._subscriptions if self._take_at(s) <= soon]
+            chosen = self._turns.next_to_fill(due)
             self._settle_at = math.inf
             if chosen:
                 wanted = chosen[0].room
@@ -392,40 +394,3 @@ class ConsumerThread:
                 self._settle_at = min(self._settle_at, time.monotonic() + _LINGER_SECONDS)
             if count:
                 self._wake_all()
-
-    def _choose(self, due: list[Subscription]) -> list[Subscription]:
-        """Choose the subscription that has waited longest, and the others of its channel.
-
-        As on Redis, priorities then count across their queues. On RabbitMQ they do not, so a
-        queue that serves the highest first takes its turn alone.
-        """
-        if not due:
-            return []
-        first = min(due, key=attrgetter("can_wait", "fetched_at"))
-        peers = [s for s in due if s.window is first.window and s.no_ack == first.no_ack]
-        peers = self._in_turn(peers, "filled_at")
-        if self._tracker.serves_highest_first(peers[0].queue):
-            return peers[:1]
-        by_queue: dict[str, Subscription] = {}
-        for each in peers:
-            if not self._tracker.serves_highest_first(each.queue):
-                by_queue.setdefault(each.queue.name, each)
-        return list(by_queue.values())
-
-    def _next_to_serve(self, waiting: list[Subscription]) -> Subscription:
-        """Channels take turns. Within one, the best priority wins, and then the queues' order."""
-        if len(waiting) == 1:
-            return waiting[0]
-        window = min(waiting, key=attrgetter("can_wait", "served_at")).window
-        peers = self._in_turn([each for each in waiting if each.window is window], "served_at")
-        return min(peers, key=lambda each: (each.can_wait, each.ready[0].rank))
-
-    def _in_turn(self, peers: list[Subscription], last_turn: str) -> list[Subscription]:
-        """Put a channel's consumers in the order of `queue_order_strategy`."""
-        match self._options.queue_order:
-            case "priority":
-                return peers
-            case "sorted":
-                return sorted(peers, key=attrgetter("queue.name"))
-            case _:
-                return sorted(peers, key=attrgetter(last_turn))
