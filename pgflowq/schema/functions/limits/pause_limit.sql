@@ -20,5 +20,6 @@ begin
         set paused_until = greatest(k.paused_until, ends_at), expires_at = greatest(k.expires_at, ends_at)
         returning k.paused_until into paused_until;
     end if;
+    perform pgflowq.notify_at_commit('pgflowq_pauses');
 end
 $$;

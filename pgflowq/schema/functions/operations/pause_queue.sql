@@ -7,8 +7,8 @@ begin
     if not found then
         return false;
     end if;
-    -- Wake the queue's workers, so that they notice a resumed queue at once.
-    perform pgflowq.notify_at_commit(pgflowq.queue_table(queue));
+    -- Workers give back what they have prefetched from a paused queue, and look at a resumed one.
+    perform pgflowq.notify_at_commit(case when pause then 'pgflowq_pauses' else pgflowq.queue_table(queue) end);
     return true;
 end
 $$;
