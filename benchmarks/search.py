@@ -45,7 +45,7 @@ def pages(driver: Pgflowq, size: int) -> Sample:
     driver.connection.execute(SQL["index_labels"])
     index_runs(driver)
     driver.connection.execute("vacuum analyze")
-    return asyncio.run(_time_pages(create_app(SERVER_URL)))
+    return asyncio.run(_time_pages(create_app(SERVER_URL, behind_login=True)))
 
 
 async def _time_pages(dashboard: Starlette) -> Sample:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import secrets
+
 import click
 
 from pgflowq.cli.options import PORT, host_option, with_database
@@ -22,6 +24,11 @@ _TOKEN_VARIABLE = "PGFLOWQ_DASHBOARD_TOKEN"
     help=f"The secret to sign in with. Prefer {_TOKEN_VARIABLE}: others can read arguments.",
 )
 @click.option(
+    "--behind-login",
+    is_flag=True,
+    help="Make no token, because only a proxy that does the login can reach the dashboard.",
+)
+@click.option(
     "--allow-host",
     "allowed_hosts",
     metavar="NAME",
@@ -34,26 +41,32 @@ def dashboard(
     port: int,
     host: str,
     token: str | None,
+    behind_login: bool,
     allowed_hosts: tuple[str, ...],
     read_only: bool,
 ) -> None:
     """Serve the web dashboard. It needs pgflowq's `dashboard` extra.
 
-    Without a token it serves only its own machine. Any other --host, and any --allow-host, needs
-    a token of at least 16 characters, such as `openssl rand -hex 24` prints.
+    It makes a token each time it starts, and prints a link that signs you in. For a token that
+    lasts, set your own, of at least 16 characters, such as `openssl rand -hex 24` prints.
     """
     try:
-        from pgflowq.dashboard import access, create_app, server
+        from pgflowq.dashboard import create_app, server
     except ModuleNotFoundError as error:
         raise ConfigurationError(
             f"The dashboard needs {error.name}. Install pgflowq with its `dashboard` extra."
         ) from None
 
-    if token is None and (allowed_hosts or not access.is_loopback(host)):
-        raise ConfigurationError(
-            f'Other machines could reach the dashboard as "{[*allowed_hosts, host][0]}", so it '
-            f"needs a token. Set {_TOKEN_VARIABLE}, say to what `openssl rand -hex 24` prints."
-        )
-    app = create_app(database.url, token=token, allowed_hosts=allowed_hosts, read_only=read_only)
+    link = ""  # A token that the user chose is never printed.
+    if token is None and not behind_login:
+        token = secrets.token_hex(24)
+        link = f"sign-in?token={token}"
+    app = create_app(
+        database.url,
+        token=token,
+        allowed_hosts=allowed_hosts,
+        behind_login=behind_login,
+        read_only=read_only,
+    )
     database.connect().close()  # Report a wrong URL here, not in the browser.
-    server.serve(app, host, port, announce=lambda url: say(f"The dashboard is at {url}"))
+    server.serve(app, host, port, announce=lambda url: say(f"The dashboard is at {url}{link}"))

@@ -17,9 +17,9 @@ from starlette.requests import Request
 
 from pgflowq.errors import ConfigurationError
 
-SESSION_COOKIE = "pgflowq_session"
 SESSION_SECONDS = 7 * 24 * 3600
 
+_COOKIE_PREFIX = "pgflowq_session"
 _SHORTEST_TOKEN = 16
 
 
@@ -40,11 +40,10 @@ class Access:
         self._token = None if token is None else token.strip().encode()
         # Signed with the token, so that changing the token ends every session.
         self._cookies = URLSafeSerializer(
-            self._token or b"", SESSION_COOKIE, signer_kwargs={"digest_method": hashlib.sha256}
+            self._token or b"", _COOKIE_PREFIX, signer_kwargs={"digest_method": hashlib.sha256}
         )
         self.has_token = token is not None
         self._hosts = {"localhost", *map(_host_name, names)}
-        self._local_only = token is None and not behind_login
         self._ended_sessions: set[Session] = set()
         self.read_only = read_only
         if self._token is not None and len(self._token) < _SHORTEST_TOKEN:
@@ -56,22 +55,21 @@ class Access:
             raise ConfigurationError(
                 f"Allowed hosts are names such as ops.example.com, which not all of {names} are."
             )
-        if names and self._local_only:
+        if token is None and not behind_login:
             raise ConfigurationError(
-                "An allowed host opens the dashboard to other machines, so it needs a token. "
-                "Set one, or pass behind_login=True to create_app() if your site guards it."
+                "The dashboard shows every run's data, so it needs a login. Give create_app() a "
+                "token, such as `openssl rand -hex 24` prints, or pass behind_login=True if your "
+                "site or a proxy already decides who may reach it."
             )
 
     def check_origin(self, request: Request) -> None:
-        """Refuse a request from the wrong machine, under the wrong name or from another site."""
+        """Refuse a request under the wrong name or from another site."""
         host = _host_name(request.headers.get("host", ""))
         # This stops DNS rebinding, where another site makes its own name resolve to this server.
         # An IP address cannot be rebound, so any is accepted.
-        if not (host in self._hosts or _address(host)):
+        if not (host in self._hosts or _is_address(host)):
             fix = "Name it with --allow-host, or in allowed_hosts."
             raise HTTPException(400, f"The dashboard does not answer to this host name. {fix}")
-        if self._local_only and not (request.client and is_loopback(request.client.host)):
-            raise HTTPException(403, "Without a token, the dashboard serves only its own machine.")
         if request.method == "POST" and not (_is_same_site(request) or self._has_bearer(request)):
             raise HTTPException(403, "Actions are taken only from the dashboard's own pages.")
 
@@ -81,7 +79,7 @@ class Access:
     def session_of(self, request: Request) -> Session | None:
         """The session in the request's cookie, unless it is forged, expired or was ended here."""
         try:
-            session = Session(*self._cookies.loads(request.cookies.get(SESSION_COOKIE, "")))
+            session = Session(*self._cookies.loads(request.cookies.get(cookie_name(request), "")))
         except BadData:
             return None
         is_over = session.expires_at <= time.time() or session in self._ended_sessions
@@ -103,10 +101,13 @@ class Access:
         return scheme.lower() == "bearer" and self.is_token(given)
 
 
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback if address else host.lower() == "localhost"
+def cookie_name(request: Request) -> str:
+    """A name for the session's cookie that no dashboard at another address has.
+
+    A browser sends a cookie to every port of a host, and to every path below the cookie's own.
+    """
+    address = request.headers.get("host", "") + request.scope.get("root_path", "")
+    return f"{_COOKIE_PREFIX}_{hashlib.sha256(address.encode()).hexdigest()[:12]}"
 
 
 def _is_same_site(request: Request) -> bool:
@@ -124,8 +125,9 @@ def _host_name(authority: str) -> str | None:
     return parts.hostname if parts.netloc == authority and "@" not in authority else None
 
 
-def _address(host: str | None) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _is_address(host: str | None) -> bool:
     try:
-        return ipaddress.ip_address(host or "")
+        ipaddress.ip_address(host or "")
     except ValueError:
-        return None
+        return False
+    return True

@@ -62,8 +62,7 @@ _PAGES: dict[str, Page] = {
     "/workflows/firings": workflows.show_one,
     "/releases": workflows.show_releases,
     "/ping": lambda ctx: Response(status_code=204),
-    # Whoever is not signed in gets the form, here as on every page.
-    "/sign-in": sessions.go_home,
+    "/sign-in": sessions.sign_in_by_link,
     "/sign-out": sessions.go_home,
 }
 _ACTIONS: dict[str, Page] = {
@@ -84,6 +83,7 @@ _ACTIONS: dict[str, Page] = {
     "/sign-in": sessions.sign_in,
     "/sign-out": sessions.sign_out,
 }
+_OPEN_TO_EVERYONE = (sessions.sign_in, sessions.sign_in_by_link, sessions.sign_out)
 
 _HEADERS = {
     "content-security-policy": (
@@ -116,8 +116,8 @@ def create_app(
     """Create the dashboard as an ASGI app, to serve by itself or to mount under any path.
 
     It needs the `dashboard` extra. It connects at the first request, and never imports your flows.
-    By default it serves only clients on its own machine. To reach it from others, give it a
-    `token`, or put it behind your site's login and pass `behind_login=True`.
+    It always has a login: give it a `token`, or put it behind your site's own and pass
+    `behind_login=True`.
 
     Args:
         database_url: The database to show. The default is `PGFLOWQ_DATABASE_URL`, or else the
@@ -126,16 +126,16 @@ def create_app(
             days, and scripts send it as `Authorization: Bearer`. Changing it ends every session.
         allowed_hosts: The host names to answer to, such as `"ops.example.com"`. `localhost` and IP
             addresses are always accepted, and any other name gets status 400.
-        behind_login: Pass True if your site already decides who may reach the dashboard. It then
-            serves other machines without a token.
+        behind_login: Pass True if middleware or a proxy already decides who may reach the
+            dashboard. It then needs no token, and serves every request that gets to it.
         read_only: Hide and refuse every action, such as cancelling a run or pausing a queue.
 
     Returns:
         A Starlette app. It closes its connections when its lifespan ends.
 
     Raises:
-        ConfigurationError: The token is too short, an allowed host is not a host name, or
-            `allowed_hosts` is given with neither `token` nor `behind_login`.
+        ConfigurationError: Neither `token` nor `behind_login` is given, the token is too short,
+            or an allowed host is not a host name.
 
     Example:
         Mount it in a FastAPI or Starlette site:
@@ -185,7 +185,7 @@ def create_app(
 
 def _serve(page: Page, ctx: RequestContext) -> Response:
     """Run a page or an action, if the request is allowed to."""
-    if page in (sessions.sign_in, sessions.sign_out):  # These are open to everyone.
+    if page in _OPEN_TO_EVERYONE:
         return page(ctx)
     if not sessions.is_signed_in(ctx):
         return sessions.ask_for_token(ctx)

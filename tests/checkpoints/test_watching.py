@@ -35,7 +35,7 @@ def worker(serve):
 
 @pytest.fixture(scope="module")
 def client(module_url):
-    with served(create_app(module_url)) as client:
+    with served(create_app(module_url, behind_login=True)) as client:
         yield client
 
 
@@ -245,7 +245,7 @@ def test_readers_and_producers_see_it_and_a_read_only_page_has_no_form(asking, c
         urls[access] = url.replace("postgres@", f"{role}@")
         assert urls[access] != url
         assert "doubles" in cli("show", asking.id, "--database-url", urls[access]).output
-    with served(create_app(urls["reader"], read_only=True)) as client:
+    with served(create_app(urls["reader"], behind_login=True, read_only=True)) as client:
         page = client.get(f"/runs/{asking.id}")
         assert "Waits for the signal" in words(page) and "Send signal" not in page.text
         assert client.get(link(page, "doubles")).status_code == 200

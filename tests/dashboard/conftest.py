@@ -26,7 +26,7 @@ def worker(app, module_url):
 
 @pytest.fixture(scope="module")
 def client(app, module_url):
-    with served(create_app(module_url)) as client:
+    with served(create_app(module_url, behind_login=True)) as client:
         yield client
 
 

@@ -1,6 +1,9 @@
 import html
+import os
 import re
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -22,6 +25,18 @@ def served(asgi_app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def dashboard_command(url, *options, token=""):
+    """Run `pgflowq dashboard`, and give the link that it prints."""
+    command = [sys.executable, "-m", "pgflowq", "dashboard", "--port", "0", *options]
+    env = os.environ | {"PGFLOWQ_DATABASE_URL": url, "PGFLOWQ_DASHBOARD_TOKEN": token}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.terminate()
 
 
 def local_client(origin):

@@ -1,9 +1,8 @@
 """The guards, against servers on loopback."""
 
 import re
-import signal
-import subprocess
-import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -14,12 +13,10 @@ from pgflowq.cli import main
 from pgflowq.dashboard import access, create_app
 from pgflowq.errors import ConfigurationError
 from tests.dashboard import shop
-from tests.dashboard.serving import local_client, served
+from tests.dashboard.serving import dashboard_command, local_client, served
 
 TOKEN = "a-token-of-some-length"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
-# uvicorn believes this header from a proxy on loopback, and reports its address as the client's.
-FROM_AFAR = {"x-forwarded-for": "192.0.2.7"}
 
 
 @pytest.fixture
@@ -43,7 +40,7 @@ def paths(method, run):
     """Every route, so that a new one cannot be left unguarded."""
     return [
         route.path.format(run_id=run.id, verb="cancel")
-        for route in create_app().routes
+        for route in create_app(token=TOKEN).routes
         if method in getattr(route, "methods", ()) and not route.path.startswith("/sign-")
     ]
 
@@ -65,13 +62,6 @@ def test_other_host_names_are_refused(client, run, host):
 def test_an_allowed_host_is_answered(guarded):
     assert guarded.get("/", headers=BEARER | {"host": "ops.example.com"}).status_code == 200
     assert guarded.get("/", headers=BEARER | {"host": "www.example.com"}).status_code == 400
-
-
-def test_other_machines_need_a_token_or_the_login_of_the_site(client, guarded, module_url):
-    assert client.get("/workers", headers=FROM_AFAR).status_code == 403
-    assert guarded.get("/workers", headers=FROM_AFAR | BEARER).status_code == 200
-    with served(create_app(module_url, behind_login=True)) as mounted:
-        assert mounted.get("/workers", headers=FROM_AFAR).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -97,18 +87,20 @@ def test_following_a_link_takes_no_action(client, run):
 def test_read_only_offers_and_accepts_no_action(app, module_url, run):
     app.list_workflows()
     waiting = shop.order.start({})
-    with served(create_app(module_url, read_only=True)) as client:
+    with served(create_app(module_url, behind_login=True, read_only=True)) as client:
         for page in (f"/runs/{waiting.id}?step=approval", "/queues", "/workflows"):
             assert 'method="post"' not in client.get(page).raise_for_status().text
         assert {client.post(path).status_code for path in paths("POST", run)} == {403}
     assert run.status() == "started"
 
 
-@pytest.mark.parametrize(
-    "headers",
-    [{}, {"authorization": "Bearer wrong"}, {"cookie": f"pgflowq_session=9999999999.{'0' * 64}"}],
-)
-def test_nothing_is_shown_or_done_without_the_token(guarded, run, headers):
+@pytest.mark.parametrize("credential", ["none", "wrong bearer", "altered cookie"])
+def test_nothing_is_shown_or_done_without_the_token(guarded, run, credential):
+    headers = {"authorization": "Bearer wrong"} if credential == "wrong bearer" else {}
+    if credential == "altered cookie":
+        guarded.post("/sign-in", data={"token": TOKEN})
+        ((name, value),) = guarded.cookies.items()
+        headers = {"cookie": f"{name}={value.rpartition('.')[0]}.{'A' * 43}"}
     for method in ("GET", "POST"):
         for path in paths(method, run):
             assert guarded.request(method, path, headers=headers).status_code == 401
@@ -130,11 +122,44 @@ def test_signing_in_and_out(guarded):
     assert guarded.post("/sign-out").status_code == 401
 
 
-def test_a_session_expires_though_the_browser_keeps_its_cookie(guarded, monkeypatch):
-    monkeypatch.setattr(access, "SESSION_SECONDS", -1)
-    response = guarded.post("/sign-in", data={"token": TOKEN})
-    assert "pgflowq_session=" in response.request.headers["cookie"]
-    assert response.status_code == 401
+def test_a_session_expires_after_a_week_though_the_browser_keeps_its_cookie(
+    guarded, run, monkeypatch
+):
+    def set_clock_ahead(hours):
+        monkeypatch.setattr(
+            access, "time", SimpleNamespace(time=lambda: time.time() + hours * 3600)
+        )
+
+    guarded.post("/sign-in", data={"token": TOKEN})
+    set_clock_ahead(7 * 24 - 1)
+    assert guarded.get("/workers").status_code == 200
+    set_clock_ahead(7 * 24 + 1)
+    response = guarded.post(f"/runs/{run.id}/cancel")
+    assert "pgflowq_session" in response.request.headers["cookie"]
+    assert (response.status_code, run.status()) == (401, "started")
+    assert guarded.get("/workers").status_code == 401
+    assert guarded.post("/sign-in", data={"token": TOKEN}).status_code == 200
+
+
+@pytest.mark.parametrize("other_token", [TOKEN, "another-token-of-some-length"])
+def test_dashboards_on_two_ports_keep_their_own_sessions(guarded, module_url, other_token):
+    with served(create_app(module_url, token=other_token)) as other:
+        other.cookies = guarded.cookies.jar  # A browser has one jar for all of a host's ports.
+        guarded.post("/sign-in", data={"token": TOKEN}).raise_for_status()
+        other.post("/sign-in", data={"token": other_token}).raise_for_status()
+        assert guarded.get("/workers").status_code == 200
+        assert other.post("/sign-out").status_code == 401
+        assert guarded.get("/workers").status_code == 200
+
+
+def test_a_dashboard_under_anothers_path_keeps_its_own_session(module_url):
+    tokens = {"/jobs/staging": "another-token-of-some-length", "/jobs": TOKEN}
+    mounts = [Mount(path, create_app(module_url, token=token)) for path, token in tokens.items()]
+    with served(Starlette(routes=mounts)) as client:
+        for path, token in reversed(tokens.items()):
+            client.post(f"{path}/sign-in", data={"token": token}).raise_for_status()
+        assert client.post("/jobs/staging/sign-out").status_code == 401
+        assert client.get("/jobs/workers").status_code == 200
 
 
 @pytest.mark.parametrize("next", ["//other.example", "/\\other.example", "http://other.example"])
@@ -173,7 +198,7 @@ def test_mounted_under_a_prefix_every_link_stays_under_it(module_url, run):
     ("options", "message"),
     [
         ({"token": ""}, "at least 16"),
-        ({"allowed_hosts": ["ops.example.com"]}, "needs a token"),
+        ({}, "needs a login"),
         ({"token": TOKEN, "allowed_hosts": ["https://ops.example.com/"]}, "names such as"),
     ],
 )
@@ -182,11 +207,22 @@ def test_an_unsafe_configuration_is_refused(options, message):
         create_app(**options)
 
 
-@pytest.mark.parametrize("option", ["--host=0.0.0.0", "--host=", "--allow-host=ops.example.com"])
-def test_the_command_opens_to_no_other_machine_without_a_token(module_url, option):
-    result = CliRunner().invoke(main, ["dashboard", "--database-url", module_url, option])
-    assert result.exit_code == 2
-    assert "PGFLOWQ_DASHBOARD_TOKEN" in result.output
+def test_the_command_makes_a_token_and_prints_its_link(module_url, run):
+    with (
+        dashboard_command(module_url) as link,
+        local_client(link.partition("/sign-in")[0]) as client,
+    ):
+        assert client.get(f"/runs/{run.id}").status_code == 401
+        assert "That link does not have the token" in client.get(link[:-1]).text
+        assert client.get(link).raise_for_status().url.raw_path == b"/"
+        assert "stranded" in client.get(f"/runs/{run.id}").text
+
+
+@pytest.mark.slow
+def test_the_command_leaves_the_login_to_a_proxy_when_told(module_url):
+    with dashboard_command(module_url, "--behind-login") as link, local_client(link) as client:
+        assert "token" not in link
+        assert client.get("/workers").status_code == 200
 
 
 def test_the_command_says_when_its_port_is_taken(module_url, client):
@@ -198,14 +234,10 @@ def test_the_command_says_when_its_port_is_taken(module_url, client):
 
 @pytest.mark.slow
 def test_the_command_serves_with_only_a_url(empty_url, tmp_path, monkeypatch):
-    monkeypatch.setenv("PGFLOWQ_DATABASE_URL", empty_url)
-    monkeypatch.setenv("PGFLOWQ_DASHBOARD_TOKEN", TOKEN)
-    command = [sys.executable, "-m", "pgflowq", "dashboard", "--port", "0", "--read-only"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            with local_client(process.stdout.readline().split()[-1]) as client:
-                assert client.get("/").status_code == 401
-                for path in ("/", "/runs", "/queues", "/workers", "/workflows", "/releases"):
-                    assert "read-only" in client.get(path, headers=BEARER).raise_for_status().text
-        finally:
-            process.send_signal(signal.SIGTERM)
+    monkeypatch.chdir(tmp_path)
+    with dashboard_command(empty_url, "--read-only", token=TOKEN) as link:
+        assert TOKEN not in link
+        with local_client(link) as client:
+            assert client.get("/").status_code == 401
+            for path in ("/", "/runs", "/queues", "/workers", "/workflows", "/releases"):
+                assert "read-only" in client.get(path, headers=BEARER).raise_for_status().text

@@ -1,9 +1,5 @@
 """Signing in and out in a browser, and the dashboard behind a proxy or a site's own login."""
 
-import os
-import subprocess
-import sys
-from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -16,7 +12,7 @@ from pgflowq.broker.queues import ensure_queue
 from pgflowq.dashboard import create_app
 from pgflowq.operations.queues import list_queues
 from tests.dashboard.browsing import PUBLIC_NAME, TOKEN, sign_in
-from tests.dashboard.serving import served
+from tests.dashboard.serving import dashboard_command, served
 from tests.dashboard.tls_proxy import tls_proxy
 
 pytestmark = pytest.mark.slow
@@ -29,25 +25,13 @@ def mail(database):
 
 def cookie_of(page):
     (cookie,) = page.context.cookies()
-    return {"cookie": f"{cookie['name']}={cookie['value']}"}
+    return {"cookie": f"{cookie['name']}={cookie['value']}", "host": urlsplit(page.url).netloc}
 
 
 def pause_mail(page, database):
     page.get_by_role("button", name="Pause: mail").click()
     expect(page.get_by_role("button", name="Resume: mail")).to_be_visible()
     assert list_queues(database)[0].paused
-
-
-@contextmanager
-def dashboard_command(url, *options):
-    """Runs `pgflowq dashboard`, and gives its port."""
-    command = [sys.executable, "-m", "pgflowq", "dashboard", "--port", "0", *options]
-    env = os.environ | {"PGFLOWQ_DATABASE_URL": url, "PGFLOWQ_DASHBOARD_TOKEN": TOKEN}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield urlsplit(process.stdout.readline().split()[-1]).port
-        finally:
-            process.terminate()
 
 
 def test_signing_out_ends_that_session_in_every_dashboard(new_page, url, mail, database):
@@ -63,11 +47,14 @@ def test_signing_out_ends_that_session_in_every_dashboard(new_page, url, mail, d
         page.get_by_role("button", name="Sign out").click()
         expect(page.locator("h1")).to_have_text("Sign in")
         assert first.get("/queues", headers=copy).status_code == 401
-        assert first.get("/queues").status_code == 200, "another visitor stays signed in"
+        another_visitor = first.get("/queues").raise_for_status()
+        still_valid = {"cookie": another_visitor.request.headers["cookie"]}
 
     with served(create_app(url, token=TOKEN)) as second:
         assert second.get("/queues", headers=copy).status_code == 401
-        assert second.post("/queues/pause", data={"queue": "mail"}, headers=copy).status_code == 401
+        pause = {"data": {"queue": "mail"}, "headers": copy | {"sec-fetch-site": "same-origin"}}
+        assert second.post("/queues/pause", **pause).status_code == 401
+        assert second.get("/queues", headers=copy | still_valid).status_code == 200
     assert not list_queues(database)[0].paused
 
 
@@ -93,8 +80,8 @@ def test_a_role_that_cannot_record_a_sign_out_says_so(new_page, url, sql):
 def test_the_command_serves_an_allowed_host_behind_tls(new_page, url, mail, database, tmp_path):
     page = new_page(ignore_https_errors=True)
     with (
-        dashboard_command(url, "--allow-host", PUBLIC_NAME) as port,
-        tls_proxy(port, tmp_path) as origin,
+        dashboard_command(url, "--allow-host", PUBLIC_NAME, token=TOKEN) as link,
+        tls_proxy(urlsplit(link).port, tmp_path) as origin,
     ):
         page.goto(f"{origin}/queues")
         sign_in(page)

@@ -49,7 +49,7 @@ def app(url):
 
 @pytest.fixture
 def home(url):
-    with served(create_app(url)) as client:
+    with served(create_app(url, behind_login=True)) as client:
         yield str(client.base_url)
 
 

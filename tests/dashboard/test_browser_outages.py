@@ -47,7 +47,9 @@ def test_a_page_tells_of_a_database_that_has_fallen_silent(new_page, cluster, ur
     page = new_page()
     with (
         Proxy(cluster.port) as proxy,
-        served(create_app(url.replace(f":{cluster.port}/", f":{proxy.port}/"))) as client,
+        served(
+            create_app(url.replace(f":{cluster.port}/", f":{proxy.port}/"), behind_login=True)
+        ) as client,
     ):
         page.goto(f"{client.base_url}/releases")
         proxy.fall_silent()
@@ -58,7 +60,7 @@ def test_a_page_tells_of_a_database_that_has_fallen_silent(new_page, cluster, ur
 
 def test_a_page_whose_refresh_hangs_does_not_look_live(new_page, url, database):
     page = new_page()
-    with served(create_app(url)) as client:
+    with served(create_app(url, behind_login=True)) as client:
         page.goto(f"{client.base_url}/queues")
         with psycopg.connect(url) as blocker:
             blocker.execute("lock table pgflowq.workers")
@@ -71,7 +73,7 @@ def test_a_page_whose_refresh_hangs_does_not_look_live(new_page, url, database):
 def test_a_dashboard_that_is_gone_is_told_of_in_words(new_page, url, database):
     ensure_queue(database, "mail", "celery")
     page = new_page()
-    with served(create_app(url)) as client:
+    with served(create_app(url, behind_login=True)) as client:
         page.goto(f"{client.base_url}/queues")
     page.get_by_role("button", name="Pause").click()
     expect(page.locator("#notice")).to_contain_text("cannot be reached. Check whether the action")

@@ -24,7 +24,7 @@ def app(url):
 
 @pytest.fixture
 def client(url):
-    with served(create_app(url)) as client:
+    with served(create_app(url, behind_login=True)) as client:
         yield client
 
 

@@ -22,7 +22,7 @@ PREFIXED = {
 
 @pytest.fixture
 def client(url):
-    with served(create_app(url)) as client:
+    with served(create_app(url, behind_login=True)) as client:
         yield client
 
 
@@ -150,7 +150,7 @@ def test_the_released_call_still_stores_a_result(client, sql):
 
 def test_a_read_only_dashboard_revokes_nothing(url, site, sql):
     task = site.echo.delay(1)
-    with served(create_app(url, read_only=True)) as client:
+    with served(create_app(url, behind_login=True, read_only=True)) as client:
         assert "Revoke" not in page_of(client, task.id).text
         assert client.post("/celery/revoke", data={"id": task.id}).status_code == 403
     assert sql("select value from pgflowq.celery_revokes") == []

@@ -73,7 +73,7 @@ def test_a_mistaken_pause_is_refused(client, call):
 
 def test_read_only_shows_limits_without_buttons(module_url, call):
     run = call.delay("acme")
-    with served(create_app(module_url, read_only=True)) as client:
+    with served(create_app(module_url, behind_login=True, read_only=True)) as client:
         page = client.get("/limits")
     assert "acme open 0 1" in words(page)
     assert 'method="post"' not in page.text

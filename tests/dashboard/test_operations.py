@@ -18,7 +18,7 @@ ODD_QUEUE = 'mail/<b>"eu"&?#'
 @pytest.fixture
 def client(url):
     shop.app.configure(database_url=url)
-    with served(create_app(url)) as client:
+    with served(create_app(url, behind_login=True)) as client:
         yield client
     shop.app.close()
 
@@ -108,7 +108,7 @@ def test_a_page_outlives_its_connections(client, sql):
 
 def test_a_missing_database_is_explained_without_the_password(cluster):
     url = cluster.url("absent").replace("postgres@", "postgres:hunter2@")
-    with served(create_app(url)) as client:
+    with served(create_app(url, behind_login=True)) as client:
         response = client.get("/")
     assert response.status_code == 503
     assert 'database "absent" does not exist' in words(response)

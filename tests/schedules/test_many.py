@@ -53,7 +53,7 @@ def test_a_worker_reads_none_that_are_idle(burst, sql):
 
 @pytest.mark.usefixtures("_many")
 def test_the_dashboard_shows_a_page_of_them(url):
-    with served(create_app(url)) as browser:
+    with served(create_app(url, behind_login=True)) as browser:
         first = browser.get("/workflows").text
         assert first.count("<tr data-key") == 50 and "after=c00049" in first
         found = browser.get("/workflows", params={"search": "c0999", "after": "c09994"}).text
