@@ -113,8 +113,10 @@ def _hour_field(expression: str) -> str:
 def _wall_times(expression: str, after: datetime) -> Iterator[datetime]:
     from croniter import CroniterBadDateError, croniter  # Only schedules pay for the import.
 
+    plain = _RANGE.sub(_single_value, " ".join(expression.lower().split()))
     try:
-        times = croniter(_RANGE.sub(_single_value, " ".join(expression.lower().split())), after)
+        # As in cron, a day field that begins with `*` narrows the other. croniter calls that a bug.
+        times = croniter(plain, after, implement_cron_bug=True)
     except ValueError as error:
         raise DefinitionError(f"The cron expression {expression!r} is malformed: {error}") from None
     try:
