@@ -20,6 +20,16 @@ URL_VARIABLE = "PGFLOWQ_DATABASE_URL"
 
 _SCHEME = re.compile(r"^(pgflowq|postgres|postgresql)(\+\w+)?://", re.IGNORECASE)
 _UNKNOWN_OPTION = re.compile(r'invalid URI query parameter: "\w+"')
+# libpq would take each of these for something else, and its complaint would mislead.
+_MISTAKES = {
+    r"[\"'`\u2018\u201c]": "begins with a quote. Remove the quotes around it",
+    r"jdbc:": 'begins with "jdbc:", which only Java drivers read. Remove that',
+    r"(export +)?\w+=\W?[\w+]+://": "begins with a variable's name. Give only what follows the =",
+    r"psql\s": "is a psql command. Give only the URL in it",
+    r"\$[{(\w]": "is a variable that has not been expanded. Give its value",
+    r"(pgflowq|postgres|postgresql)(:/?(?!/)|//)": 'lacks the "://" after its scheme',
+    r"\w+://[^:/?@]*@[^/?@]*@": 'has an "@" in its user name. Write that one as %40',
+}
 _ENCODE_HINT = (
     "If the password has any of @ / # ? % + : or a space, percent-encode it: "
     'urllib.parse.quote(password, safe="").'
@@ -52,6 +62,9 @@ def resolve_url(given: DatabaseUrl | None) -> DatabaseUrl:
 def parse_url(url: str) -> dict[str, str]:
     """Turn a libpq URL, under any of our schemes, into libpq's connection options."""
     url = _SCHEME.sub("postgresql://", url.strip())
+    for pattern, mistake in _MISTAKES.items():
+        if re.match(pattern, url, re.IGNORECASE):
+            raise ConfigurationError(f"The database URL {mistake}.")
     if re.match(r"[\w+.-]+://", url) and not url.startswith("postgresql://"):
         raise ConfigurationError("The database URL must start with postgresql:// or pgflowq://.")
     try:
