@@ -25,7 +25,7 @@ from pgflowq.errors import DefinitionError, RunFailed, RunStateError, Suspended
 from pgflowq.testing.awaiting import awaited
 from pgflowq.testing.hooks import FailureHooks, call_start_hooks
 from pgflowq.testing.link import DirectLink
-from pgflowq.testing.mocks import RunMocks, mock_handler
+from pgflowq.testing.mocks import RunMocks
 from pgflowq.testing.timeouts import Timeout
 from pgflowq.testing.waiting import Waits
 from pgflowq.worker.catalog import Catalog
@@ -199,7 +199,7 @@ class _Driver:
     def _attempt(self, task: InFlightTask, facts: StepFacts) -> Result:
         attempt = Attempt(self._execution, task.claimed, facts)
         if (step := attempt.step) in self._mocks.by_step:
-            attempt.handler = mock_handler(self._mocks.by_step[step], f'step "{step.name}"')
+            attempt.handler = self._mocks.handler_for(step)
         else:
             call_start_hooks(self._client.app, task.claimed.queue_name)
         try:

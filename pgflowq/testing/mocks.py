@@ -9,6 +9,7 @@ from pgflowq.api.flow import Flow
 from pgflowq.api.internals import parts_of
 from pgflowq.api.task import Task
 from pgflowq.definitions.app import AppDefinition
+from pgflowq.definitions.binding import StepBinding
 from pgflowq.definitions.celery_tasks import identity_of
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.handler import Handler, is_context
@@ -38,6 +39,18 @@ class RunMocks:
                 self._by_signal[key] = mock
             else:
                 raise self._unknown(str(getattr(key, "__name__", key)))
+
+    def handler_for(self, step: Step) -> Handler:
+        """What stands in for the handler of a step that has a mock."""
+        mock, owner = self.by_step[step], f'step "{step.name}"'
+        if "batch" not in step.spec or callable(mock) or isinstance(mock, BaseException):
+            return mock_handler(mock, owner)
+        assert isinstance(step.binding, StepBinding) and (items := step.binding.item)
+
+        def for_each_item(*args: Any, **kwargs: Any) -> list[Any]:
+            return [mock] * len(kwargs[items.name] if items.name in kwargs else args[0])
+
+        return Handler(for_each_item, owner)
 
     def for_signal(self, flow_name: str, name: str) -> Any:
         """The payload for a `wait_for` step or a handler's `wait_for`, or else `NO_MOCK`."""

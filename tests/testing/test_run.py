@@ -221,3 +221,12 @@ def test_context_takes_any_attribute():
     assert context(idempotency_key="key").idempotency_key == "key"
     with pytest.raises(DefinitionError, match='Did you mean "attempt"'):
         context(attempts=2)
+
+
+@pytest.mark.parametrize("value", [7, [1, 2], None])
+def test_a_map_in_batches_returns_a_mocked_value_for_each_item(flow, value):
+    @flow.map(batch=2)
+    def each(numbers: list[int]):
+        raise AssertionError("it is mocked")
+
+    assert run(flow, [1, 2, 3], mocks={each: value}).get() == {"each": [value] * 3}
