@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from pgflowq.client.client import Client
 from pgflowq.client.new_runs import NewRuns
@@ -12,6 +13,11 @@ from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.selection import plain_selection, selected_steps
 from pgflowq.errors import PayloadError
 from pgflowq.payloads.encoding import JsonText, encode
+
+_ARRAY_ADVICE = (
+    "--lines takes one input on each line, and not a JSON array of inputs. Convert such a file "
+    "with `jq -c '.[]'`, or use --file to start one run with the whole array."
+)
 
 
 class NamedFlow:
@@ -48,16 +54,29 @@ class NamedFlow:
 
     def check_lines(self, lines: Iterable[tuple[int, JsonText]]) -> list[bytes]:
         """Check the numbered lines of a file. An error says which line is wrong."""
-        inputs = []
+        inputs: list[bytes] = []
         for number, line in lines:
             try:
                 inputs.append(self.check(line))
             except PayloadError as error:
                 problem = str(error).removesuffix(".")
-                raise PayloadError(f"Line {number}: {problem}. Nothing was started.") from None
+                is_array = not inputs and line.text.lstrip().startswith("[")
+                advice = f" {_ARRAY_ADVICE}" if is_array else ""
+                raise PayloadError(
+                    f"Line {number}: {problem}. Nothing was started.{advice}"
+                ) from None
+        if len(inputs) == 1 and inputs[0].startswith(b"[") and not self._is_known_to_take_lists():
+            raise PayloadError(f"The only line is an array. Nothing was started. {_ARRAY_ADVICE}")
         return inputs
 
     def start(self, inputs: list[bytes], on_progress: Callable[[int], object] = int) -> list[str]:
         """Start checked inputs in one transaction, and return their runs' ids."""
         runs = NewRuns(self.graph["name"], inputs, self._fields)
         return runs.start(self._database, Version(self._version_id), on_progress=on_progress)
+
+    def _is_known_to_take_lists(self) -> bool:
+        """Whether a list that has passed `check` was meant as one input, and not as many."""
+        if any(step["kind"] == "map" and step["source"] is None for step in self.graph["steps"]):
+            return True
+        steps = [step for step in self._flow.steps.values() if step.handler] if self._flow else []
+        return any(each is not Any for step in steps for each in step.binding.input_annotations)

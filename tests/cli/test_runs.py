@@ -109,6 +109,15 @@ def test_a_bad_line_is_named_and_nothing_starts(start, count_runs, line, cause):
     assert (result.stdout, count_runs()) == ("", before)
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("app", [(), ("-A", APP)])
+def test_a_json_array_in_place_of_lines_is_named(pgflowq, count_runs, indent, app):
+    before, array = count_runs(), json.dumps([json.loads(ORDER)] * 2, indent=indent)
+    said = pgflowq("start", "total", "--lines", "-", *app, input=array, exits=2).stderr
+    assert "not a JSON array" in " ".join(said.split())
+    assert count_runs() == before
+
+
 def test_the_app_checks_lines_by_its_annotations(pgflowq):
     lines = f'{ORDER}\n{{"customer": "bob", "amounts": ["x"]}}'
     said = pgflowq("start", "total", "--lines", "-", "-A", APP, input=lines, exits=2).stderr
