@@ -78,6 +78,7 @@ def python_page() -> Iterator[str]:
         "Options and returned values": [_find(package, name) for name in SUPPORTING_TYPES],
         "pgflowq.testing": [package["testing"][name] for name in pgflowq.testing.__all__],
         "pgflowq.django": [package["django.backend.Backend"], package["django.project.app"]],
+        "pgflowq.dashboard": [package["dashboard.app.create_app"]],
         "pgflowq.cron": [package["cron.next_occurrence"]],
     }
     yield from ["# Python API", NOTICE.format("docstrings"), PYTHON_INTRODUCTION]
@@ -124,8 +125,12 @@ def _members(owner: Documented, level: int) -> Iterator[str]:
         if isinstance(section, griffe.DocstringSectionAttributes)
         for each in section.value
     ]
-    # Users never meet the base class that has `Context`'s methods.
-    inherited = owner.inherited_members if owner.name == "Context" else {}
+    # Users never meet a base class that is not exported, so its members count as the class's own.
+    inherited = {
+        name: member
+        for name, member in owner.inherited_members.items()
+        if member.final_target.path.split(".")[-2] not in [*pgflowq.__all__, *SUPPORTING_TYPES]
+    }
     members = {**owner.members, **inherited}
     public = [member for name, member in members.items() if not name.startswith("_")]
     methods = []

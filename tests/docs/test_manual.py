@@ -1,12 +1,13 @@
 """The manual names all that exists, and nothing that does not."""
 
+import inspect
 import re
 import shlex
 
 import click
 import pytest
 
-import pgflowq
+import pgflowq.testing
 from pgflowq.cli import main
 from pgflowq.definitions.options import MapOptions
 from pgflowq.definitions.workflow import SCHEDULE_OPTIONS
@@ -84,7 +85,23 @@ def test_the_commands_that_are_shown_exist(page):
 
 def test_every_public_name_is_in_the_reference():
     described = anchors(ROOT / "docs/reference/python.md")
-    assert {name for name in pgflowq.__all__ if name.lower() not in described} == set()
+    public = [*pgflowq.__all__, *pgflowq.testing.__all__]
+    assert {name for name in public if name.lower() not in described} == set()
+
+
+def public_classes():
+    exported = [getattr(m, name) for m in (pgflowq, pgflowq.testing) for name in m.__all__]
+    return [each for each in exported if inspect.isclass(each)]
+
+
+@pytest.mark.parametrize("owner", public_classes(), ids=lambda owner: owner.__name__)
+def test_every_public_method_and_property_is_in_the_reference(owner):
+    page = (ROOT / "docs/reference/python.md").read_text()
+    section = re.search(rf"(?ms)^#+ {owner.__name__}$.*?(?=^#|\Z)", page)[0]
+    own = [base for base in owner.__mro__ if base.__module__.startswith("pgflowq")]
+    members = {name for base in own for name in vars(base) if not name.startswith("_")}
+    methods = re.findall(rf"(?m)^#+ {owner.__name__}\.(\w+)$", page)
+    assert members - {*methods, *re.findall(r"(?m)^- `(\w+)`", section)} == set()
 
 
 def test_every_option_is_in_the_reference():
