@@ -9,7 +9,7 @@ import pytest
 from tests.support.programs import require_program, skip_outside_ci
 from tests.support.workers import ROOT
 
-RELEASED_COMMIT = "408a630e3f7664762cbc5dde81bae90f4d968048"
+RELEASED_COMMIT = "320b0d529a7070d582fb6cbfa3dd17be717092b1"
 
 
 @pytest.fixture(scope="session")

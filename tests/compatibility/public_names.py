@@ -23,7 +23,7 @@ from pgflowq.cli import main
 from pgflowq.dashboard import create_app
 
 RELEASED = Path(sys.argv[1])
-PAGES = [RELEASED / "README.md", *sorted(RELEASED.glob("docs/*.md"))]
+PAGES = [RELEASED / "README.md", *sorted(RELEASED.glob("docs/**/*.md"))]
 # The pages for contributors name private modules.
 MANUAL = "\n".join(
     page.read_text() for page in PAGES if page.stem not in ("architecture", "contributing")
@@ -66,11 +66,8 @@ def _describe(path, value):
         member = inspect.getattr_static(value, name, None)
         yield f"{path}.{name}", _parameters(member) if inspect.isfunction(member) else None
         for result in _unexported_results(value, name, member):
-            # Of these, an attribute is public where the member's row in a table lists it.
-            rows = " ".join(re.findall(rf"(?m)^\| [^|]*\b{name}\b[^|]*\|(.*)", MANUAL))
             for attribute in _attributes(result):
-                if f"`{attribute}`" in rows:
-                    yield f"{path}.{name} has {attribute}", None
+                yield f"{path}.{name} has {attribute}", None
             if "__call__" in vars(result):
                 # A protocol's overloads have no function behind them, and are found by name.
                 call = SimpleNamespace(
@@ -163,7 +160,7 @@ def route_names():
 
 
 def sql_names(connection):
-    page = (RELEASED / "docs/sql.md").read_text()
+    page = (RELEASED / "docs/reference/sql.md").read_text()
     functions = """
         select proname, proargnames[:pronargs], pronargs - pronargdefaults,
             oidvectortypes(proargtypes), pg_get_function_result(oid)

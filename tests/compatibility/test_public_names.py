@@ -14,7 +14,7 @@ SAMPLES = {
         "pgflowq.errors.PayloadError",
         "pgflowq.testing.run",
     ],
-    "commands": ["pgflowq worker --burst", "pgflowq queues set-aside"],
+    "commands": ["pgflowq worker --burst", "pgflowq queues list"],
     "routes": ["POST /runs/{}/cancel"],
     "sql": ["function start_flow returns uuid", "column runs.run_id uuid"],
 }

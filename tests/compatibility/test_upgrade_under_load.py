@@ -69,23 +69,24 @@ def test_a_killed_migration_is_run_again_and_nothing_is_lost(url, sql, released,
             wait_until_blocked(sql, sessions=3)  # The migration, and the producers behind it.
         sql("select pg_advisory_unlock(1)")
         wait_for_more_work()
-        assert sql("select max(version) from pgflowq.migrations") == [(5,)]
+        assert sql("select max(version) from pgflowq.migrations") == [(10,)]
 
         with run(ROOT, "pgflowq", "migrate") as migration:
             assert migration.wait() == 0
         assert sql("select max(version) from pgflowq.migrations") == [(migrator.code_version(),)]
-        wait_for_more_work()
-        start_worker(f"{APP}:app", "-c", 1).ready()
-        wait_for_more_work()
+        old_worker.wait()
         reports = [json.loads(producer.communicate()[0]) for producer in (first, second)]
 
+    refused = start_worker(f"{APP}:app", "-c", 1, cwd=released)
+    assert refused.wait() != 0 and "too new" in refused.log
+
+    start_worker(f"{APP}:app", "-c", 1)
     eventually(lambda: not sql("select 1 from pgflowq.incomplete_runs limit 1"))
-    assert old_worker.process.poll() is None
     run_ids = [run_id for report in reports for run_id in report["run_ids"]]
-    outputs = "select output, count(*) from pgflowq.runs group by 1 order by 2"
-    assert sql(outputs) == [
-        ({"second": 2}, len(run_ids) // 2),
-        ({"double": 42}, len(run_ids) // 2 + FINISHED_RUNS + 1),
-    ]
+    outputs = "select output, count(*) from pgflowq.runs where run_id = any (%s) group by 1"
+    ended = {json.dumps(output): count for output, count in sql(outputs, run_ids)}
+    assert ended.keys() == {'{"second": 2}', '{"double": 42}'}
+    assert sum(ended.values()) == len(run_ids)
+    assert sql("select count(*) from pgflowq.runs") == [(len(run_ids) + FINISHED_RUNS + 1,)]
     longest_wait = max(report["longest_wait"] for report in reports)
     print(f"The slowest of {len(run_ids):,} starts took {longest_wait:.2f} s.")

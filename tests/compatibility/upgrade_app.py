@@ -4,8 +4,11 @@ import json
 import select
 import sys
 import time
+from contextlib import suppress
 
-from pgflowq import App
+import psycopg
+
+from pgflowq import App, PgflowqError
 
 app = App()
 
@@ -25,7 +28,8 @@ def produce():
     while not select.select([sys.stdin], [], [], 0.02)[0]:
         for start in pair.start, lambda: double.delay(21):
             began_at = time.monotonic()
-            run_ids.append(start().id)
+            with suppress(PgflowqError, psycopg.Error):  # The new schema may refuse it.
+                run_ids.append(start().id)
             longest_wait = max(longest_wait, time.monotonic() - began_at)
     return {"run_ids": run_ids, "longest_wait": longest_wait}
 

@@ -1,2 +1,9 @@
--- Processes of earlier releases do not follow these rules, and so may not connect.
+-- Processes of earlier releases cannot use this schema. Each is refused when it starts, and the
+-- workers that are still running are asked to stop.
 alter table pgflowq.migrations alter oldest_client set default 11;
+update pgflowq.workers set drain_requested = true where expires_at > now();
+update pgflowq.celery_workers set drain_requested = true where expires_at > now();
+
+drop function pgflowq.insert_into_step_states, pgflowq.insert_into_step_tasks cascade;
+drop function if exists pgflowq.create_runs, pgflowq.due_workflows, pgflowq.queue_figures,
+    pgflowq.reopen_runs, pgflowq.start_lone_tasks;

@@ -1,22 +1,13 @@
 """The upgrade from schema 5, in which the tables step_states and step_tasks become views."""
 
-import uuid
-from concurrent.futures import ThreadPoolExecutor
-
 import psycopg
 import pytest
 from psycopg.sql import SQL, Identifier
-from psycopg.types.json import Jsonb
 
 from pgflowq import SchemaError
 from pgflowq.db import migrator
 from pgflowq.db.database import Database
-from tests.schema.upgrades import dumped_app as flows
 from tests.schema.upgrades import history, releases
-from tests.schema.upgrades.dumped_work import APP
-from tests.support.servers import query
-from tests.support.waiting import wait_until_blocked
-from tests.support.workers import Worker
 
 
 @pytest.fixture(scope="module")
@@ -115,46 +106,3 @@ def test_whatever_else_needs_the_tables_is_refused_by_name(definition, url, sql)
     with pytest.raises(SchemaError, match=r"become views.*mine"):
         Database(url).migrate()
     assert sql("select max(version) from pgflowq.migrations") == [(5,)]
-
-
-def test_calls_that_were_waiting_for_the_migration_succeed(url, sql, template):
-    """Each has begun the released function's body, and finishes it on the new schema."""
-    work = template[1]
-    versions = dict(sql("select flow_name, max(version_id) from pgflowq.flow_versions group by 1"))
-    task, flow, keyed = (str(uuid.uuid4()) for _ in range(3))
-
-    def start_runs(run_id, flow_name, input, **shared):
-        runs = [{"run_id": run_id, "input": input}]
-        return (
-            "start_runs(%s, %s)",
-            Jsonb(runs),
-            Jsonb({"version_id": versions[flow_name], **shared}),
-        )
-
-    calls = [
-        start_runs(task, "limited", {"how": "done"}),
-        start_runs(flow, "batch", ["a", "b"]),
-        start_runs(keyed, "batch", ["c"], idempotency_key="key"),
-        ("start_flow('batch', '[]')",),
-        ("signal(%s, 'approved', '1')", work["waiting"]),
-        ("retry_run(%s)", work["failed"]),
-        ("cancel_run(%s)", work["half done"]),
-    ]
-    with ThreadPoolExecutor(len(calls)) as threads, psycopg.connect(url) as migration:
-        migration.execute(migrator.script(after=5).removesuffix("commit;\n"))
-        results = [threads.submit(query, url, f"select pgflowq.{c}", *args) for c, *args in calls]
-        wait_until_blocked(sql, sessions=len(calls))
-    assert [result.exception() for result in results] == [None] * len(calls)
-
-    outputs = {
-        task: {"limited": "done"},
-        flow: {"joined": "a+b"},
-        keyed: {"joined": "c"},
-        work["waiting"]: {"approved": 1},
-        work["failed"]: {"joined": "fail"},
-    }
-    flows.app.configure(database_url=url)
-    with Worker(APP, url, "-c", 1):
-        assert {each: flows.app.get_run(each).get(timeout=60) for each in outputs} == outputs
-    assert flows.app.get_run(work["half done"]).status() == "cancelled"
-    flows.app.close()
