@@ -20,6 +20,14 @@ def complain(words):
     raise Fail(words)
 
 
+@app.task(max_attempts=1)
+async def fail_with_a_cause():
+    try:
+        int("many")
+    except ValueError as error:
+        raise LookupError("no such amount") from error
+
+
 @app.task(queue="unserved")
 def stranded():
     pass

@@ -38,7 +38,16 @@ def test_a_failed_run_opens_on_its_traceback(client):
     run = ended(shop.fragile.start(0))
     page = words(client.get(f"/runs/{run.id}"))
     assert "Step divide failed. ZeroDivisionError: division by zero" in page
-    assert "return 1 / by" in page
+    assert re.search(r'Traceback [^"]+ "[^"]+shop.py", line \d+, in divide return 1 / by', page)
+
+
+def test_a_traceback_has_no_frame_of_the_workers_before_the_users():
+    (task,) = ended(shop.fail_with_a_cause.delay()).tasks("fail_with_a_cause")
+    assert re.findall(r'last\):\n +File "([^"]+)"', task.traceback) == [shop.__file__] * 2
+
+    refused = shop.refund.start()
+    refused.signal("decision", "no")
+    assert ended(refused).steps()["repay"].traceback.startswith("pgflowq.errors.PayloadError")
 
 
 @pytest.mark.parametrize(

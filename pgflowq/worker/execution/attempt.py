@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import threading
 import time
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,9 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import dropwhile
 from pathlib import Path
+from traceback import TracebackException
 from types import CoroutineType
 from typing import Any, cast
 
@@ -40,7 +42,7 @@ _REMEMBERED_PAYLOADS = 16
 _SHARED_FROM_BYTES = 16_384
 _NO_HOOKS = nullcontext()
 _FIRST_CALL = threading.Lock()
-_OWN_DIRECTORY = str(Path(__file__).parent)
+_PACKAGE_DIRECTORY = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class PayloadUnavailable(BaseException):
@@ -298,19 +300,28 @@ class Attempt:
     def _result(self, outcome: str, error: BaseException, cause: Cause = "exception") -> Result:
         if keep_error := self._execution.keep_error:
             keep_error(self.claimed.token, error, self._variables or copy_context())
-        frames = error.__traceback__  # The user's traceback starts below this package's frames.
-        while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_DIRECTORY):
-            frames = frames.tb_next
         longest = self._execution.payload_limits.max_error_length
-        trace = "".join(traceback.format_exception(type(error), error, frames))
         return Result(
             self.claimed.token,
             outcome,
             error=storable_text(_describe(error), longest),
-            traceback=storable_text(trace, longest),
+            traceback=storable_text(_users_traceback(error), longest),
             seconds=time.perf_counter() - self._began_at,
             cause=cause,
         )
+
+
+def _users_traceback(error: BaseException) -> str:
+    """The traceback of an error and of its causes, each from the first frame that is not ours."""
+    whole = TracebackException.from_exception(error, compact=True)
+    chain = [whole]
+    for link in chain:
+        frames = list(dropwhile(lambda f: f.filename.startswith(_PACKAGE_DIRECTORY), link.stack))
+        # With no frame of the user's, our refusal of a payload says it all. A bug of ours does not.
+        if frames or isinstance(error, PayloadError | Fail):
+            link.stack[:] = frames
+        chain += filter(None, [link.__cause__, link.__context__, *(link.exceptions or [])])
+    return "".join(whole.format())
 
 
 def _describe(error: BaseException) -> str:
