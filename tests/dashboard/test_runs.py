@@ -5,6 +5,7 @@ import json
 import re
 from datetime import UTC, datetime, timedelta, timezone
 
+import psycopg
 import pytest
 
 from pgflowq.dashboard.pages import runs as runs_page
@@ -41,12 +42,13 @@ def test_a_failed_run_opens_on_its_traceback(client):
     assert re.search(r'Traceback [^"]+ "[^"]+shop.py", line \d+, in divide return 1 / by', page)
 
 
-def test_a_traceback_has_no_frame_of_the_workers_before_the_users():
+def test_a_traceback_has_no_frame_of_the_workers_before_the_users(module_url):
     (task,) = ended(shop.fail_with_a_cause.delay()).tasks("fail_with_a_cause")
     assert re.findall(r'last\):\n +File "([^"]+)"', task.traceback) == [shop.__file__] * 2
 
     refused = shop.refund.start()
-    refused.signal("decision", "no")
+    with psycopg.connect(module_url) as connection:  # Python would refuse this payload at once.
+        connection.execute("select pgflowq.signal(%s, 'decision', '7')", [refused.id])
     assert ended(refused).steps()["repay"].traceback.startswith("pgflowq.errors.PayloadError")
 
 
