@@ -122,6 +122,13 @@ def sql(url, pytestconfig):
         yield run
 
 
+@pytest.fixture
+def read_committed(sql):
+    """For a test that steers runs on its own connection, which the unusual isolation level bars."""
+    ((name,),) = sql("select current_database()")
+    sql(f"alter database {name} reset default_transaction_isolation")
+
+
 @pytest.fixture(scope="module")
 def module_url(cluster, create_database, migrated_template):
     """A database for the tests of one module, so that they can share a worker."""

@@ -17,6 +17,7 @@ from pgflowq.client.client import Client
 from pgflowq.client.retrying import RetryOptions
 from pgflowq.client.run import Run
 from pgflowq.client.states import RunStatus
+from pgflowq.db.transaction import caller_transaction
 from pgflowq.definitions.flow import Outputs
 from pgflowq.definitions.options import positive_integer
 
@@ -96,19 +97,23 @@ class Finding:
         status: RunStatus | None = None,
         *,
         on_progress: Callable[[BulkProgress], object] | None = None,
+        connection: object = None,
         **filters: Unpack[RunFilters],
     ) -> int:
         """Cancel every unfinished run that matches, the newest first. It needs at least one filter.
 
-        It commits in batches, outside any transaction of yours, so it can be interrupted and called
-        again. It leaves the runs that start meanwhile. A subflow or a child run is cancelled only
-        with its outermost run. If another transaction keeps a run locked, it leaves that one and
-        logs a warning.
+        It commits in batches, so it can be interrupted and called again. It leaves the runs that
+        start meanwhile. A subflow or a child run is cancelled only with its outermost run. If
+        another transaction keeps a run locked, it leaves that one and logs a warning.
+
+        Inside `pgflowq.transaction`, or with `connection`, it all commits with your transaction
+        instead. It then waits for locked runs, and keeps each run locked until you commit.
 
         Args:
             flow: Only the runs of this flow or task.
             status: Only the runs with this status.
             on_progress: Called after each batch with the counts so far, also of what was left.
+            connection: A sync connection with whose transaction all of it commits.
             **filters: Those of `list_runs`.
 
         Returns:
@@ -118,7 +123,7 @@ class Finding:
             DefinitionError: No filter is given, or one is unknown or has a wrong value.
         """
         chosen = checked_filter(flow, status, filters)
-        return _take(BulkAction(self._client.database, "cancel", chosen), on_progress)
+        return _take(BulkAction(self._client.database, "cancel", chosen), on_progress, connection)
 
     def retry_runs(
         self,
@@ -130,20 +135,23 @@ class Finding:
         latest: bool = False,
         skipped: bool = False,
         on_progress: Callable[[BulkProgress], object] | None = None,
+        connection: object = None,
         **filters: Unpack[RunFilters],
     ) -> int:
-        """Retry every run that matches, once, the oldest first. It needs at least one filter.
+        """Retry every failed run that matches, once, the oldest first. It needs a filter.
 
         It works in batches as `cancel_runs` does, and skips a run that `Run.retry` would refuse.
 
         Args:
             flow: Only the runs of this flow or task.
-            status: Only the runs with this status. Without it, cancelled runs are retried too.
+            status: Only the runs with this status. Cancelled runs are retried only if it is
+                `"cancelled"`.
             force: Retry although a failure handler has started.
             ask_again: Wait for a new signal in place of every one that a failed step was given.
             latest: Use the deployed version's options, such as its `timeout`.
             skipped: Also run what was skipped for failing, even in runs that have completed.
             on_progress: Called after each batch with the counts so far, also of what was left.
+            connection: A sync connection with whose transaction all of it commits.
             **filters: Those of `list_runs`.
 
         Returns:
@@ -159,10 +167,14 @@ class Finding:
         """
         chosen = checked_filter(flow, status, filters)
         options = RetryOptions(force=force, ask_again=ask_again, latest=latest, skipped=skipped)
-        return _take(BulkAction(self._client.database, "retry", chosen, options), on_progress)
+        action = BulkAction(self._client.database, "retry", chosen, options)
+        return _take(action, on_progress, connection)
 
 
-def _take(action: BulkAction, on_progress: Callable[[BulkProgress], object] | None) -> int:
+def _take(
+    action: BulkAction, on_progress: Callable[[BulkProgress], object] | None, connection: object
+) -> int:
+    action.caller = caller_transaction(connection)
     for progress in action.batches():
         if on_progress:
             on_progress(progress)

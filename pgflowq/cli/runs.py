@@ -224,7 +224,8 @@ def retry(
     Completed and skipped steps, and a map's completed items, are kept. The rest get fresh attempts.
 
     Give a run's id, or filters to retry all that match. With filters it shows the count and asks
-    first. It then works in batches, and can be interrupted and run again.
+    first. It then works in batches, and can be interrupted and run again. It leaves cancelled runs
+    unless you give --status cancelled.
     """
     if _is_bulk(run_id is not None, chosen):
         if wait or timeout is not None:

@@ -2,6 +2,7 @@
 
 An action passes once through the ids, so it ends even if the runs that it retries fail again.
 Each batch is a transaction of its own, so an action that is interrupted has nothing to clean up.
+Inside a caller's transaction, all the batches are part of that.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from pgflowq.client import search
 from pgflowq.client.retrying import RetryOptions, encoded_options
 from pgflowq.client.search import RunFilter
 from pgflowq.db.database import Database
+from pgflowq.db.transaction import CallerTransaction
 from pgflowq.errors import DefinitionError
 
 Verb = Literal["cancel", "retry"]
@@ -31,6 +33,16 @@ _WAITS_PER_BATCH = 10
 _CANCEL = "select changed, busy::text[], null from pgflowq.cancel_batch(%s::uuid[])"
 _RETRY = """select changed, busy::text[], refusal
     from pgflowq.retry_batch(%s::uuid[], %s::text[], %s::jsonb)"""
+# A wait that timed out would abort a caller's transaction, so these wait for each run's lock.
+_CANCEL_FOR_CALLER = """select count(*) filter (where pgflowq.cancel_run(run_id)), null
+    from unnest(%s::uuid[]) run_id"""
+_RETRY_FOR_CALLER = """
+    select count(*) - count(message), min(message || ' ' || hint)
+    from (
+        select run_id from pgflowq.runs
+        where run_id = any (%s::uuid[]) and status = any (%s::text[]) order by started_at, run_id
+    ) chosen left join pgflowq.try_to_retry(chosen.run_id, %s::jsonb) on true
+"""
 _PAGE = "select run_id::text, root_run_id is not null from matching_runs"
 _SURVEY = """select case when root_run_id is null then status::text else 'nested' end,
     count(*), max(run_id::text collate "C") from matching_runs group by 1"""
@@ -70,6 +82,8 @@ class Survey(NamedTuple):
     """How many have a status that allows the action."""
     before: uuid.UUID
     """An id above all of theirs, to keep the action from runs that start after it was shown."""
+    leaves_cancelled: bool
+    """Whether cancelled runs match, which this retry leaves since it was not asked for them."""
 
     @property
     def total(self) -> int:
@@ -85,6 +99,7 @@ class BulkAction:
     remaining: RunFilter
     options: RetryOptions = field(default_factory=RetryOptions)
     progress: BulkProgress = field(default_factory=BulkProgress)
+    caller: CallerTransaction | None = None
 
     def __post_init__(self) -> None:
         if self.remaining.is_empty:
@@ -99,7 +114,10 @@ class BulkAction:
         nested = counts.pop("nested", 0)
         newest = max((row[2] for row in rows), default=str(uuid.UUID(int=0)))
         eligible = sum(counts.get(status, 0) for status in self._statuses)
-        return Survey(counts, nested, eligible, _id_above(newest))
+        leaves_cancelled = (
+            self.verb == "retry" and "cancelled" in counts and "cancelled" not in self._statuses
+        )
+        return Survey(counts, nested, eligible, _id_above(newest), leaves_cancelled)
 
     def batches(self) -> Iterator[BulkProgress]:
         """Take the action, and yield the progress so far after each batch."""
@@ -128,14 +146,19 @@ class BulkAction:
     @property
     def _statuses(self) -> list[str]:
         """Those in which a run both matches the filter and allows the action."""
-        stopped = ["failed", "cancelled", *(["completed"] if self.options.get("skipped") else [])]
-        allowed = ["started"] if self.verb == "cancel" else stopped
+        allowed = ["started"]
+        if self.verb == "retry":
+            allowed = ["failed", "completed"] if self.options.get("skipped") else ["failed"]
+            if self.remaining.status == "cancelled":  # Somebody meant these to stop.
+                allowed.append("cancelled")
         return [status for status in allowed if self.remaining.status in (None, status)]
 
     def _page(self, limit: int, oldest_first: bool) -> list[tuple[str, bool]]:
         """The next ids, each with whether its run is nested in another."""
         query = search.query(self.database, _PAGE, self.remaining, limit, oldest_first=oldest_first)
-        return sorted(self.database.fetch(*query), reverse=not oldest_first)
+        caller = self.caller
+        rows = caller.fetch(self.database, *query) if caller else self.database.fetch(*query)
+        return sorted(rows, reverse=not oldest_first)
 
     def _act(self, batch: list[tuple[str, bool]]) -> None:
         outermost = [run_id for run_id, is_nested in batch if not is_nested]
@@ -157,6 +180,10 @@ class BulkAction:
         params: list[object] = [run_ids]
         if self.verb == "retry":
             params += [self._statuses, encoded_options(self.database, run_ids, self.options)]
+        if self.caller:
+            statement = _RETRY_FOR_CALLER if self.verb == "retry" else _CANCEL_FOR_CALLER
+            self._count(*self.caller.fetch(self.database, statement, params)[0])
+            return []
         try:
             # It is not repeated after a lost connection: it may have committed.
             ((changed, busy, refusal),) = self.database.fetch_once(
@@ -166,11 +193,14 @@ class BulkAction:
             # Something that one of them needs is locked, such as its unique key. Halving finds it.
             half = len(run_ids) // 2
             return self._try(run_ids[:half]) + self._try(run_ids[half:]) if half else run_ids
+        self._count(changed, refusal)
+        return sorted(busy, reverse=self.verb == "cancel")
+
+    def _count(self, changed: int, refusal: str | None) -> None:
         so_far = self.progress
         self.progress = replace(
             so_far, changed=so_far.changed + changed, refusal=so_far.refusal or refusal
         )
-        return sorted(busy, reverse=self.verb == "cancel")
 
 
 def _id_above(run_id: str) -> uuid.UUID:

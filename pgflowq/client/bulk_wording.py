@@ -13,7 +13,10 @@ def what_matches(survey: Survey) -> str:
         parts.append(f"{survey.nested:,} inside other runs")
     if not parts:
         return "No run matches."
-    return f"The filter matches {_runs(survey.total)}: {', '.join(parts)}."
+    matches = f"The filter matches {_runs(survey.total)}: {', '.join(parts)}."
+    if survey.leaves_cancelled:
+        return f'{matches} Cancelled runs are retried only if you filter by the status "cancelled".'
+    return matches
 
 
 def what_was_done(verb: Verb, progress: BulkProgress) -> list[str]:

@@ -9,10 +9,9 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, suppress
 from typing import Any, Generic, TypeVar, Unpack
 
-from pgflowq.client import blocking, read_model
+from pgflowq.client import blocking, read_model, signals
 from pgflowq.client.following import aread_all, read_all
 from pgflowq.client.retrying import RetryOptions, encoded_options
-from pgflowq.client.signals import check_signal
 from pgflowq.client.states import (
     Event,
     Progress,
@@ -25,10 +24,10 @@ from pgflowq.client.states import (
 from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import RETRY_SECONDS, Rows, retry_seconds_for_wait
 from pgflowq.db.loops import on_loop
-from pgflowq.definitions.options import Duration
+from pgflowq.db.transaction import afetch_joined, fetch_joined
+from pgflowq.definitions.options import Duration, refuse_unknown
 from pgflowq.definitions.step import name_of
-from pgflowq.errors import RunCancelled, RunFailed, WaitTimeout, seconds
-from pgflowq.payloads.encoding import encode
+from pgflowq.errors import RunCancelled, RunFailed, RunStateError, WaitTimeout, seconds
 
 _STATUS = "select status from pgflowq.runs where run_id = %s"
 _OUTCOME = (
@@ -38,7 +37,12 @@ _INFO = """
     select flow_name, status, input, coalesce(labels, '{}'), error, started_at, finished_at
     from pgflowq.runs where run_id = %s
 """
-_RETRY = "select pgflowq.retry_or_raise(%s, %s::jsonb)"
+# These raise no error for a missing run or a refusal, which would abort a caller's transaction.
+_CANCEL = "select pgflowq.cancel_run(run_id) from pgflowq.runs where run_id = %s"
+_RETRY = """
+    select (select concat_ws(' ', message, hint) from pgflowq.try_to_retry(r.run_id, %s::jsonb))
+    from pgflowq.runs r where run_id = %s
+"""
 
 R = TypeVar("R", covariant=True)
 
@@ -49,6 +53,9 @@ class Run(Generic[R]):
     It holds only an id, so every method reads the database, and raises `RunNotFound` if the run was
     pruned or its transaction has not committed. Runs with the same id are equal. The type parameter
     is what `get` returns.
+
+    `signal`, `cancel` and `retry` join an enclosing `pgflowq.transaction`. They lock the run until
+    it ends, and need PostgreSQL's default isolation level, `READ COMMITTED`.
 
     Attributes:
         id: The run's UUID, as text. Keep it to find the run again with `App.get_run`.
@@ -234,17 +241,29 @@ class Run(Generic[R]):
         """
         return aread_all(self._watcher, read_model.stream, self.id, after, follow)
 
-    def cancel(self) -> bool:
+    def cancel(self, *, connection: object = None) -> bool:
         """Cancel the run with its subflows, and stop its handlers unless they are uninterruptible.
+
+        Args:
+            connection: A connection with whose transaction the cancel commits.
 
         Returns:
             `False` if the run had already ended.
         """
-        return bool(self._fetch("select pgflowq.cancel_run(%s)")[0][0])
+        rows = fetch_joined(self._database, connection, _CANCEL, [self.id])
+        return bool(read_model.found(rows, self.id)[0][0])
 
-    async def acancel(self) -> bool:
-        """Do what `cancel` does, without blocking the event loop."""
-        return await asyncio.to_thread(self.cancel)
+    async def acancel(self, *, connection: object = None) -> bool:
+        """Do what `cancel` does, without blocking the event loop.
+
+        Args:
+            connection: As for `cancel`. It may be an async one.
+
+        Returns:
+            `False` if the run had already ended.
+        """
+        rows = await afetch_joined(self._database, connection, _CANCEL, [self.id])
+        return bool(read_model.found(rows, self.id)[0][0])
 
     def retry(
         self,
@@ -253,6 +272,7 @@ class Run(Generic[R]):
         ask_again: bool = False,
         latest: bool = False,
         skipped: bool = False,
+        connection: object = None,
     ) -> None:
         """Resume a failed or cancelled run where it stopped.
 
@@ -267,29 +287,35 @@ class Run(Generic[R]):
                 `timeout`, `max_attempts` and `queue`. The run keeps its own steps and conditions.
             skipped: Also run the steps and items that were skipped for failing, in subflows too.
                 Every step that depends on them runs again. The run may be one that has completed.
+            connection: A connection with whose transaction the retry commits.
 
         Raises:
             RunStateError: The run is going or has completed, is a subflow, or needs `force`.
         """
-        self.status()  # Replaces a stale connection, since the retry itself must not be repeated.
         options = RetryOptions(force=force, ask_again=ask_again, latest=latest, skipped=skipped)
-        encoded = encoded_options(self._database, [self.id], options)
-        self._database.fetch_once(_RETRY, [self.id, encoded])
+        params = [encoded_options(self._database, [self.id], options), self.id]
+        self._raise_if_refused(fetch_joined(self._database, connection, _RETRY, params, once=True))
 
-    async def aretry(self, **options: Unpack[RetryOptions]) -> None:
+    async def aretry(self, *, connection: object = None, **options: Unpack[RetryOptions]) -> None:
         """Do what `retry` does, without blocking the event loop.
 
         Args:
+            connection: As for `retry`. It may be an async one.
             **options: Those of `retry`.
         """
-        await asyncio.to_thread(self.retry, **options)
+        refuse_unknown(options, RetryOptions.__annotations__, "retry")
+        encoded = await asyncio.to_thread(encoded_options, self._database, [self.id], options)
+        self._raise_if_refused(
+            await afetch_joined(self._database, connection, _RETRY, [encoded, self.id], once=True)
+        )
 
-    def signal(self, name: object, payload: Any = None) -> bool:
+    def signal(self, name: object, payload: Any = None, *, connection: object = None) -> bool:
         """Answer `Flow.wait_for` or `Context.wait_for`. The first signal wins, even an early one.
 
         Args:
             name: The wait's name, or the step that `Flow.wait_for` returned.
             payload: The step's output, or what `Context.wait_for` returns.
+            connection: A connection with whose transaction the signal commits.
 
         Returns:
             `False` if the wait already had a signal or had ended, so that nothing changed.
@@ -298,22 +324,22 @@ class Run(Generic[R]):
             PayloadError: The payload does not fit JSON, a limit or the annotation of a step that
                 will take it. Nothing is sent then.
         """
-        encoded = encode(payload, "payload", self._database.payload_limits).decode()
-        check_signal(self._database, self.id, name_of(name), encoded)
-        rows = self._fetch("select pgflowq.signal(%s, %s, %s::jsonb)", name_of(name), encoded)
-        return bool(rows[0][0])
+        return signals.send(self._database, connection, self.id, name_of(name), payload)
 
-    async def asignal(self, name: object, payload: Any = None) -> bool:
+    async def asignal(
+        self, name: object, payload: Any = None, *, connection: object = None
+    ) -> bool:
         """Do what `signal` does, without blocking the event loop.
 
         Args:
             name: The wait's name.
             payload: Its answer.
+            connection: As for `signal`. It may be an async one.
 
         Returns:
             `False` if nothing changed.
         """
-        return await asyncio.to_thread(self.signal, name, payload)
+        return await signals.asend(self._database, connection, self.id, name_of(name), payload)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other.id == self.id
@@ -324,9 +350,12 @@ class Run(Generic[R]):
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
 
-    def _fetch(self, statement: str, *params: str, retry_seconds: float = RETRY_SECONDS) -> Rows:
-        rows = self._database.fetch(statement, [self.id, *params], retry_seconds)
-        return read_model.found(rows, self.id)
+    def _fetch(self, statement: str, retry_seconds: float = RETRY_SECONDS) -> Rows:
+        return read_model.found(self._database.fetch(statement, [self.id], retry_seconds), self.id)
+
+    def _raise_if_refused(self, rows: Rows) -> None:
+        if refusal := read_model.found(rows, self.id)[0][0]:
+            raise RunStateError(refusal)
 
     def _wait(self, statement: str, timeout: Duration | None) -> tuple[Any, ...]:
         deadline = _Deadline(timeout)

@@ -1,40 +1,68 @@
-"""Checks a signal's payload against the steps that will take it.
+"""Sends a signal, once its name and its payload have been checked against the run's steps.
 
 Their annotations are stored with the flow's graph, so the check needs only the database.
 """
 
 from __future__ import annotations
 
-from pgflowq.db.database import Database
+import asyncio
+from typing import Any
+
+from pydantic_core import from_json
+
+from pgflowq.client.read_model import found
+from pgflowq.db.database import Database, Rows
 from pgflowq.db.statements import statements
+from pgflowq.db.transaction import afetch_joined, fetch_joined
 from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.payloads.decoding import decode
+from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.portable_schemas import Schema, adapter_for
 from pgflowq.suggestions import choices, looks_like_typo
 
 SQL = statements(__file__)
 
 
-def check_signal(database: Database, run_id: str, name: str, payload: str) -> None:
-    """Raise a PayloadError if a step is certain to refuse the payload, which is JSON.
+def send(database: Database, connection: object, run_id: str, name: str, payload: Any) -> bool:
+    """Send a signal, and return whether it changed anything."""
+    signal = _signal(database, run_id, name, payload)
+    _refuse_typo(name, fetch_joined(database, connection, SQL["other_waits"], signal))
+    _check_payload(signal, fetch_joined(database, connection, SQL["schemas"], signal))
+    return bool(found(fetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])
+
+
+async def asend(
+    database: Database, connection: object, run_id: str, name: str, payload: Any
+) -> bool:
+    signal = await asyncio.to_thread(_signal, database, run_id, name, payload)
+    _refuse_typo(name, await afetch_joined(database, connection, SQL["other_waits"], signal))
+    versions = await afetch_joined(database, connection, SQL["schemas"], signal)
+    await asyncio.to_thread(_check_payload, signal, versions)
+    return bool(found(await afetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])
+
+
+def _signal(database: Database, run_id: str, name: str, payload: Any) -> dict[str, str]:
+    """The parameters of this module's statements."""
+    encoded = encode(payload, "payload", database.payload_limits).decode()
+    return {"run_id": run_id, "name": name, "payload": encoded}
+
+
+def _refuse_typo(name: str, other_waits: Rows) -> None:
+    """A handler may wait for any name, so the database would keep a misspelt signal for it."""
+    names = [each for (each,) in other_waits]
+    if name not in names and looks_like_typo(name, names):
+        raise DefinitionError(f'The run does not wait for "{name}". {choices(name, names)}')
+
+
+def _check_payload(signal: dict[str, str], versions: Rows) -> None:
+    """Raise a PayloadError if a step is certain to refuse the payload.
 
     A wait can outlast a deploy, and the new code then takes the payload. So it is enough that
     the payload fits one of the versions that may serve the run.
     """
-    _refuse_typo(database, run_id, name)
-    versions = database.fetch(SQL["schemas"], {"run_id": run_id, "name": name, "payload": payload})
-    problems = [_problem(schemas, payload) for (schemas,) in versions]
+    problems = [_problem(from_json(schemas), signal["payload"]) for (schemas,) in versions]
     if problems and all(problems):
-        raise PayloadError(f'The signal "{name}" was not sent, because {problems[0]}.')
-
-
-def _refuse_typo(database: Database, run_id: str, name: str) -> None:
-    """A handler may wait for any name, so the database would keep a misspelt signal for it."""
-    steps = [
-        step for (step,) in database.fetch(SQL["other_waits"], {"run_id": run_id, "name": name})
-    ]
-    if name not in steps and looks_like_typo(name, steps):
-        raise DefinitionError(f'The run does not wait for "{name}". {choices(name, steps)}')
+        raise PayloadError(f'The signal "{signal["name"]}" was not sent, because {problems[0]}.')
 
 
 def _problem(schemas_by_step: dict[str, list[Schema]], payload: str) -> str | None:

@@ -2,7 +2,7 @@
 -- A row for each version that may serve the run, the newest first, with the schemas of those steps
 -- that are certain to take the payload. There is none if the signal comes too late.
 select (
-    select coalesce(jsonb_object_agg(d.step_name, taker.schemas), '{}')
+    select coalesce(jsonb_object_agg(d.step_name, taker.schemas), '{}')::text
     from jsonb_each(spec -> 'payload_schemas') as taker (step_name, schemas)
         join pgflowq.steps d on d.version_id = v.version_id and d.step_name = taker.step_name
     where (r.selected_steps is null or d.step_name = any (r.selected_steps))
@@ -34,3 +34,6 @@ select step_name from pgflowq.runs join pgflowq.steps using (version_id)
 where run_id = %(run_id)s and kind = 'wait' and not exists (
     select from pgflowq.checkpoints where run_id = %(run_id)s and name = %(name)s and kind = 'signal'
 );
+
+-- name: send
+select pgflowq.signal(run_id, %(name)s::text, %(payload)s::jsonb) from pgflowq.runs where run_id = %(run_id)s;

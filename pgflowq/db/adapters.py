@@ -280,5 +280,5 @@ def _require_postgresql(vendor: str) -> None:
 def _must_be_awaited(kind: str) -> TransactionError:
     return TransactionError(
         f"The transaction belongs to an {kind}, which a sync call cannot "
-        "use. Write `await flow.astart(...)` or `await task.adelay(...)`."
+        "use. Write its async twin, such as `await task.adelay(...)` or `await run.acancel()`."
     )

@@ -1,21 +1,24 @@
-"""Enqueueing inside the caller's own transaction."""
+"""Starting and steering work inside the caller's own transaction."""
 
 from __future__ import annotations
 
 import asyncio
+import re
+import uuid
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from pgflowq.db.adapters import ConnectionAdapter, adapt
-from pgflowq.db.database import Database, Rows
+from pgflowq.db.database import Database, Params, Rows
 from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from pgflowq.errors import PgflowqError, TransactionError
 
 _innermost: ContextVar[transaction | None] = ContextVar("pgflowq_transaction", default=None)
 
+_NAMED_PARAMETER = re.compile(r"%\((\w+)\)s")
 _DRIVER_PACKAGES = {"psycopg", "psycopg2", "asyncpg", "pg8000", "sqlalchemy", "django"}
 
 # Tells one database from another. It reads no table, so it cannot abort the caller's transaction
@@ -40,16 +43,16 @@ class CallerTransaction:
             with _caller_errors():
                 _require_open(self._source)
 
-    def fetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
+    def fetch(self, database: Database, statement: str, params: Params = None) -> Rows:
         """Run a statement on the caller's connection, once that is known to lead to `database`."""
         with _caller_errors():
             adapter = _require_open(self._source.resolve())
             if adapter.destination() not in _verified.get(database, ()):
                 ours = database.fetch(_IDENTITY)
                 _verify(adapter, database, adapter.fetch(_IDENTITY, ()) == ours)
-            return adapter.fetch(statement, params)
+            return adapter.fetch(*_positional(statement, params))
 
-    async def afetch(self, database: Database, statement: str, params: Sequence[Any] = ()) -> Rows:
+    async def afetch(self, database: Database, statement: str, params: Params = None) -> Rows:
         """The same as `fetch`, without blocking the event loop."""
         async with self._lock:
             with _caller_errors():
@@ -57,7 +60,7 @@ class CallerTransaction:
                 if adapter.destination() not in _verified.get(database, ()):
                     ours = await asyncio.to_thread(database.fetch, _IDENTITY)
                     _verify(adapter, database, await adapter.afetch(_IDENTITY, ()) == ours)
-                return await adapter.afetch(statement, params)
+                return await adapter.afetch(*_positional(statement, params))
 
 
 class transaction:
@@ -65,11 +68,12 @@ class transaction:
 
     Inside the block, flows and tasks are started on `connection`, and so are Celery tasks whose
     broker is `pgflowq://`. No worker sees them before you commit, and a rollback removes them, so
-    do not wait for a result before the commit.
+    do not wait for a result before the commit. Signals, cancels, retries and changes to schedules
+    join the transaction in the same way.
 
     The block neither begins nor ends the transaction. It works with `with` and `async with`, and
-    of nested blocks the innermost counts. With an async connection, start the work with
-    `await flow.astart(...)` or `await task.adelay(...)`.
+    of nested blocks the innermost counts. With an async connection, use the async calls, such as
+    `await task.adelay(...)` or `await run.asignal(...)`.
 
     Args:
         connection: What holds the transaction: a psycopg `Connection` or `AsyncConnection`, a
@@ -119,6 +123,39 @@ def caller_transaction(connection: object = None) -> CallerTransaction | None:
     while block and not block._caller:
         block = block._outer
     return block._caller if block else None
+
+
+def fetch_joined(
+    database: Database, connection: object, statement: str, params: Params, *, once: bool = False
+) -> Rows:
+    """Run a statement in the caller's transaction if there is one, and otherwise in our own.
+
+    Our own is repeated after a lost connection, unless the statement may run only `once`.
+    """
+    if caller := caller_transaction(connection):
+        return caller.fetch(database, statement, params)
+    if not once:
+        return database.fetch(statement, params)
+    database.fetch("select")  # This replaces a stale connection.
+    return database.fetch_once(statement, params)
+
+
+async def afetch_joined(
+    database: Database, connection: object, statement: str, params: Params, *, once: bool = False
+) -> Rows:
+    """The same as `fetch_joined`, without blocking the event loop."""
+    if caller := caller_transaction(connection):
+        return await caller.afetch(database, statement, params)
+    return await asyncio.to_thread(fetch_joined, database, None, statement, params, once=once)
+
+
+def _positional(statement: str, params: Params) -> tuple[str, Sequence[Any]]:
+    """The statement with `%s` for each `%(name)s`, and its values as every driver takes them."""
+    if not isinstance(params, Mapping):
+        return statement, params or ()
+    values = [params[name] for name in _NAMED_PARAMETER.findall(statement)]
+    plain = [str(value) if isinstance(value, uuid.UUID) else value for value in values]
+    return _NAMED_PARAMETER.sub("%s", statement), plain
 
 
 def _require_open(adapter: ConnectionAdapter) -> ConnectionAdapter:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from pgflowq.client.client import Client
 from pgflowq.client.starting import run_fields
-from pgflowq.db.database import Database, Rows
-from pgflowq.db.transaction import caller_transaction
+from pgflowq.db.database import Database
+from pgflowq.db.transaction import afetch_joined, fetch_joined
 from pgflowq.definitions.options import check_label
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import DefinitionError, PayloadError
@@ -34,24 +34,24 @@ def create(
     What its first firing would refuse is refused now. That includes the input, given the code.
     """
     row = _checked_row(client, name, flow_name, options)
-    _fetch(client.database, connection, _CREATE, [row, replacing])
+    fetch_joined(client.database, connection, _CREATE, [row, replacing])
 
 
 async def acreate_or_replace(
     client: Client, name: str, flow_name: str, options: Mapping[str, Any], connection: object
 ) -> None:
     row = await asyncio.to_thread(_checked_row, client, name, flow_name, options)
-    await _afetch(client.database, connection, _CREATE, [row, True])
+    await afetch_joined(client.database, connection, _CREATE, [row, True])
 
 
 def unschedule(database: Database, name: str, connection: object) -> bool:
     params = [check_label(name, "a workflow")]
-    return bool(_fetch(database, connection, _UNSCHEDULE, params)[0][0])
+    return bool(fetch_joined(database, connection, _UNSCHEDULE, params)[0][0])
 
 
 async def aunschedule(database: Database, name: str, connection: object) -> bool:
     params = [check_label(name, "a workflow")]
-    return bool((await _afetch(database, connection, _UNSCHEDULE, params))[0][0])
+    return bool((await afetch_joined(database, connection, _UNSCHEDULE, params))[0][0])
 
 
 def _checked_row(client: Client, name: str, flow_name: str, options: Mapping[str, Any]) -> str:
@@ -69,17 +69,3 @@ def _checked_row(client: Client, name: str, flow_name: str, options: Mapping[str
     except (DefinitionError, PayloadError) as error:
         raise type(error)(f'workflow "{name}": {error}') from None
     return definition.as_row(database_time(database))
-
-
-def _fetch(database: Database, connection: object, statement: str, params: Sequence[Any]) -> Rows:
-    if caller := caller_transaction(connection):
-        return caller.fetch(database, statement, params)
-    return database.fetch(statement, params)
-
-
-async def _afetch(
-    database: Database, connection: object, statement: str, params: Sequence[Any]
-) -> Rows:
-    if caller := caller_transaction(connection):
-        return await caller.afetch(database, statement, params)
-    return await asyncio.to_thread(database.fetch, statement, params)

@@ -33,6 +33,7 @@ async def waits_again_on_cue(ctx, journal):
     return (await asyncio.gather(ctx.arun("child", scripts.patient), cue()))[0]
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_child_that_ends_as_its_parent_goes_back_to_sleep_is_not_missed(
     journal, url, sql, until_waiting
 ):

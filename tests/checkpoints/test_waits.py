@@ -55,6 +55,7 @@ def test_a_waiting_task_holds_no_child_limit_or_lease(journal, sql, until_waitin
     assert (journal.events(), runs[0].signal("answer")) == (["pass"] * 6, False)
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_an_early_signal_is_kept_and_the_first_wins(journal, url):
     with psycopg.connect(url) as caller:
         run = start(waits, journal, connection=caller)
@@ -69,6 +70,7 @@ def waits_on_cue(ctx, journal):
     return ctx.wait_for("answer")
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_signal_that_commits_as_the_handler_goes_to_sleep_is_not_missed(journal, url):
     run = start(waits_on_cue, journal)
     journal.wait_for("handler began")

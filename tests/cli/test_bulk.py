@@ -32,7 +32,11 @@ def test_runs_are_found_and_acted_on_after_the_count_is_shown(pgflowq, app, send
     done = pgflowq("cancel", *acme, "--yes").stdout
     assert done == "Cancelled 1 run.\nSkipped 1 whose state does not allow it.\n"
     assert json.loads(pgflowq("cancel", *acme, "--json").stdout)["skipped"] == 2
-    assert json.loads(pgflowq("retry", *acme, "-y", "--json").stdout)["changed"] == 2
+    unasked = pgflowq("retry", *acme, "-y")
+    assert 'only if you filter by the status "cancelled"' in unasked.stderr
+    assert unasked.stdout.startswith("Retried 0 runs.")
+    asked = pgflowq("retry", *acme, "--status", "cancelled", "-y", "--json")
+    assert json.loads(asked.stdout)["changed"] == 2
     assert app.list_runs(status="started") == [other, second, first]
 
 

@@ -141,14 +141,14 @@ def test_subflows_go_with_their_outermost_runs(app, outer):
     both = BulkProgress(changed=1, nested=1)
     assert progress_of(app.cancel_runs, labels={"by": "eve"}) == both
     assert run.status() == "cancelled"
-    assert app.retry_runs(labels={"by": "eve"}) == 1
+    assert app.retry_runs(status="cancelled", labels={"by": "eve"}) == 1
     assert app.count_runs(status="started") == 2
 
 
 def test_ordered_runs_keep_their_order_through_a_cancel_and_a_retry(app, sql):
     apply = app.task(lambda key: None, name="apply", ordered_by="key")
     runs = apply.delay_many([("a",)] * 40)
-    assert app.cancel_runs(apply) == app.retry_runs(apply) == 40
+    assert app.cancel_runs(apply) == app.retry_runs(apply, "cancelled") == 40
     in_line = sql("select run_id::text from pgflowq.keyed_runs order by place")
     assert in_line == [(run.id,) for run in runs]
 
@@ -162,6 +162,7 @@ def test_a_run_that_a_caller_has_locked_is_left_and_holds_up_no_other(app, send,
     assert app.cancel_runs(send) == 1
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_it_waits_for_a_busy_run_only_after_it_has_committed_the_others(app, send, url, sql):
     sql("alter function pgflowq.cancel_batch set lock_timeout = 0")  # So that the wait can be seen.
     runs = send.delay_many([("acme",)] * 3)
@@ -179,7 +180,9 @@ def test_a_unique_key_in_an_open_transaction_holds_up_only_its_own_run(app, url)
     app.cancel_runs(sync)
     with psycopg.connect(url) as caller:
         sync.delay_many([("b",)], connection=caller)
-        assert progress_of(app.retry_runs, flow=sync) == BulkProgress(changed=1, locked=1)
+        assert progress_of(app.retry_runs, flow=sync, status="cancelled") == BulkProgress(
+            changed=1, locked=1
+        )
     refused = progress_of(app.retry_runs, status="cancelled")
     assert (refused.changed, refused.skipped) == (0, 1)
     assert "same unique_by key" in refused.refusal

@@ -21,7 +21,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, create_as
 from sqlalchemy.orm import Session, scoped_session
 
 import pgflowq
-from pgflowq import App, DefinitionError, TransactionError
+from pgflowq import App, DefinitionError, PayloadError, RunStateError, TransactionError
 from tests.support.celery_site import pgflowq_url
 from tests.support.waiting import wait_until_blocked
 
@@ -32,6 +32,13 @@ app = App()
 
 @app.task
 def note(text: str) -> None: ...
+
+
+invoice = app.flow("invoice", labels=["customer"])
+
+
+@invoice.step(depends_on=[invoice.wait_for("paid")])
+def book(paid: str) -> None: ...
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +141,97 @@ def test_work_follows_an_async_transaction(kind, url, noted):
 
     assert asyncio.run(scenario()).status() == "started"
     assert noted() == [AWKWARD, "a", "b", "c"]
+
+
+def runs_to_steer():
+    """Runs to signal, to cancel and to retry, and a function that says which of those happened."""
+    runs = signalled, cancelled, retried = invoice.start_many([{}] * 3)
+    retried.cancel()
+    return runs, lambda: [
+        signalled.steps()["paid"].output == AWKWARD,
+        cancelled.status() == "cancelled",
+        retried.status() == "started",
+    ]
+
+
+@sync_kinds
+@pytest.mark.usefixtures("read_committed")
+def test_steering_follows_a_sync_transaction(kind, url):
+    (signalled, cancelled, retried), happened = runs_to_steer()
+    with closing(open_sync(kind, url)) as connection:
+        with pgflowq.transaction(connection):
+            assert signalled.signal("paid", AWKWARD) and cancelled.cancel()
+            retried.retry()
+        connection.rollback()
+        assert happened() == [False] * 3
+        assert signalled.signal("paid", AWKWARD, connection=connection)
+        assert cancelled.cancel(connection=connection)
+        retried.retry(latest=True, connection=connection)
+        with pytest.raises(RunStateError, match="is started"):  # It does not abort the transaction.
+            retried.retry(connection=connection)
+        assert happened() == [False] * 3
+        connection.commit()
+    assert happened() == [True] * 3
+
+
+@async_kinds
+@pytest.mark.usefixtures("read_committed")
+def test_steering_follows_an_async_transaction(kind, url):
+    (signalled, cancelled, retried), happened = runs_to_steer()
+
+    async def scenario():
+        async with open_async(kind, url) as connection:
+            async with pgflowq.transaction(connection):
+                await asyncio.gather(
+                    signalled.asignal("paid", AWKWARD), cancelled.acancel(), retried.aretry()
+                )
+            await connection.rollback()
+            assert await signalled.asignal("paid", AWKWARD, connection=connection)
+            assert await cancelled.acancel(connection=connection)
+            await retried.aretry(connection=connection)
+            assert happened() == [False] * 3
+            await connection.commit()
+
+    asyncio.run(scenario())
+    assert happened() == [True] * 3
+
+
+@pytest.mark.usefixtures("read_committed")
+def test_a_run_can_be_signalled_in_the_transaction_that_starts_it(url):
+    with closing(open_sync("psycopg", url)) as connection, pgflowq.transaction(connection):
+        run = invoice.start({})
+        with pytest.raises(PayloadError, match='step "book" cannot take it'):
+            run.signal("paid", [])
+        assert run.signal("paid", "by card")
+        connection.commit()
+    assert run.steps()["paid"].output == "by card"
+
+
+@pytest.mark.parametrize("kind", ["psycopg", "psycopg2", "psycopg session"])
+@pytest.mark.usefixtures("read_committed")
+def test_bulk_actions_follow_a_transaction(kind, url):
+    labels = {"customer": kind}
+    committed = invoice.start(labels)
+    with closing(open_sync(kind, url)) as connection:
+        with pgflowq.transaction(connection):
+            invoice.start(labels)
+            assert app.cancel_runs(labels=labels) == 2
+            assert app.retry_runs(status="cancelled", labels=labels) == 2
+            assert app.cancel_runs(labels=labels) == 2
+        connection.rollback()
+        assert app.cancel_runs(labels=labels, connection=connection) == 1
+        assert committed.status() == "started"
+        connection.commit()
+    assert committed.status() == "cancelled"
+    assert app.retry_runs(labels=labels) == 0, "Nobody has asked for cancelled runs."
+
+
+def test_steering_is_refused_under_a_snapshot_that_could_miss_a_wait(url):
+    run = invoice.start({})
+    with psycopg.connect(url) as connection:
+        connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        with pytest.raises(TransactionError, match="Use READ COMMITTED"):
+            run.signal("paid", "by card", connection=connection)
 
 
 @sync_kinds

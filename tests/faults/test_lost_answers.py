@@ -67,7 +67,7 @@ def test_a_repeated_signal_and_cancel_act_once_and_a_retry_says_that_it_may_have
     assert all(cut.is_set() for cut in cuts)
     assert (signalled.get(timeout=0), cancelled.status()) == ({"verdict": "yes"}, "cancelled")
 
-    proxy.cut_after_commit("retry_or_raise")
+    proxy.cut_after_commit("try_to_retry")
     with pytest.raises(DatabaseUnavailable):
         cancelled.retry()
     assert cancelled.status() == "started"

@@ -138,6 +138,7 @@ def test_a_family_goes_together(app, database, sql, puppet):
     assert not any(stored(sql).values())
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_run_that_is_being_retried_is_passed_over_without_waiting(url, database, ping):
     run = ping.delay()
     run.cancel()
@@ -318,6 +319,7 @@ def test_due_runs_beyond_a_batchs_budget_are_next(app, database, sql, puppet):
     assert not any(stored(sql).values())
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_due_run_that_is_locked_goes_later(url, database, sql, unkept, puppet):
     run = unkept.delay()
     puppet.finish("default")

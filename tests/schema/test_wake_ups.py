@@ -163,6 +163,7 @@ def test_a_prepared_transaction_holds_back_no_wake_up(url, sql, count_wake_ups):
     sql("rollback prepared 'held'")
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_run_that_ends_as_it_starts_and_a_cancel_can_be_prepared(url, app, sql, jobs):
     run = jobs[0].delay()
     flow = app.flow("empty")

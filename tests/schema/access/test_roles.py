@@ -118,7 +118,8 @@ def test_a_controller_steers_runs_and_cannot_claim_their_tasks(site):
         waiting = flow_named(app, "approval").start(labels=labels)
         assert waiting.cancel()
         waiting.retry(latest=True)
-        assert app.cancel_runs(labels=labels) == app.retry_runs(labels=labels) == 1
+        assert app.cancel_runs(labels=labels) == 1
+        assert app.retry_runs(status="cancelled", labels=labels) == 1
         assert waiting.signal("approved", 1)
     assert ("claim_tasks",) not in run(site.controller, CALLABLE)
     with (

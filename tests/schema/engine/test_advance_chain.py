@@ -150,6 +150,7 @@ def test_a_task_that_was_handed_on_is_recovered_when_its_lease_runs_out(engine, 
     assert (again.step_id, again.lost_leases) == (job.step_id, 1)
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_cancel_that_holds_the_lock_leaves_nothing_to_hand_on(engine, sql, url):
     job = first_of_chain(engine)
     with ThreadPoolExecutor() as threads, psycopg.connect(url, autocommit=True) as worker:

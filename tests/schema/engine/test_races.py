@@ -54,6 +54,7 @@ def test_an_exhausted_item_withdraws_its_siblings(engine, sql, mode, run_status,
     assert engine.leftovers() == (0, 0)
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_fifty_reports_and_a_cancel_at_once_leave_one_final_state(engine, sql, url):
     version = engine.register({"name": "wide", "steps": [spec("items", kind="map")]})
     run_id = engine.start(version, list(range(50)))
@@ -87,6 +88,7 @@ def test_fifty_reports_and_a_cancel_at_once_leave_one_final_state(engine, sql, u
     ],
     ids=["a task with a row", "an embedded task"],
 )
+@pytest.mark.usefixtures("read_committed")
 def test_a_claim_passes_over_what_a_cancel_holds(engine, url, kind, lock):
     version = engine.register({"name": "one", "steps": [spec("a", kind=kind)]})
     doomed, other = engine.start(version, [1]), engine.start(version, [1])
@@ -97,6 +99,7 @@ def test_a_claim_passes_over_what_a_cancel_holds(engine, url, kind, lock):
     assert [job.run_id for job in engine.claim(2)] == [doomed]
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_cancel_that_waits_for_a_claim_withdraws_the_claimed_task(engine, sql, url):
     run_id = engine.start(engine.register({"name": "one", "steps": [spec("a")]}))
     with (
