@@ -17,6 +17,7 @@ select d.*, r.status as run_status, s.status is not null as has_state,
         select from pgflowq.serving_workers w
         where d.step_id = any (w.step_ids) and d.queue_name = any (w.queues)
             and coalesce(w.git_commit = r.pinned_commit, r.pinned_commit is null and not w.pinned_only)
+            and (w.environment <> r.environment) is not true
     ) as has_worker
 from pgflowq.runs r
     join pgflowq.steps d using (version_id)

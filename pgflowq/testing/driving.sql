@@ -15,7 +15,7 @@ with queued as (
 )
 select step_id, queue_name, step_name, pgflowq.release_messages(
     queue_name, array_agg(message_id), null, array_agg(now()),
-    array_agg(pgflowq.task_lane(0, step_id, null, %(pin)s::text))
+    array_agg(pgflowq.task_lane(0, step_id, null, %(pin)s::text, null))
 )
 from queued
 where step_id = (select step_id from queued order by queued_at, step_id limit 1)

@@ -23,13 +23,14 @@ _IF_VERSION_EXISTS = """
     where exists (select from pgflowq.flow_versions where version_id = %s and registered_at = %s)
 """
 _CLAIM = Prepared(f"""
-    select {CLAIM_COLUMNS} from pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s, %s)
+    select {CLAIM_COLUMNS} from pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s, %s, %s)
     {_IF_VERSION_EXISTS}
 """)
 _SETTLE_AND_CLAIM = Prepared(f"""
-    select {CLAIM_COLUMNS} from pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s, %s)
+    select {CLAIM_COLUMNS} from pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s)
     {_IF_VERSION_EXISTS}
 """)
+_HAS_WORK = "select pgflowq.has_work(%s, %s::jsonb, %s, %s, %s)"
 
 _QUEUES_PER_CLAIM = 16
 _TASKS_PER_CLAIM = 1000
@@ -54,6 +55,7 @@ class Claimer:
         self._worker = worker
         self._catalog = worker.catalog
         self._pin = worker.settings.git_commit, worker.settings.pinned_only
+        self._environment = worker.settings.environment
         self._budgets = budgets
         self._on_claimed = on_claimed
         self._wake = asyncio.Event()
@@ -84,8 +86,8 @@ class Claimer:
     async def has_work(self) -> bool:
         """Whether anything that this worker can run is due or running, here or elsewhere."""
         self._update_tiers()
-        params = [list(self._catalog.channels), self._budget_of_step, *self._pin]
-        rows = await self.connection.fetch("select pgflowq.has_work(%s, %s::jsonb, %s, %s)", params)
+        params = [list(self._catalog.channels), self._budget_of_step, *self._pin, self._environment]
+        rows = await self.connection.fetch(_HAS_WORK, params)
         return bool(rows[0][0])
 
     async def claim(self) -> None:
@@ -140,9 +142,10 @@ class Claimer:
                 array_literal(budgets),
                 lease,
                 *self._pin,
+                self._bookmarks.of(queues),
+                self._environment,
             ]
-            bookmarks = self._bookmarks.of(queues)
-            params = [*reports, self._worker.id, *wanted, bookmarks, *self._catalog.newest_version]
+            params = [*reports, self._worker.id, *wanted, *self._catalog.newest_version]
             if not (rows := await self.connection.fetch(statement, params)):
                 self._catalog.on_outdated()
                 return False

@@ -7,10 +7,10 @@ ADD_A_FIRST_COLUMN = [
     "alter function pgflowq.claim_tasks rename to claim_narrow_rows",
     """
     create function pgflowq.claim_tasks(
-        uuid, text[], jsonb, integer[], interval, text, boolean, jsonb
+        uuid, text[], jsonb, integer[], interval, text, boolean, jsonb, text
     )
     returns setof pgflowq.wider_row language sql
-    as $$ select 'new', * from pgflowq.claim_narrow_rows($1, $2, $3, $4, $5, $6, $7, $8) $$
+    as $$ select 'new', * from pgflowq.claim_narrow_rows($1, $2, $3, $4, $5, $6, $7, $8, $9) $$
     """,
 ]
 

@@ -103,18 +103,26 @@ def unserved_tasks(database: Database) -> Iterator[Finding]:
 
 def _unserved(database: Database) -> Iterator[QueueFinding]:
     for row in database.fetch(SQL["unserved"]):
-        queue, flow, step, version, commit, has_worker, count, is_due, release = row
+        queue, flow, step, version, commit, environment, *rest = row
+        has_worker, serves_environment, count, is_due, release = rest
+        workers = f'worker of "{queue}"'
+        workers += f' in the environment "{environment}"' if environment else ""
         tasks = f"{counted(count, 'task')} of {full_step_name(flow, step)}"
         report = problem if is_due else warning
         if commit:
             start = f"`pgflowq worker --release {release}`" if release else "a worker"
             finding = report(
-                f'No worker of "{queue}" runs commit {commit}, which is pinned by {tasks}.',
+                f"No {workers} runs commit {commit}, which is pinned by {tasks}.",
                 f"Start {start} on that commit, or cancel the runs.",
+            )
+        elif has_worker and not serves_environment:
+            finding = report(
+                f"There is no {workers}, for {tasks}.",
+                f"Start `pgflowq worker --environment {quote(environment)}`, or cancel the runs.",
             )
         elif has_worker:
             finding = report(
-                f'No worker of "{queue}" can run {tasks} (version {version}).',
+                f"No {workers} can run {tasks} (version {version}).",
                 "Start a worker whose code has that step, with parameters that fit that version, "
                 f"or cancel the runs: `pgflowq runs --flow {flow} --status started` lists them.",
             )

@@ -15,7 +15,7 @@ from pgflowq.worker.service import WorkerState
 _POLLED_PER_ROUND = 8
 _FIND_LOST_TASKS = """
     select reports::text, leased_queues, pauses
-    from pgflowq.find_lost_tasks(%s, make_interval(secs => %s))
+    from pgflowq.find_lost_tasks(%s, make_interval(secs => %s), %s)
 """
 _RECOVER = """
     select run_id, step_id, task_index, token, attempt, queue_name, message_id, details, error,
@@ -37,6 +37,7 @@ class QueueMonitor:
         self._connection = worker.new_connection("maintenance")
         self._listener = worker.database.listener
         self._lease_seconds = worker.settings.lease
+        self._environment = worker.settings.environment
         self._catalog = worker.catalog
         self._failures = worker.failures
         self._leases = leases
@@ -92,7 +93,7 @@ class QueueMonitor:
         postponed = {queue for queue in wanted if self._search_at.get(queue, 0.0) > now}
         active, self._active = self._active, set()
         self._active_before |= active
-        params = [sorted(wanted - postponed), self._lease_seconds]
+        params = [sorted(wanted - postponed), self._lease_seconds, self._environment]
         ((reports, leased, pauses),) = await self._connection.fetch(_FIND_LOST_TASKS, params)
         self._active_before = active
         self._active.update(leased, postponed)

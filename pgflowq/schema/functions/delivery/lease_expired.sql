@@ -1,7 +1,10 @@
 -- Takes over leases that ran out, counting the loss, so that the caller can decide their fate.
 -- They are found apart from the lanes: by their time they would be behind the whole backlog.
 -- The caller may move a message to another lane, so its first is noted for a later replay.
-create or replace function pgflowq.lease_expired(queue text, wanted integer, lease interval)
+-- With an `environment`, the tasks of other environments are left to their own workers.
+create or replace function pgflowq.lease_expired(
+    queue text, wanted integer, lease interval, environment text default null
+)
 returns setof pgflowq.leased_message
 language plpgsql as $$
 begin
@@ -17,6 +20,7 @@ begin
                     else 1 end as lost_leases
             from %1$s
             where headers -> 'leased' is not null and vt <= $2
+                and (pgflowq.attribute_of_lane(headers ->> 'lane', 'environment') <> $4) is not true
             order by vt
             limit $1
             for update skip locked
@@ -28,6 +32,6 @@ begin
             end
         $expired$,
         pgflowq.queue_table(queue)
-    ) using wanted, clock_timestamp(), lease;
+    ) using wanted, clock_timestamp(), lease, environment;
 end
 $$;

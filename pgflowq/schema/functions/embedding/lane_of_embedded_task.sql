@@ -5,7 +5,7 @@ language plpgsql stable as $$
 begin
     return (
         select pgflowq.lane_with_keys(
-            pgflowq.task_lane(priority, step, null, pinned_commit),
+            pgflowq.task_lane(priority, step, null, pinned_commit, environment),
             (select lane_keys from pgflowq.steps where step_id = step), key_fields
         )
         from pgflowq.runs where run_id = run

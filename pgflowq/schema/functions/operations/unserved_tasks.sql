@@ -1,9 +1,10 @@
--- Counts the waiting tasks that no serving worker would claim, by step and pinned commit.
--- A paused queue shows no such tasks.
+-- Counts the waiting tasks that no serving worker would claim, by step, pinned commit and environment.
+-- A paused queue shows no such tasks. `has_worker` says whether the queue has any worker, and
+-- `serves_environment` whether one of those takes the runs of that environment.
 create or replace function pgflowq.unserved_tasks()
 returns table (
     queue text, flow_name text, step_name text, version_id integer, pinned_commit text,
-    has_worker boolean, tasks bigint, is_due boolean
+    environment text, has_worker boolean, serves_environment boolean, tasks bigint, is_due boolean
 )
 language plpgsql security definer as $$
 declare
@@ -19,22 +20,24 @@ begin
         has_worker := cardinality(serving) > 0;
         for stuck in
             with worker as materialized (
-                select w.git_commit, w.pinned_only,
+                select w.git_commit, w.pinned_only, w.environment,
                     (select jsonb_object_agg(id, true) from unnest(w.step_ids) id) as steps
                 from unnest(serving) w
             )
-            select l.step_id, l.commit, array_agg(l.lane) as lanes, min(l.due_at) <= now() as is_due
+            select l.step_id, l.commit, l.environment, array_agg(l.lane) as lanes,
+                min(l.due_at) <= now() as is_due
             from (
                 select lane, due_at, nullif(split_part(lane, ':', 4), '') as commit,
+                    pgflowq.attribute_of_lane(lane, 'environment') as environment,
                     pgflowq.step_of_lane(lane) as step_id
                 from pgflowq.waiting_lanes(queue)
             ) l
             where l.step_id is not null and not exists (
                 select from worker w
-                where pgflowq.can_serve_lane(l.lane, w.steps, w.git_commit, w.pinned_only)
+                where pgflowq.can_serve_lane(l.lane, w.steps, w.git_commit, w.pinned_only, w.environment)
             )
-            group by 1, 2
-            order by 1, 2
+            group by 1, 2, 3
+            order by 1, 2, 3
         loop
             execute format(
                 $count$
@@ -45,8 +48,9 @@ begin
                 pgflowq.queue_table(queue)
             ) into tasks using stuck.lanes;
             return query
-            select queue, d.flow_name, d.step_name, d.version_id, stuck.commit, has_worker, tasks,
-                stuck.is_due
+            select queue, d.flow_name, d.step_name, d.version_id, stuck.commit, stuck.environment, has_worker,
+                exists (select from unnest(serving) w where (w.environment <> stuck.environment) is not true),
+                tasks, stuck.is_due
             from pgflowq.steps d where d.step_id = stuck.step_id and tasks > 0;
         end loop;
     end loop;

@@ -80,7 +80,8 @@ begin
             cause := 'worker';
             -- A limit that has room at this instant may give it to the tasks that are ahead.
             reason := format(
-                '%s waits for a worker of the queue "%s"%s.', subject, step.queue_name,
+                '%s waits for a worker of the queue "%s"%s%s.', subject, step.queue_name,
+                (select ' in the environment ' || to_json(environment) from pgflowq.runs where run_id = run),
                 case when step.limit_name is not null then ', or for its turn under a limit' end
             );
         end if;

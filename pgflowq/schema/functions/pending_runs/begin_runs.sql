@@ -16,7 +16,8 @@ begin
             array_agg(e.run_id) as run_ids, array_agg(r.not_before) as due_at,
             array_agg(pgflowq.task_body(e.run_id, d.step_id, 0)) as bodies,
             array_agg(pgflowq.lane_with_keys(
-                pgflowq.task_lane(r.priority, d.step_id, null, r.pinned_commit), d.lane_keys, r.key_fields
+                pgflowq.task_lane(r.priority, d.step_id, null, r.pinned_commit, r.environment),
+                d.lane_keys, r.key_fields
             )) as lanes
         from unnest(entries) e
             cross join lateral (select * from pgflowq.runs where run_id = e.run_id offset 0) r

@@ -24,7 +24,7 @@ begin
         select pgflowq.send_messages(
             step.queue_name, array_agg(pgflowq.task_body(run_id, step.step_id, 0)),
             array_agg(pgflowq.lane_with_keys(
-                pgflowq.task_lane(coalesce(priority, 0), step.step_id, null, pinned_commit),
+                pgflowq.task_lane(coalesce(priority, 0), step.step_id, null, pinned_commit, environment),
                 step.lane_keys, key_fields
             )),
             array_agg(not_before)

@@ -22,7 +22,7 @@ begin
                     and (run.not_before > clock_timestamp()) is not true then d.queue_name
                 end as embedded_in_queue,
                 pgflowq.lane_with_keys(
-                    pgflowq.task_lane(run.priority, r.step_id, null, run.pinned_commit),
+                    pgflowq.task_lane(run.priority, r.step_id, null, run.pinned_commit, run.environment),
                     d.lane_keys, run.key_fields
                 ) as lane,
                 case

@@ -20,7 +20,7 @@ declare
     outlook pgflowq.claim_row;
 begin
     select ended.step_name as ended_name, next.step_id, r.priority, q.pgmq_name,
-        pgflowq.task_lane(r.priority, next.step_id, null, r.pinned_commit) as lane,
+        pgflowq.task_lane(r.priority, next.step_id, null, r.pinned_commit, r.environment) as lane,
         pgflowq.small_text(r.input) as input,
         pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status, null, null, null)
             as details

@@ -7,7 +7,8 @@
 -- `details` are the queue's bookmark, to pass back under the queue's name in `bookmarks`.
 create or replace function pgflowq.claim_tasks(
     worker uuid, queues text[], budget_of_step jsonb, budgets integer[], lease interval,
-    own_commit text default null, pinned_only boolean default false, bookmarks jsonb default null
+    own_commit text default null, pinned_only boolean default false, bookmarks jsonb default null,
+    own_environment text default null
 )
 returns setof pgflowq.claim_row
 language plpgsql security definer as $$
@@ -43,7 +44,7 @@ begin
         end if;
 
         for head in
-            select * from pgflowq.servable_lanes(heads, budget_of_step, own_commit, pinned_only) l
+            select * from pgflowq.servable_lanes(heads, budget_of_step, own_commit, pinned_only, own_environment) l
             order by l.priority desc nulls first, random()
         loop
             wait := extract(epoch from head.due_at - clock_timestamp());
@@ -99,7 +100,8 @@ begin
             if budgets = budgets_before and awaited = '{}' then
                 -- Lanes that cannot be taken from must not hide the others.
                 return query select * from pgflowq.claim_tasks(
-                    worker, array[queue], budget_of_step, budgets, lease, own_commit, pinned_only, '{}'
+                    worker, array[queue], budget_of_step, budgets, lease, own_commit, pinned_only, '{}',
+                    own_environment
                 );
                 return;
             end if;

@@ -12,7 +12,7 @@ begin
         select d.queue_name, array_agg(t) as tasks,
             array_agg(pgflowq.task_body(t.run_id, t.step_id, t.task_index)) as bodies,
             array_agg(pgflowq.lane_with_keys(
-                pgflowq.task_lane(r.priority, t.step_id, t.map_width, r.pinned_commit),
+                pgflowq.task_lane(r.priority, t.step_id, t.map_width, r.pinned_commit, r.environment),
                 d.lane_keys, r.key_fields, case when d.batch_size is null then t.input end
             )) as lanes,
             array_agg(
@@ -25,7 +25,7 @@ begin
                 from pgflowq.steps where step_id = t.step_id offset 0
             ) d,
             lateral (
-                select priority, pinned_commit, not_before, key_fields
+                select priority, pinned_commit, environment, not_before, key_fields
                 from pgflowq.runs where run_id = t.run_id offset 0
             ) r
         -- A wide map goes in pieces, or the server would hold all its messages many times over.

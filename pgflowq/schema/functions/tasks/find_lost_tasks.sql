@@ -3,7 +3,8 @@
 -- comes, the leases expire again. Also returns the queues that still have leases to watch,
 -- and for each queue whose search was dear, the seconds for which to leave it alone.
 create or replace function pgflowq.find_lost_tasks(
-    queues text[], lease interval, out reports jsonb, out leased_queues text[], out pauses jsonb
+    queues text[], lease interval, own_environment text default null,
+    out reports jsonb, out leased_queues text[], out pauses jsonb
 )
 language plpgsql security definer as $$
 declare
@@ -33,7 +34,7 @@ begin
             array_agg(m) filter (where t.token is null)
         into lost, others
         from unnest(pgflowq.read_task_messages(array(
-            select e from pgflowq.lease_expired(queue, 5000, lease) e
+            select e from pgflowq.lease_expired(queue, 5000, lease, own_environment) e
         ))) m left join lateral (
             select case when is_embedded then m.claim_token else token end as token
             from pgflowq.unfinished_tasks

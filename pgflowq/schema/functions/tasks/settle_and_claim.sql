@@ -4,7 +4,7 @@
 create or replace function pgflowq.settle_and_claim(
     batch jsonb, worker uuid, queues text[], budget_of_step jsonb, budgets integer[],
     lease interval, own_commit text default null, pinned_only boolean default false,
-    bookmarks jsonb default null
+    bookmarks jsonb default null, own_environment text default null
 )
 returns setof pgflowq.claim_row
 language plpgsql security definer set lock_timeout = '100ms' as $$
@@ -20,7 +20,7 @@ begin
     end if;
     perform pgflowq.settle_tasks(batch);
     return query select * from pgflowq.claim_tasks(
-        worker, queues, budget_of_step, budgets, lease, own_commit, pinned_only, bookmarks
+        worker, queues, budget_of_step, budgets, lease, own_commit, pinned_only, bookmarks, own_environment
     );
 end
 $$;
