@@ -52,10 +52,8 @@ select pgflowq.begin_due_runs();
 
 -- name: run_ahead
 -- The run that a pending run waits for.
-select first_run.run_id::text from pgflowq.keyed_runs own, lateral (
-    select run_id from pgflowq.keyed_runs where lane = own.lane order by place limit 1
-) first_run
-where own.run_id = %s and first_run.run_id <> own.run_id;
+select unnest(pgflowq.runs_ahead(own, 1))::text from pgflowq.keyed_runs own
+where run_id = %s and place > 0;
 
 -- name: failures
 -- What failed the run, and then the failure handlers that failed.

@@ -8,8 +8,8 @@ from pgflowq.errors import PayloadError, PgflowqError
 
 # Bad data, past one of PostgreSQL's limits, an allocation that is too large.
 _DATA_SQLSTATES = ("22", "54", "XX000")
-# A lock, a deadlock, a full or failing disk, a dropped table: no fault of what was written.
-_TRANSIENT_SQLSTATES = ("55P03", "40", "53100", "58", "42")
+# A lock, a deadlock, no memory, a full or failing disk, a dropped table: no fault of the write.
+_TRANSIENT_SQLSTATES = ("55", "40", "53", "58", "42")
 
 
 def is_about_data(error: PgflowqError) -> bool:

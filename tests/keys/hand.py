@@ -44,7 +44,7 @@ class Hand(Driver):
 
     def rows_of_keys(self):
         """How many rows the tables of keys have, which is none once all work is done."""
-        tables = ("turns", "keyed_runs", "limit_permits")
+        tables = ("turns", "keyed_runs", "limit_permits", "stopping_handlers")
         return sum(self.sql(f"select count(*) from pgflowq.{table}")[0][0] for table in tables)
 
 

@@ -58,6 +58,10 @@ class Run:
     is_debouncing: bool = False
     first_start_at: int = 0
     last_start_at: int = 0
+    running_handlers: int = 0
+    """They may go on after it has ended or been retried."""
+    is_undoing: bool = False
+    """Whether its failure handler has yet to end."""
 
 
 class Keys:
@@ -67,14 +71,13 @@ class Keys:
         self.options = options
         self.runs = []
 
-    def rivals(self, option, input):
-        """The unfinished runs to which an option gives the same key as to this input."""
+    def with_key(self, option, input):
+        """The runs to which an option gives the same key as to this input."""
         name = self.options.get(option)
-        return [
-            run
-            for run in self.runs
-            if name and run.status == "started" and run.input[name] == input[name]
-        ]
+        return [run for run in self.runs if name and run.input[name] == input[name]]
+
+    def rivals(self, option, input):
+        return [run for run in self.with_key(option, input) if run.status == "started"]
 
     def start(self, run_id, input, now):
         """Take note of a start, which the engine has answered with `run_id`."""
@@ -100,6 +103,10 @@ class Keys:
             (not run.is_debouncing or due_at <= now)
             and in_order[0] is run
             and not any(other.has_begun for other in in_order)
+            and not any(
+                other.running_handlers or other.is_undoing
+                for other in self.with_key("ordered_by", run.input)
+            )
         )
 
     def begin(self, run, now):

@@ -72,6 +72,7 @@ class Trial:
             for limit, key, cost in charges:
                 limit.take(key, cost, self.now)
             self.held.append((task, charges))
+            run.running_handlers += 1
 
     def charges(self, run_id, step_id, item):
         flow, run = self.runs[run_id]
@@ -85,6 +86,7 @@ class Trial:
         task, charges = self.held.pop(self.random.randrange(len(self.held)))
         for limit, key, cost in charges:
             limit.free(key, cost)
+        self.runs[task.run_id][1].running_handlers -= 1
         return task
 
     def report(self, task, outcome):
@@ -121,6 +123,7 @@ class Trial:
             self.sql(
                 "update pgflowq.limit_permits set expires_at = now() where token = %s", task.token
             )
+            self.sql(LAPSE, task.token)
             ((lost,),) = self.sql("select reports from pgflowq.find_lost_tasks('{default}', '1h')")
             self.sql("select pgflowq.settle_lost_tasks(%s)", json.dumps(lost))
 
@@ -189,6 +192,9 @@ class Trial:
                 assert output == {"each": [item["number"] for item in input["items"]]}
             if status == "started" and has_begun and not run.has_begun:
                 begun.append((flow, run))
+        undoing = {run_id for (run_id,) in self.sql(UNDOING)}
+        for run_id, (_, run) in self.runs.items():
+            run.is_undoing = run_id in undoing
         for flow, run in begun:
             flow.keys.begin(run, self.now)
 
@@ -221,6 +227,15 @@ RUNS = """
         exists (select from pgflowq.step_states where run_id = r.run_id and status = 'started')
     from pgflowq.runs r where run_id = any (%s::uuid[])
 """
+UNDOING = """
+    select run_id::text from pgflowq.step_states where step_name = 'undo' and finished_at is null
+"""
+LAPSE = """
+    with lapsed as (
+        update pgflowq.stopping_handlers set expires_at = now() where token = %s returning lane
+    )
+    update pgflowq.turns set due_at = now() where lane in (table lapsed)
+"""
 DUE_TASKS = """
     select message ->> 'run_id', (message -> 'step_id')::integer, (
         select input from pgflowq.run_tasks
@@ -238,6 +253,7 @@ LANES_WITHOUT_TURNS = """
         union all
         select lane, due_at from pgflowq.keyed_runs k
         where place > 0 and place = (select min(place) from pgflowq.keyed_runs where lane = k.lane)
+            and lane not in (select lane from pgflowq.stopping_handlers)
     ) as waiting (lane, due_at)
     where starts_with(lane, '~') and not exists (
         select from pgflowq.turns t

@@ -35,12 +35,11 @@ def test_a_run_that_will_go_on_holds_the_rest_back(post, hand, sql, outcome):
     assert values(hand.drain(9), "number") == [0, 1]
 
 
-@pytest.mark.parametrize("ending", ["fatal", "cancel while running", "cancel while queued"])
+@pytest.mark.parametrize("ending", ["fatal", "cancel while queued"])
 def test_a_run_that_has_ended_in_any_way_lets_the_next_go(post, hand, sql, ending):
     first, _ = post.delay_many([(1, 0), (1, 1)])
     sql("select pgflowq.begin_due_runs()")
-    tasks = [] if ending == "cancel while queued" else hand.take()
-    hand.end(tasks, "fatal") if ending == "fatal" else first.cancel()
+    hand.end(hand.take(), "fatal") if ending == "fatal" else first.cancel()
     assert values(hand.take(9), "number") == [1]
 
 

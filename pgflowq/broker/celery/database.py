@@ -30,6 +30,8 @@ logger = logging.getLogger("pgflowq.broker")
 
 SWEEP_SECONDS = 5.0
 _SWEEP_BATCH = 500
+# A lock or statement timeout, a deadlock, no memory, a full or failing disk.
+_TRANSIENT_SQLSTATES = ("55P03", "57014", "40", "53", "58")
 _LOCATION = ("service", "host", "hostaddr", "port", "dbname")
 
 _retry_seconds: ContextVar[float] = ContextVar("pgflowq_retry_seconds")
@@ -71,12 +73,12 @@ class CeleryDatabase(Database):
         return self.fetch_once(f"select pgflowq.{function}({placeholders})", arguments)[0][0]
 
     def retry(self, action: Callable[[], T], retry_seconds: float = RETRY_SECONDS) -> T:
-        """Inside a task, go on until the database is back.
+        """Inside a task, go on until the database is back, and through its transient errors.
 
         Celery gives a publish three tries in under a second. Then it fails a task that has done
         its work, drops the rest of its chain and acknowledges it.
         """
-        if not self._must_wait():
+        if not self._must_wait() and retry_seconds < math.inf:
             return super().retry(action, _retry_seconds.get(retry_seconds))
 
         def logged_action() -> T:
@@ -85,6 +87,11 @@ class CeleryDatabase(Database):
             except DatabaseUnavailable as error:
                 logger.warning("a task is waiting for the database: %s", error)
                 raise
+            except psycopg.OperationalError as error:
+                if not (error.sqlstate or "").startswith(_TRANSIENT_SQLSTATES):
+                    raise
+                logger.warning("a task is waiting for the database: %s", error)
+                raise DatabaseUnavailable(str(error)) from error
 
         return super().retry(logged_action, _retry_seconds.get(math.inf))
 

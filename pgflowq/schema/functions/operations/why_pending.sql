@@ -3,10 +3,7 @@ create or replace function pgflowq.why_pending(entry pgflowq.keyed_runs)
 returns text
 language plpgsql as $$
 declare
-    ahead constant uuid[] := array(
-        select run_id from pgflowq.keyed_runs
-        where lane = entry.lane and place < entry.place order by place limit 1001
-    );
+    ahead constant uuid[] := pgflowq.runs_ahead(entry, 1001);
     reasons text;
 begin
     select concat_ws(
@@ -18,6 +15,9 @@ begin
             'The run waits behind run %s, which is first for the ordered_by key %s.',
             ahead[1], to_json(pgflowq.key_of(d.run_keys -> 'ordered_by', r.key_fields))
         ) end,
+        case when ahead[1] = entry.run_id or exists (
+            select from pgflowq.runs where run_id = ahead[1] and finished_at is not null
+        ) then 'That run has stopped, but one of its handlers has yet to end.' end,
         case
             when cardinality(ahead) > 1000 then 'Over 1,000 runs are ahead of it.'
             when cardinality(ahead) > 1 then format('%s runs are ahead of it.', cardinality(ahead))
@@ -30,6 +30,8 @@ begin
 
     if reasons <> '' then
         return reasons;
+    elsif entry.error is not null then
+        return format('The run could not begin, and will be tried again. PostgreSQL said: %s.', entry.error);
     elsif (select paused from pgflowq.queues where queue_name = entry.queue_name) then
         return format('The run is due to begin, but the queue "%s" is paused.', entry.queue_name);
     end if;

@@ -1,6 +1,6 @@
 -- Takes the turns that are due in the line `runs`, and begins the first run of each of their lanes, unless
--- it has begun or is still being debounced. It never waits. Returns in how many seconds to call it again,
--- or null if the line is empty.
+-- it has begun, is still being debounced, or a handler of an earlier run is still stopping. It never waits.
+-- Returns in how many seconds to call it again, or null if the line is empty.
 create or replace function pgflowq.begin_due_runs()
 returns double precision
 language plpgsql security definer as $$
@@ -10,6 +10,8 @@ declare
         select due_at from pgflowq.turns where queue_name = '' and line = 'runs' order by due_at limit 1
     );
     lanes text[];
+    held_lanes text[];
+    held_until timestamptz[];
     firsts pgflowq.keyed_runs[];
     begun pgflowq.keyed_runs[];
 begin
@@ -32,6 +34,17 @@ begin
     end if;
     -- As in end_turns, the turns go before the lanes are read.
     delete from pgflowq.turns where lane = any (lanes);
+    if exists (select from pgflowq.stopping_handlers where lane = any (lanes)) then
+        delete from pgflowq.stopping_handlers where token = any (array(
+            select token from pgflowq.stopping_handlers where lane = any (lanes) and expires_at <= now()
+            for update skip locked
+        ));
+        select array_agg(lane), array_agg(expires_at) into held_lanes, held_until
+        from pgflowq.stopping_handlers where lane = any (lanes);
+        -- A report brings the next turn sooner. This one is for a worker that is lost.
+        perform pgflowq.add_turns('', held_lanes, held_until);
+        lanes := array(select lane from unnest(lanes) lane where lane not in (select unnest(held_lanes)));
+    end if;
     firsts := array(
         select first_run from unnest(lanes) as l (lane), lateral (
             select k as first_run from pgflowq.keyed_runs k where k.lane = l.lane order by place limit 1

@@ -1,15 +1,18 @@
 -- begin_runs for runs whose task is not embedded in them.
 --
 -- This happens inside a claim, so an error such as a timeout on a wide map must not get out: it would
--- stop every claim from then on. The runs are tried again one by one, and one that errs alone fails.
-create or replace function pgflowq.begin_flows(run_ids uuid[], is_second_try boolean)
+-- stop every claim from then on. The runs go back to the front of their lanes, to be tried again. One
+-- fails only if PostgreSQL refuses its own data.
+create or replace function pgflowq.begin_flows(run_ids uuid[], is_alone boolean)
 returns void
-language plpgsql as $$
+language plpgsql set lock_timeout = '200ms' as $$
 declare
+    began_at constant timestamptz := clock_timestamp();
     retried uuid[] := array(
         select run_id from pgflowq.runs where run_id = any (run_ids) and retried_at is not null
     );
-    put_back pgflowq.keyed_runs[];
+    is_about_data boolean;
+    lanes text[];
 begin
     perform pgflowq.advance_runs(ready => array(
         select (r.run_id, step_id)::pgflowq.step_ref
@@ -22,18 +25,26 @@ begin
     end if;
     perform pgflowq.notify_at_commit('pgflowq_steps');
 exception when query_canceled or others then
-    if is_second_try then
+    -- A bad value, one past a limit of PostgreSQL's or of ours, or an allocation that is too large.
+    is_about_data := sqlstate ~ '^(22|54|PQ002|XX000)';
+    if is_about_data and is_alone then
         perform pgflowq.stop_runs(array_agg(
             (run_id, 'failed', flow_name, 'PostgreSQL refused to begin it: ' || sqlerrm, null)::pgflowq.run_stop
         ))
         from pgflowq.runs where run_id = any (run_ids);
-    else
-        with updated as (
-            update pgflowq.keyed_runs k set place = 1, begins_alone = true
-            where run_id = any (run_ids) returning k
-        )
-        select array_agg(k) into put_back from updated;
-        perform pgflowq.add_run_turns(put_back);
+        return;
     end if;
+
+    with put_back as (
+        update pgflowq.keyed_runs
+        -- Only these errors can be one run's doing. A lock would be waited for once for each run.
+        set place = 1, error = sqlerrm, begins_alone = is_alone or is_about_data or sqlstate = '57014'
+        where run_id = any (run_ids) returning lane
+    )
+    select array_agg(lane) into lanes from put_back;
+    -- Tries that keep failing get a tenth of the time at most.
+    perform pgflowq.add_turns('', lanes, array_fill(
+        clock_timestamp() + greatest('1s', 10 * (clock_timestamp() - began_at)), array[cardinality(lanes)]
+    ));
 end
 $$;

@@ -27,7 +27,8 @@ begin
                 ) first_step
                 where is_lone_task and r.selected_steps is null and r.retried_at is null
             ) d on true
-        group by 1, 2, 3
+        -- A flow whose queue is locked keeps no other from beginning.
+        group by 1, 2, 3, r.version_id
         -- One statement's timeout can end only once, and must be blamed on the right runs.
         order by alone nulls last
     loop

@@ -5,7 +5,12 @@ language plpgsql as $$
 declare
     entries pgflowq.keyed_runs[];
     holders uuid[];
+    former pgflowq.keyed_runs[];
 begin
+    -- A run whose failure handler has yet to end is still at the front of its lane.
+    with gone as (delete from pgflowq.keyed_runs k where run_id = any (run_ids) returning k)
+    select array_agg(k) into former from gone;
+
     for entries in
         select array_agg(entry)
         from (select * from pgflowq.runs where run_id = any (run_ids) order by run_id) r,
@@ -25,5 +30,11 @@ begin
         into pending, refusals
         from (select *, holders[ordinality] as holder from unnest(entries) with ordinality) entered;
     end loop;
+
+    if former is not null then
+        insert into pgflowq.keyed_runs
+        select * from unnest(former) where run_id in (select run_id from unnest(refusals));
+        perform pgflowq.add_run_turns(former);
+    end if;
 end
 $$;

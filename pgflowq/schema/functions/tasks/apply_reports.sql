@@ -9,10 +9,12 @@ declare
     embedded pgflowq.ended_claim[];
     recorded record;
     waiting pgflowq.report[];
+    in_failure_handlers uuid[];
 begin
     for batch in
         select d.queue_name, t.is_whole_run, array_agg(r) as reports,
             array_agg(t.message_id) as message_ids,
+            array_agg(r.run_id) filter (where d.kind = 'failure') as in_failure_handlers,
             -- An output that may fail its step is no usual completion.
             r.outcome = 'completed' and coalesce(pg_column_size(r.output), 0) < 65536
                 and (not d.feeds_map or jsonb_typeof(r.output) = 'array') is true as is_usual
@@ -28,6 +30,7 @@ begin
         -- A batch may hold a task's completion and a stale report. The first must find it embedded.
         order by is_usual desc
     loop
+        in_failure_handlers := in_failure_handlers || batch.in_failure_handlers;
         if batch.is_whole_run is null then
             with_rows := with_rows || batch.reports;
         elsif batch.is_usual then
@@ -71,6 +74,9 @@ begin
     end if;
     if waiting <> '{}' then
         perform pgflowq.start_checkpoints(waiting);
+    end if;
+    if recorded.stopped_runs || in_failure_handlers is not null then
+        perform pgflowq.release_keys(pgflowq.outermost_runs(recorded.stopped_runs || in_failure_handlers));
     end if;
     return recorded.incomplete;
 end

@@ -28,6 +28,10 @@ begin
 
     if cardinality(finished) < cardinality(reports) then
         incomplete := pgflowq.record_incomplete_attempts(reports);
+        if cardinality(finished) + coalesce(cardinality(incomplete), 0) < cardinality(reports) then
+            -- The other reports are stale, as that of a withdrawn task is.
+            perform pgflowq.forget_stopped_handlers(array(select token from unnest(reports)));
+        end if;
         finished := finished || array(select s from unnest(incomplete) s where s.status <> 'queued');
     end if;
 

@@ -32,6 +32,7 @@ begin
             returning t.*
         )
         select queue_name, array_agg(message_id) as message_ids, count(token) > 0 as any_running,
+            array_agg(run_id) as run_ids, array_agg(token) as tokens,
             array_agg(distinct lane) filter (where starts_with(lane, '~')) as keyed_lanes,
             array_agg((child_run_id, 'cancelled', null, null, null)::pgflowq.run_stop)
                 filter (where child_run_id is not null) as subflows
@@ -43,13 +44,14 @@ begin
             perform pgflowq.stop_runs(batch.subflows);
             continue;
         end if;
+        if batch.any_running then
+            perform pgflowq.await_handlers(batch.queue_name, batch.run_ids, batch.tokens, batch.message_ids);
+            perform pgflowq.notify_at_commit('pgflowq_withdrawn');
+        end if;
         perform pgflowq.delete_messages(batch.queue_name, batch.message_ids);
         if batch.keyed_lanes is not null then
             -- A lane's turn may be years off. The next claim finds it empty, and forgets it.
             perform pgflowq.add_turns(batch.queue_name, batch.keyed_lanes);
-        end if;
-        if batch.any_running then
-            perform pgflowq.notify_at_commit('pgflowq_withdrawn');
         end if;
     end loop;
 end

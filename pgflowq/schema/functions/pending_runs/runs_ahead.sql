@@ -1,0 +1,19 @@
+-- The first `most` of the runs that a pending run waits for, in order.
+create or replace function pgflowq.runs_ahead(entry pgflowq.keyed_runs, most integer)
+returns uuid[]
+language plpgsql as $$
+begin
+    return array(
+        select run_id from (
+            select run_id, 0 as place from pgflowq.stopping_handlers
+            where lane = entry.lane and expires_at > clock_timestamp()
+            union all
+            (
+                select run_id, place from pgflowq.keyed_runs
+                where lane = entry.lane and place < entry.place order by place limit most
+            )
+        ) ahead
+        group by run_id order by min(place) limit most
+    );
+end
+$$;
