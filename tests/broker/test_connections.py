@@ -1,6 +1,7 @@
 """URLs, imports, forks and grants."""
 
 import pickle
+import re
 import subprocess
 import sys
 
@@ -107,6 +108,22 @@ def test_libpq_urls_work_and_keep_their_password_to_themselves(cluster, url, sql
                 connection.SimpleQueue("jobs").put(1)
             assert pickle.loads(pickle.dumps(app.backend)).url == given
     assert sql("select count(*) from pgmq.q_jobs") == [(2,)]
+
+
+@pytest.mark.parametrize("broker", ["memory://", "pgflowq://app@db/shop?password=s3cret"])
+def test_celerys_reports_hide_each_password_in_a_url(broker):
+    given = "pgflowq://app:s3cret@a:1,b:2/shop?sslpassword=s3cret&pass%77ord=s3cret"
+    with Celery(broker=broker, backend=given, set_as_current=False) as app:
+        app.conf.update(
+            broker_write_url=given,
+            broker_use_ssl={"ssl_password": "s3cret"},
+            mistyped="pgflowq://app@db/shop?pasword=s3cret",
+            result_backend_transport_options={"others": [given]},
+        )
+        report = app.bugreport()
+        assert "s3cret" not in f"{report} {app.conf.table()}"
+        assert re.search(r"results:pgflowq://app:\*+@a:1,b:2/shop", report)
+        assert app.conf.result_backend == given
 
 
 def test_a_bare_scheme_means_the_configured_database(url, sql, monkeypatch):
