@@ -69,8 +69,9 @@ class Flow:
         `Input[T]` gets the run's input, and one annotated `Context` gets the context. In a step
         with no dependencies, the one remaining parameter gets the run's input too.
 
-        A Celery task can be the handler, as in `flow.step(max_attempts=5)(task)`. The step's retry
-        settings apply, and not the task's: `self.retry()` fails the attempt, and sends nothing.
+        A Celery task can be the handler, as in `flow.step(max_attempts=5)(task)`. It keeps its
+        `max_retries` and time limits, unless the step sets `max_attempts` or `timeout`.
+        `self.retry()` fails the attempt, and sends nothing.
 
         Args:
             function: The handler: a `def` or `async def` function, or a Celery task.

@@ -109,6 +109,7 @@ class AppDefinition:
             raise DefinitionError(f'flow "{flow.name}" has no steps. Add one with @flow.step().')
         if flow.failure_step:
             flow.failure_step.spec["depends_on"] = list(flow.steps)
+        flow.inherit_celery_options()
         default_arguments: dict[str, Any] = {}
         for step in flow.all_steps():
             if step.handler:

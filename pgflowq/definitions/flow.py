@@ -10,7 +10,7 @@ from typing import Any, cast
 from pydantic_core import to_json
 
 from pgflowq.definitions import fields
-from pgflowq.definitions.celery_handler import celery_handler
+from pgflowq.definitions.celery_handler import celery_handler, inherited_options
 from pgflowq.definitions.celery_tasks import declaration_of, identity_of
 from pgflowq.definitions.graph import Kind, StepSpec, has_condition
 from pgflowq.definitions.handler import Handler, UnresolvedAnnotation, may_be_array
@@ -70,6 +70,8 @@ class FlowDefinition:
         self._on_change = on_change
         self._specs: dict[str, StepSpec] = {}
         self._names_by_lower_case: dict[str, str] = {}
+        self._celery_steps: list[tuple[Step, Any, Collection[str]]] = []
+        """Each step that calls a Celery task, that task, and the options that the step sets."""
 
     def add_handler(
         self,
@@ -92,7 +94,9 @@ class FlowDefinition:
             checked |= {"depends_on": list(self.steps), "when_exhausted": "fail"}
         spec = self._spec(name, kind, checked, source)
         handler = (
-            celery_handler(function, declared, owner) if declared else Handler(function, owner)
+            celery_handler(function, declared, owner, checked)
+            if declared
+            else Handler(function, owner)
         )
         step = Step(
             self.name,
@@ -107,6 +111,8 @@ class FlowDefinition:
         with suppress(UnresolvedAnnotation):
             _ = step.binding
         self._add(step, checked)
+        if declared:
+            self._celery_steps.append((step, function, checked))
         if takes_arguments or "limits" in step.spec or len(self.steps) == 1:
             with suppress(UnresolvedAnnotation):
                 self.check_fields(is_complete=takes_arguments)
@@ -152,6 +158,13 @@ class FlowDefinition:
         spec = self._spec(name, "wait", {**checked, "limit": None})
         spec["queue"] = None
         return self._add(Step(self.name, spec, self._specs), checked)
+
+    def inherit_celery_options(self) -> None:
+        """Give steps their Celery tasks' retries and time limits, once Celery may be configured."""
+        for step, task, own_options in self._celery_steps:
+            owner = f'the Celery task of step "{step.name}"'
+            inherited = checked_options(inherited_options(task, own_options), StepOptions, owner)
+            step.spec.update(cast(StepSpec, inherited))
 
     def all_steps(self) -> list[Step]:
         """The steps, and then the failure handler if there is one."""

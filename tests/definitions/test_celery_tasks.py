@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 from celery import Celery, Task, _state, shared_task, signals
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, SoftTimeLimitExceeded
 
-from pgflowq import App, DefinitionError, Fail
+from pgflowq import App, DefinitionError, Fail, RunFailed
 from pgflowq.testing import run
 
 
@@ -92,6 +93,76 @@ def test_the_steps_retry_settings_apply(app, celery, is_set_up):
     with pytest.raises(Fail, match="raised Ignore"):
         run(flow, "ignore")
     assert len(requests) == 5
+
+
+class Careful(Task):
+    max_retries = 1
+
+
+@pytest.mark.parametrize(
+    ("of_task", "of_step", "attempts"),
+    [
+        ({"max_retries": 0}, {}, 1),
+        ({"base": Careful}, {}, 2),
+        ({"autoretry_for": [KeyError], "retry_kwargs": {"max_retries": 2}}, {}, 3),
+        ({"name": "annotated"}, {}, 4),
+        ({}, {}, 5),
+        ({"max_retries": 0}, {"max_attempts": 6}, 6),
+        ({"max_retries": None}, {}, 9),
+    ],
+)
+def test_a_task_keeps_its_max_retries(app, celery, of_task, of_step, attempts):
+    calls = []
+
+    @celery.task(**of_task)
+    def charge(order):
+        calls.append(order)
+        raise KeyError(order) if len(calls) < 9 else Fail("enough")
+
+    flow = app.flow("charging", max_attempts=5)
+    flow.step(**of_step)(charge)
+    celery.conf.task_annotations = {"annotated": {"max_retries": 3}}
+    with pytest.raises((KeyError, Fail)):
+        run(flow, 1)
+    assert len(calls) == attempts
+
+
+@pytest.mark.parametrize("prefix", ["", "task_"], ids=["on the task", "in the configuration"])
+def test_a_task_keeps_its_time_limits(app, celery, prefix):
+    limits = {f"{prefix}soft_time_limit": 0.05, f"{prefix}time_limit": 1}
+    seen = []
+
+    @celery.task(max_retries=0, **({} if prefix else limits))
+    def hang(seconds):
+        try:
+            threading.Event().wait(seconds)
+        except SoftTimeLimitExceeded:
+            seen.append("soft")
+            threading.Event().wait(seconds)
+        return "ended"
+
+    plain, patient = app.flow("plain"), app.flow("patient")
+    plain.step(hang)
+    patient.step(timeout=None)(hang)
+    celery.conf.update(limits if prefix else {})
+    assert run(patient, 0.2).get() == {"hang": "ended"}
+    assert seen == []
+    with pytest.raises(RunFailed, match="timed out after 1 s"):
+        run(plain, 60)
+    assert seen == ["soft"]
+
+
+def test_a_task_of_ours_can_override_them_too(app, celery):
+    calls = []
+
+    @celery.task(max_retries=0)
+    def charge():
+        calls.append(1)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        run(app.task(max_attempts=2)(charge).delay())
+    assert len(calls) == 2
 
 
 def test_a_parameter_that_nothing_provides_is_refused(celery):
