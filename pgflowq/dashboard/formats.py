@@ -60,11 +60,6 @@ def split_at_run_ids(text: str) -> list[str]:
     return _RUN_ID.split(text)
 
 
-def nonzero(row: object, fields: list[str]) -> list[str]:
-    """Those of a row's fields whose values are not zero."""
-    return [field for field in fields if getattr(row, field)]
-
-
 def highlighted(json: str) -> Markup:
     """Indent and colour jsonb's text, which may be cut short.
 

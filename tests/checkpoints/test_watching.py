@@ -209,6 +209,7 @@ def test_a_parent_and_its_children_link_to_each_other(journal, until_waiting, cl
 
     of_child = client.get(f"/runs/{children[1].id}")
     assert "Child run of plain" in words(of_child)
+    assert "Its parent, plain, will fail unless its handler catches" in of_child.text
     assert "1 of 5" in words(client.get(link(of_child, "helpers")))
 
 
@@ -234,6 +235,48 @@ def test_a_map_opens_on_an_item_that_waits(client, pgflowq, sql):
     assert "2 waiting" in words(page) and not NEXT_CENTURY.search(page.text)
     assert 'id="item-1"' in client.get(link(page, "2 waiting")).text
     assert signal_form(page) == {"step": "item", "task": "0", "name": "bonus"}
+
+
+def test_the_form_under_an_item_answers_that_item_or_all(client, sql):
+    run = scripts.each.start([5, 6, 7])
+    eventually(lambda: "3 waiting" in words(client.get(f"/runs/{run.id}")))
+    page = client.get(f"/runs/{run.id}", params={"task": 1})
+    assert 'name="only_this_item" value="true">Send to item 1<' in page.text
+
+    def send(**fields):
+        return words(client.post(f"/runs/{run.id}/signal", data=signal_form(page) | fields))
+
+    assert "The signal is sent." in send(payload="100", only_this_item="true")
+    assert "nothing changed" in send(payload="200", only_this_item="true")
+    assert "The signal is sent." in send(payload="0")
+    eventually(lambda: run.steps()["item"].status == "completed")
+    assert run.steps()["item"].output == [10, 112, 14]
+
+
+def adds_to_the_answer(ctx, journal):
+    return ctx.wait_for("number") + 1
+
+
+def goes_on_and_fails(ctx, journal):
+    ctx.checkpoint("kept", str, ctx.wait_for("number"))
+    raise ValueError
+
+
+def test_a_run_that_failed_on_an_answer_offers_to_ask_again(journal, until_waiting, client):
+    run, went_on = (
+        start(script, journal, scripts.limited)
+        for script in (adds_to_the_answer, goes_on_and_fails)
+    )
+    for each in run, went_on:
+        until_waiting(each, "number")
+        each.signal("number", "seven")
+        each.wait(60)
+    assert "Ask again" not in client.get(f"/runs/{went_on.id}").text
+    page = words(client.get(f"/runs/{run.id}"))
+    assert "Ask again" in page and "came after the signal number" in page
+    client.post(f"/runs/{run.id}/retry", data={"ask_again": "true"})
+    run.signal("number", 7)
+    assert run.get(60) == 8
 
 
 def test_readers_and_producers_see_it_and_a_read_only_page_has_no_form(asking, cli, url, sql):  # noqa: F811

@@ -125,6 +125,9 @@ haggle.step(name="read", depends_on=["offer"])(lambda offer: offer["price"])
 lenient = app.flow("lenient")
 lenient.subflow(fragile, when_exhausted="skip")
 
+forgiving = app.flow("forgiving")
+forgiving.subflow(refund, when_exhausted="skip")
+
 stocktake = app.flow("stocktake", queue="default")
 stocktake.step(name="shelves")(lambda given: given)
 

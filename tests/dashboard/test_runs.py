@@ -88,6 +88,28 @@ def test_a_subflow_and_its_parent_lead_to_each_other(client):
     assert "/retry" not in page
 
 
+@pytest.mark.parametrize(
+    ("flow", "warning", "status"),
+    [
+        (shop.returns, "Its parent, returns, will fail.", "failed"),
+        (shop.forgiving, "its step refund, and go on without it.", "completed"),
+    ],
+)
+def test_cancelling_a_subflow_says_what_becomes_of_its_parent(client, flow, warning, status):
+    parent = flow.start()
+    child = parent.tasks("refund")[0].child_run_id
+    assert warning in client.get(f"/runs/{child}").text
+    client.post(f"/runs/{child}/cancel")
+    assert parent.status() == status
+
+
+def test_a_completed_item_does_not_show_anothers_traceback(client):
+    run = ended(shop.stocktake.start(["good", "bad"]))
+    good, bad = (words(client.get(f"/runs/{run.id}", params={"task": task})) for task in (0, 1))
+    assert "Item 0 completed" in good and "Traceback" not in good
+    assert bad.count("Traceback") == 1
+
+
 def test_a_map_is_counted_filtered_and_opened_by_item(client):
     run = shop.batch.start(["later", *range(399), "bad", *range(20)])
     eventually(lambda: run.progress().steps["handle"].done == 420)

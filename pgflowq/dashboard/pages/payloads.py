@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from datetime import datetime
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -20,6 +21,8 @@ _PREVIEW_CHARACTERS = 4000
 # Even the start of a value costs as much as all of it. So a page, which is read again every few
 # seconds, leaves out those that are stored larger than this, and fetches their previews once.
 LARGEST_INLINE_BYTES = 16_000
+# A value that is larger still, such as the input of a very wide map, is read only when asked for.
+_LARGEST_FETCHED_BYTES = 1_000_000
 
 
 class Place(BaseModel):
@@ -39,6 +42,15 @@ class Preview(NamedTuple):
     text: str | None
     """None if the payload is too large to be read along with its page."""
     is_cut: bool
+    is_fetched: bool
+    """Whether the browser fetches the missing text by itself."""
+    retried_at: datetime | None
+    """Only a retry replaces a payload, so a change in this has the browser fetch it again."""
+
+
+def with_chosen_task(statement: str) -> str:
+    """Give a select statement `chosen_task`: the task with the given run_id, step and task."""
+    return f"with chosen_task as (\n{SQL['chosen_task'].rstrip(';')}\n)\n{statement}"
 
 
 def inline(read: Read, place: Place) -> Preview | None:
@@ -65,14 +77,23 @@ def download(ctx: RequestContext) -> Response:
 
 def _preview(read: Read, place: Place, largest: int | None) -> Preview | None:
     limits = {"largest": largest, "characters": _PREVIEW_CHARACTERS + 1}
-    for (text,) in read(_statement(place), **place.model_dump(), **limits):
+    for text, size, retried_at in read(_statement(place), **place.model_dump(), **limits):
         is_cut = text is None or len(text) > _PREVIEW_CHARACTERS
-        return Preview(place, text and text[:_PREVIEW_CHARACTERS], is_cut)
+        is_fetched = size <= _LARGEST_FETCHED_BYTES
+        return Preview(place, text and text[:_PREVIEW_CHARACTERS], is_cut, is_fetched, retried_at)
     return None
 
 
 def _statement(place: Place) -> str:
-    return SQL["payload" if place.checkpoint is None and place.item is None else "handler_value"]
+    if place.item is not None:
+        value = SQL["of_stream"]
+    elif place.checkpoint is not None:
+        value = SQL["of_checkpoint"]
+    elif place.task is not None:
+        value = with_chosen_task(SQL["of_task"])
+    else:
+        value = SQL["of_run" if place.step is None else "of_step"]
+    return SQL["text_of"].format(value=value)
 
 
 def _missing() -> HTTPException:

@@ -1,37 +1,45 @@
--- name: payload
-select case when pg_column_size(value) <= coalesce(%(largest)s::integer, pg_column_size(value))
-    then left(value::text, %(characters)s)
-end as text
-from (
-    select case %(side)s when 'input' then input else output end
-    from pgflowq.runs
-    where run_id = %(run_id)s and %(step)s::text is null
-    union all
-    select output
-    from pgflowq.step_states
-    where run_id = %(run_id)s and step_name = %(step)s
-        and %(task)s::integer is null and %(side)s = 'output'
-    union all
-    select case %(side)s when 'input' then input else output end
-    from pgflowq.step_tasks
-    where run_id = %(run_id)s and task_index = %(task)s and step_id = (
-        select step_id from pgflowq.step_states where run_id = %(run_id)s and step_name = %(step)s
-    )
-) as payload (value)
-where value is not null;
+-- name: chosen_task
+-- One task of a step. The view `step_tasks` would open every pack of a map to find it, so the one pack
+-- that could have it is tried first: see pgflowq.pack_items.
+with step as (select step_id from pgflowq.step_states where run_id = %(run_id)s and step_name = %(step)s)
+select task_index, 'completed' as status, 1 as attempts, 0 as lost_leases, message_id, worker_id,
+    null::uuid as child_run_id, queued_at, input, output
+from pgflowq.packed_items
+where run_id = %(run_id)s and step_id = (table step)
+    and pack_number = %(task)s::integer / 1000 and task_index = %(task)s
+union all
+select task_index, status, attempts, lost_leases, message_id, worker_id,
+    child_run_id, queued_at, input, output
+from pgflowq.step_tasks
+where run_id = %(run_id)s and step_id = (table step) and task_index = %(task)s
+limit 1;
 
--- name: handler_value
--- These are stored as text, which jsonb would reorder, so they cannot join the union above.
+-- name: text_of
+-- A stored value as text, unless it is too large. payloads.py fills in the braces.
 select case when pg_column_size(value) <= coalesce(%(largest)s::integer, pg_column_size(value))
-    then left(value::text, %(characters)s)
-end as text
-from (
-    select value from pgflowq.stream_items where run_id = %(run_id)s and item_id = %(item)s
-    union all
-    select value from pgflowq.checkpoints
-    where run_id = %(run_id)s and task_index = %(task)s and name = %(checkpoint)s and step_id = (
-        select step_id from pgflowq.step_states where run_id = %(run_id)s and step_name = %(step)s
-    )
-) as payload
+        then left(value::text, %(characters)s)
+    end as text,
+    pg_column_size(value) as size,
+    (select retried_at from pgflowq.runs where run_id = %(run_id)s)
+from ({value}) as payload (value)
 where value is not null
 limit 1;
+
+-- name: of_run
+select case %(side)s when 'input' then input else output end from pgflowq.runs where run_id = %(run_id)s
+
+-- name: of_step
+select output from pgflowq.step_states
+where run_id = %(run_id)s and step_name = %(step)s and %(side)s = 'output'
+
+-- name: of_task
+select case %(side)s when 'input' then input else output end from chosen_task
+
+-- name: of_checkpoint
+select value from pgflowq.checkpoints
+where run_id = %(run_id)s and task_index = %(task)s and name = %(checkpoint)s and step_id = (
+    select step_id from pgflowq.step_states where run_id = %(run_id)s and step_name = %(step)s
+)
+
+-- name: of_stream
+select value from pgflowq.stream_items where run_id = %(run_id)s and item_id = %(item)s

@@ -12,12 +12,12 @@ from pgflowq.client import search
 from pgflowq.client.read_model import with_views
 from pgflowq.client.run import Run
 from pgflowq.dashboard import layout
-from pgflowq.dashboard.pages import checkpoints, payloads, step
+from pgflowq.dashboard.pages import checkpoints, map_items, payloads, step
 from pgflowq.dashboard.request_context import Read, RequestContext
 from pgflowq.dashboard.timeline import Timeline
 from pgflowq.db.statements import statements
 from pgflowq.errors import RunNotFound
-from pgflowq.payloads.encoding import JsonText
+from pgflowq.payloads.encoding import JsonText, encode
 from pgflowq.suggestions import choices
 
 SQL = statements(__file__)
@@ -38,6 +38,7 @@ class _Signal(BaseModel):
     task: payloads.TaskIndex | None = None
     name: str | None = None
     """What the step's handler waits for. Without it, the step itself is the wait."""
+    only_this_item: bool = False
     payload: str = ""
 
 
@@ -46,17 +47,17 @@ def show(ctx: RequestContext) -> Response:
     focus = ctx.fields(step.Focus)
     query = search.query(ctx.database, SQL["run"], search.RunFilter(ids=[run_id]))
     with ctx.snapshot() as read:
-        if not (found := read(query.statement, **query.params)):
+        if not (found := read(query.statement, most_items=map_items.MOST_ITEMS, **query.params)):
             raise RunNotFound(f"Run {run_id} has just been pruned.")
         (run,) = found
-        steps = read(with_views(SQL["steps"]), run_id=run_id)
+        steps = read(with_views(SQL["steps"]), run_id=run_id, most_items=map_items.MOST_ITEMS)
         selected = _selected(steps, focus.step or run.failed_step)
         context: dict[str, Any] = {
             side: payloads.inline(read, payloads.Place(run_id=run.run_id, side=side))
             for side in ("input", "output")
         }
-        context |= _timeline(read, run, steps) | _retry_choices(read, run)
-        context["held_back"] = read(SQL["held_back"], run_id=run_id)
+        context |= _timeline(read, run, steps) | _retry_choices(read, run, steps)
+        context["held_back"] = _held_back(read, run, steps)
         context["stream"] = checkpoints.stream(read, run_id, focus.before_item)
         detail = step.detail(read, run, selected, focus)
     return ctx.render(
@@ -88,7 +89,13 @@ def retry(ctx: RequestContext) -> Response:
 def signal(ctx: RequestContext) -> Response:
     run, given = _run(ctx), ctx.fields(_Signal)
     payload = JsonText(given.payload.strip() or "null")
-    done = "signal" if run.signal(given.name or given.step, payload) else "signal-late"
+    if given.only_this_item:
+        encoded = encode(payload, "payload", ctx.database.payload_limits).decode()
+        params = [run.id, given.step, given.task, given.name, encoded]
+        ((is_sent,),) = ctx.database.fetch_once(SQL["signal_item"], params)
+    else:
+        is_sent = run.signal(given.name or given.step, payload)
+    done = "signal" if is_sent else "signal-late"
     return ctx.redirect(f"/runs/{run.id}", step=given.step, task=given.task, done=done)
 
 
@@ -104,19 +111,44 @@ def _timeline(read: Read, run: Any, steps: list[Any]) -> dict[str, Any]:
     return {"timeline": Timeline(run.started_at, max(ends), pauses), "past": past}
 
 
-def _retry_choices(read: Read, run: Any) -> dict[str, Any]:
+def _held_back(read: Read, run: Any, steps: list[Any]) -> list[Any]:
+    # To say why a map waits, the database first reads all of its items that have ended.
+    widths = [each.total_tasks or 0 for each in steps if each.status == "started"]
+    if run.has_many_descendants or max(widths, default=0) > map_items.MOST_ITEMS:
+        return []
+    return read(SQL["held_back"], run_id=run.run_id)
+
+
+def _retry_choices(read: Read, run: Any, steps: list[Any]) -> dict[str, Any]:
+    """What a retry would meet. A run with very many subflows is not searched for it."""
     is_stopped = run.status in ("failed", "cancelled")
-    handlers, signals = [], []
-    if (is_stopped or run.has_skipped_work) and not run.root_run_id:
-        handlers = read(SQL["started_failure_handler"], run_id=run.run_id)
-        signals = read(SQL["signals_of_failed_steps"], run_id=run.run_id)
+    is_retriable = run.status != "started" and not run.root_run_id
+    has_skipped_work = is_retriable and _may_have_skipped_work(read, run, steps)
+    handlers, signals, answers = [], [], []
+    if is_retriable and (is_stopped or has_skipped_work) and not run.has_many_descendants:
+        key = {"run_id": run.run_id, "most_items": map_items.MOST_ITEMS}
+        handlers = read(SQL["started_failure_handler"], **key)
+        signals = read(SQL["signals_of_failed_steps"], **key)
+        answers = read(SQL["signals_of_failed_handlers"], **key)
+    doubtful = [each.step_name for each in signals if not each.is_refused]
     return {
         "is_stopped": is_stopped,
-        "has_skipped_work": run.has_skipped_work,
+        "has_skipped_work": has_skipped_work,
         "failure_handler": next(iter(handlers), None),
         "refused_signals": [each.step_name for each in signals if each.is_refused],
-        "doubtful_signals": [each.step_name for each in signals if not each.is_refused],
+        "doubtful_signals": doubtful + [each.name for each in answers],
     }
+
+
+def _may_have_skipped_work(read: Read, run: Any, steps: list[Any]) -> bool:
+    """Whether to offer a retry of what was skipped. It is offered if finding out is expensive."""
+    completed = [each for each in steps if each.status == "completed"]
+    return (
+        any(each.skip_reason == "handler_failed" for each in steps)
+        or any(each.failed_items or each.may_have_more_failures for each in completed)
+        or run.has_many_descendants
+        or (run.has_descendants and read(SQL["has_skipped_work"], run_id=run.run_id)[0][0])
+    )
 
 
 def _selected(steps: list[Any], name: str | None) -> Any:

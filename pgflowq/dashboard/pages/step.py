@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from pgflowq.client.read_model import with_views
 from pgflowq.client.states import TaskStatus
-from pgflowq.dashboard.pages import checkpoints, payloads
+from pgflowq.dashboard.pages import checkpoints, map_items, payloads
 from pgflowq.dashboard.pages.payloads import Place, TaskIndex
 from pgflowq.dashboard.request_context import Read
 from pgflowq.db.statements import statements
 from pgflowq.operations.checkpoints import Task
 
 SQL = statements(__file__)
-
-_MOST_CELLS = 200
-_ITEMS_TO_A_PAGE = 10
 
 
 class Focus(BaseModel):
@@ -36,11 +32,7 @@ def detail(read: Read, run: Any, step: Any, focus: Focus) -> dict[str, Any]:
     key = {"run_id": run.run_id, "step_id": step.step_id}
     (state,) = read(with_views(SQL["step"]), **key)
     if focus.task is None and focus.start is None and focus.only is None:
-        # A map opens on the item that most needs a look.
-        item = step.first_failed_item if step.fatal_item is None else step.fatal_item
-        if item is None:
-            item = step.first_waiting_item
-        focus = focus.model_copy(update={"task": item})
+        focus = focus.model_copy(update={"task": _most_urgent_item(read, run, step)})
     index = focus.task if step.kind == "map" else 0
 
     def payload(side: Any, task: int | None = None) -> payloads.Preview | None:
@@ -49,37 +41,32 @@ def detail(read: Read, run: Any, step: Any, focus: Focus) -> dict[str, Any]:
 
     shown = {"state": state, "output": payload("output"), "task": None, "map": None}
     shown["checkpoints"] = None
-    if index is not None and (tasks := read(SQL["task"], **key, task=index)):
-        shown |= {"task": tasks[0], "attempts": read(SQL["attempts"], **key, task=index)}
+    if index is not None and (found := _task(read, run, step, index)):
+        shown |= {"task": found, "attempts": read(SQL["attempts"], **key, task=index)}
         task = Task(step.step_name, step.step_id, step.kind == "map", index)
         shown["checkpoints"] = checkpoints.of_task(read, run.run_id, task, focus.before_checkpoint)
         if step.kind == "map":
             shown |= {"item": payload("input", index), "item_output": payload("output", index)}
     if step.total_tasks:
-        shown["map"] = _items(read, key, step.total_tasks, focus)
+        start = focus.start
+        if start is None:
+            start = (focus.task or 0) // map_items.ITEMS_TO_A_PAGE * map_items.ITEMS_TO_A_PAGE
+        shown["map"] = map_items.summary(read, run.run_id, step)
+        shown["item_page"] = map_items.page(read, run.run_id, step, start, focus.only)
     return shown
 
 
-def _with_phases(statement: str) -> str:
-    return f"with item_phases as (\n{SQL['item_phases'].rstrip(';')}\n)\n{statement}"
+def _most_urgent_item(read: Read, run: Any, step: Any) -> int | None:
+    """The item at which a map failed, or else the first that has failed or that waits."""
+    items = [step.fatal_item, step.first_failed_item]
+    if step.total_tasks and step.status == "started":
+        waiting = map_items.page(read, run.run_id, step, 0, "waiting")
+        items += [row.task_index for row in waiting.rows]
+    return next((item for item in items if item is not None), None)
 
 
-def _items(read: Read, key: dict[str, Any], total: int, focus: Focus) -> dict[str, Any]:
-    cell_size = math.ceil(total / _MOST_CELLS)
-    start = focus.start
-    if start is None:
-        start = (focus.task or 0) // _ITEMS_TO_A_PAGE * _ITEMS_TO_A_PAGE
-    rows = read(
-        _with_phases(SQL["items"]),
-        **key,
-        start=start,
-        only=focus.only,
-        largest=payloads.LARGEST_INLINE_BYTES,
-        limit=_ITEMS_TO_A_PAGE + 1,
-    )
-    return {
-        "start": start,
-        "cells": read(_with_phases(SQL["cells"]), **key, cell_size=cell_size),
-        "rows": rows[:_ITEMS_TO_A_PAGE],
-        "next": rows[-1].task_index if len(rows) > _ITEMS_TO_A_PAGE else None,
-    }
+def _task(read: Read, run: Any, step: Any, index: int) -> Any:
+    if step.kind == "map" and index >= (step.total_tasks or 0):
+        return None
+    statement = payloads.with_chosen_task(SQL["task"])
+    return next(iter(read(statement, run_id=run.run_id, step=step.step_name, task=index)), None)

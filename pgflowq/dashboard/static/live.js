@@ -92,7 +92,7 @@ function withoutNotice(address) {
 }
 
 async function submit(form, button) {
-  const body = new URLSearchParams(new FormData(form));
+  const body = new URLSearchParams(new FormData(form, button));
   button.disabled = true;
   try {
     const { page, url } = await load(form.action, { method: "POST", body });
@@ -125,9 +125,8 @@ main.addEventListener("submit", (event) => {
   const form = event.target;
   if (form.method !== "post" || "plain" in form.dataset) return;
   event.preventDefault();
-  if (!form.dataset.confirm || confirm(form.dataset.confirm)) {
-    submit(form, event.submitter);
-  }
+  const question = event.submitter.dataset.confirm ?? form.dataset.confirm;
+  if (!question || confirm(question)) submit(form, event.submitter);
 });
 
 // With no step in its address, a run's page turns to the most urgent step and item.

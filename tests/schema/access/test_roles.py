@@ -190,7 +190,7 @@ def test_a_reader_sees_on_the_command_line_what_the_owner_does(command, site, ru
 
 def test_a_reader_can_browse_the_whole_dashboard_and_change_nothing(site, runs):
     seen, links = set(), ["/"]
-    with served(create_app(site.reader)) as client:
+    with served(create_app(site.reader, behind_login=True)) as client:
         while links:
             page = client.get(links.pop())
             assert page.status_code == 200 and "permission denied" not in page.text, page.url
@@ -242,7 +242,7 @@ def test_each_role_calls_only_its_own_functions(site):
 def test_a_reader_sees_celery_tasks_and_revokes_none(site, tmp_path):
     with CelerySite(site.producer, tmp_path) as celery:
         task = celery.echo.apply_async([1], queue="unread")
-    with served(create_app(site.reader)) as client:
+    with served(create_app(site.reader, behind_login=True)) as client:
         assert task.id in client.get("/celery", params={"stage": "waiting"}).text
         assert "unread" in client.get("/celery/task", params={"id": task.id}).text
         assert client.get("/celery", params={"stage": "finished"}).status_code == 200

@@ -33,7 +33,7 @@ declare
     operating constant name[] := '{
         drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
         prune_leftovers, cut_release, delete_workflow, pause_workflow, resume_workflow,
-        end_dashboard_session, revoke_celery_task
+        end_dashboard_session, signal_item, revoke_celery_task
     }';
 begin
     execute format(

@@ -5,6 +5,7 @@ returns void
 language plpgsql as $$
 declare
     -- Together these two keep a pack to about a megabyte, since it is always read whole.
+    -- The dashboard relies on the first to find an item's pack.
     items_in_a_pack constant integer := 1000;
     most_bytes_in_an_item constant integer := 1000;
 begin
