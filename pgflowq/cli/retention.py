@@ -14,14 +14,20 @@ from pgflowq.operations.wording import counted
 
 @click.command()
 @click.option("--older-than", "written", metavar="AGE", required=True, help="Such as 30d or 12h.")
+@click.option(
+    "--ignore-flow-retention", is_flag=True, help="Also the runs that their flows keep for longer."
+)
 @click.option("--dry-run", is_flag=True, help="Only count the runs.")
 @json_option
 @with_database
-def prune(database: Database, written: str, dry_run: bool, as_json: bool) -> None:
+def prune(
+    database: Database, written: str, ignore_flow_retention: bool, dry_run: bool, as_json: bool
+) -> None:
     """Delete finished runs and dead letters older than AGE.
 
-    Unfinished work is never touched. It goes in small batches, and can be interrupted.
-    Workers do the same by themselves, by the `retention` setting.
+    It leaves unfinished work, and the runs of a flow or task whose own retention has not run out.
+    It goes in small batches, and can be interrupted. Workers do the same by themselves, by the
+    `retention` setting.
 
     AGE counts from the end of a run. It needs a unit, as in 30d, 12h or "2 weeks". "m" is refused:
     write min or mon.
@@ -33,10 +39,11 @@ def prune(database: Database, written: str, dry_run: bool, as_json: bool) -> Non
             status.update(f"{counted(runs, 'run')} so far")
 
         if dry_run:
-            counts = {"runs": retention.count_prunable_runs(database, age, show)}
-            summary = f"Would delete {counted(counts['runs'], 'run')}."
+            runs = retention.count_prunable_runs(database, age, show, ignore_flow_retention)
+            counts = {"runs": runs}
+            summary = f"Would delete {counted(runs, 'run')}."
         else:
-            pruned = retention.prune(database, age, show)
+            pruned = retention.prune(database, age, show, ignore_flow_retention)
             counts = pruned._asdict()
             summary = (
                 f"Deleted {counted(pruned.runs, 'run')}, "

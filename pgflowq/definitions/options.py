@@ -69,8 +69,9 @@ class FlowOptions(TypedDict, total=False):
     """How long a completed run is kept. The default is the database's `retention` setting.
 
     With 0, a run is deleted a few seconds after it completes: a `get` that is waiting gets the
-    result, and a later one raises `RunNotFound`. Its idempotency key is then free again. Failed and
-    cancelled runs keep the database's retention, and a subflow's run is kept as long as its parent.
+    result, and a later one raises `RunNotFound`. Its idempotency key is then free again. A failed
+    or cancelled run is kept for the longer of this and the database's retention. A subflow's run is
+    kept as long as its parent.
     """
     labels: Sequence[str]
     """The fields of the input that become labels of each run, and so of its subflows' runs.

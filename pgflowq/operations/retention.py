@@ -23,11 +23,17 @@ class RetentionBatch(NamedTuple):
 
 
 def prune(
-    database: Database, older_than: timedelta, on_progress: Callable[[int], object] = int
+    database: Database,
+    older_than: timedelta,
+    on_progress: Callable[[int], object] = int,
+    ignore_flow_retention: bool = False,
 ) -> Pruned:
-    """Delete what ended over `older_than` ago. `on_progress` is given the count of runs so far."""
+    """Delete what ended over `older_than` ago, except runs that their flows keep for longer.
+
+    `on_progress` is given the count of runs so far.
+    """
     cutoff = _cutoff(database, older_than)
-    runs = _prune_runs(database, cutoff, on_progress, dry_run=False)
+    runs = _prune_runs(database, cutoff, on_progress, ignore_flow_retention, dry_run=False)
     leftovers = [0, 0, 0]  # Dead letters, workers and permits.
     while any(batch := database.fetch("select * from pgflowq.prune_leftovers(%s)", [cutoff])[0]):
         leftovers = [total + count for total, count in zip(leftovers, batch, strict=True)]
@@ -35,9 +41,13 @@ def prune(
 
 
 def count_prunable_runs(
-    database: Database, older_than: timedelta, on_progress: Callable[[int], object] = int
+    database: Database,
+    older_than: timedelta,
+    on_progress: Callable[[int], object] = int,
+    ignore_flow_retention: bool = False,
 ) -> int:
-    return _prune_runs(database, _cutoff(database, older_than), on_progress, dry_run=True)
+    cutoff = _cutoff(database, older_than)
+    return _prune_runs(database, cutoff, on_progress, ignore_flow_retention, dry_run=True)
 
 
 def apply_retention(database: Database) -> RetentionBatch:
@@ -51,12 +61,17 @@ def _cutoff(database: Database, older_than: timedelta) -> datetime:
 
 
 def _prune_runs(
-    database: Database, cutoff: datetime, on_progress: Callable[[int], object], dry_run: bool
+    database: Database,
+    cutoff: datetime,
+    on_progress: Callable[[int], object],
+    ignore_flow_retention: bool,
+    dry_run: bool,
 ) -> int:
-    statement = "select * from pgflowq.prune_runs(%s, %s::uuid, %s)"
+    statement = "select * from pgflowq.prune_runs(%s, %s::uuid, %s, honors_own_retention => not %s)"
     reached, total = None, 0
     while True:
-        ((reached, deleted),) = database.fetch(statement, [cutoff, reached, dry_run])
+        params = [cutoff, reached, dry_run, ignore_flow_retention]
+        ((reached, deleted),) = database.fetch(statement, params)
         total += int(deleted)
         on_progress(total)
         if reached is None:

@@ -1,9 +1,12 @@
+import json
 from datetime import timedelta
 
 import psycopg
 import pytest
+from click.testing import CliRunner
 
 from pgflowq import App, DefinitionError, RunNotFound
+from pgflowq.cli import main
 from pgflowq.operations.retention import apply_retention, count_prunable_runs, prune
 from tests.operations import retention_app
 from tests.support.waiting import eventually
@@ -15,6 +18,7 @@ OTHER_TABLES = {"message_audit", "firings"}
 NOT_FILLED_HERE = {
     "keyed_runs",
     "expiring_runs",
+    "stopping_handlers",
     "checkpoints",
     "checkpoint_signals",
     "stream_items",
@@ -45,6 +49,8 @@ def end_the_rest(sql):
 
 def let_pass(sql, time):
     """Bring the runs that have a retention of their own nearer to their deletion."""
+    earlier = "finished_at = finished_at - %s::interval"
+    sql(f"update pgflowq.runs set {earlier} where retention is not null", time)
     sql("update pgflowq.pending_deletions set due_at = due_at - %s::interval", time)
     sql(
         "update pgflowq.retention_pass set deletions_reached = deletions_reached - %s::interval",
@@ -267,19 +273,54 @@ def test_a_run_without_the_option_is_listed_nowhere(sql, ping, puppet):
     assert sql("select count(*) from pgflowq.pending_deletions") == [(0,)]
 
 
-def test_a_longer_retention_outlasts_the_databases_for_completed_runs(app, database, sql, puppet):
-    audit = app.task(lambda: None, name="audit", retention=timedelta(days=365))
+def test_a_longer_retention_outlasts_the_databases_however_a_run_ends(app, database, sql, puppet):
+    audit = app.task(lambda: None, name="audit", retention=timedelta(days=365), max_attempts=1)
     audit.delay().cancel()
-    completed = audit.delay()
+    audit.delay()
+    puppet.report(puppet.claim("default"), "failed", error="no")
+    audit.delay()
     puppet.finish("default")
     sql("update pgflowq.settings set retention = '0'")
 
     let_pass(sql, "364 days")
-    assert finish_pass(database) == 1
-    assert completed.status() == "completed"
-    assert count_prunable_runs(database, NOW) == 1  # An operator's `prune` makes no exception.
+    assert finish_pass(database) == 0
     let_pass(sql, "1 day")
-    assert finish_pass(database) == 1
+    end_the_rest(sql)
+    assert finish_pass(database) == 3
+
+
+def test_prune_respects_a_flows_retention_unless_told_not_to(app, url, ping):
+    audit = app.task(lambda: None, name="audit", retention=timedelta(days=365))
+    audit.delay().cancel()
+    ping.delay().cancel()
+
+    def pruned(*options):
+        arguments = ["prune", "--older-than", "0s", "--json", "--database-url", url, *options]
+        return json.loads(CliRunner().invoke(main, arguments).stdout)["runs"]
+
+    assert [pruned("--dry-run"), pruned(), app.count_runs(audit)] == [1, 1, 1]
+    assert pruned("--ignore-flow-retention", "--dry-run") == pruned("--ignore-flow-retention") == 1
+
+
+@pytest.mark.parametrize("outcome", ["failed", "completed"])
+def test_a_retried_run_is_kept_from_its_new_end(app, database, sql, puppet, outcome):
+    flow = app.flow("brief", retention=3600, max_attempts=1)
+    flow.step(
+        lambda: None, name="use", depends_on=[flow.step(lambda: 1, name="a", when_exhausted="skip")]
+    )
+    run = flow.start()
+    puppet.report(puppet.claim("brief"), "failed", error="no")
+    puppet.finish("brief")
+    let_pass(sql, "59 min")
+    run.retry(skipped=True)
+    puppet.report(puppet.claim("brief"), "completed")
+    puppet.report(puppet.claim("brief"), outcome, error="no")
+
+    let_pass(sql, "59 min")
+    assert (finish_pass(database), run.status()) == (0, outcome)
+    let_pass(sql, "1 min")
+    assert finish_pass(database) == (outcome == "completed")
+    assert sql("select count(*) from pgflowq.pending_deletions") == [(0,)]
 
 
 def test_a_subflow_is_kept_as_long_as_its_parent(app, database, sql, puppet):

@@ -62,9 +62,10 @@ begin
         from pgflowq.stream_items tablesample system (100 * shares[6]) where run_id >= since
     ), flows as (
         -- What is kept for less than the span has reached its size already.
-        select root.flow_name, sum(s.bytes * greatest(1, extract(epoch from coalesce(
-            case when root.status in ('started', 'completed') then root.retention end, kept_for
-        )) / extract(epoch from span))) as bytes
+        select root.flow_name, sum(s.bytes * greatest(1, extract(epoch from case
+            when root.status in ('started', 'completed') then coalesce(root.retention, kept_for)
+            else greatest(root.retention, kept_for)
+        end) / extract(epoch from span))) as bytes
         from (select run_id, sum(bytes) as bytes from sample group by run_id) s,
             lateral (select coalesce(root_run_id, run_id) from pgflowq.runs
                 where run_id = s.run_id offset 0) r (root_id),

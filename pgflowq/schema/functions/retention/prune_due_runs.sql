@@ -30,6 +30,15 @@ begin
     end if;
 
     delete from pgflowq.pending_deletions where ctid = any (taken);
+    -- A run may have been retried since it was listed. If it completes again, it is listed again.
+    due_runs := array(
+        select run_id from unnest(due_runs) with ordinality d (run_id, position)
+        where (
+            select status = 'completed' and finished_at + retention <= now()
+            from pgflowq.runs where run_id = d.run_id
+        )
+        group by run_id order by min(position)
+    );
     select d.examined, d.deleted into examined, deleted
     from pgflowq.delete_runs(due_runs, now(), false, task_budget) d;
     goes_on := goes_on or examined < cardinality(due_runs);

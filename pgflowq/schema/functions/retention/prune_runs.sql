@@ -1,6 +1,6 @@
 -- Examines the next batch of runs with ids above `after`, and deletes those that had ended by
 -- `cutoff`. `reached` is the next call's `after`, or null at the end. With `honors_own_retention`,
--- it leaves the completed runs that have a retention of their own to prune_due_runs.
+-- it leaves the runs whose own retention has yet to run out, however they ended.
 create or replace function pgflowq.prune_runs(
     cutoff timestamptz, after uuid, dry_run boolean default false,
     run_budget integer default 2000, task_budget integer default 5000,
@@ -20,7 +20,7 @@ begin
     into reached, old_runs
     from (
         select run_id, root_run_id is null and finished_at < cutoff
-            and not (honors_own_retention and status = 'completed' and retention is not null)
+            and (honors_own_retention and finished_at + retention > now()) is not true
             as is_old
         from pgflowq.runs
         where run_id > lowest and run_id < highest
