@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -22,6 +21,7 @@ from pgflowq.errors import ConfigurationError
 from pgflowq.schedules.declaring import own_definitions
 from pgflowq.suggestions import choices
 from pgflowq.worker.execution.records import StepFacts
+from pgflowq.worker.own_limits import OwnLimits
 from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier, RecentKeys, Stopwatch
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class ServedStep:
         next_queues: set[str],
         limits: Limits,
         new_names: Mapping[str, str],
+        own_limits: OwnLimits | None,
     ) -> None:
         self.flow_name = flow_name
         self.spec = spec
@@ -58,9 +59,14 @@ class ServedStep:
         self.may_decline = own.binding.may_decline(spec)
         """Whether this version of a task allows calls that the worker's function cannot take."""
         self.stopwatch = Stopwatch()
-        self.recent_keys = RecentKeys() if "lane_keys" in spec else None
+        self.own_step_ids = own_limits.own_step_ids(own.name) if own_limits else {}
+        """The worker's own step in each environment, if its limits differ from this version's."""
+        limiting = own_limits.own_specs(own.name) if own_limits and self.own_step_ids else [spec]
+        self.recent_keys = RecentKeys() if any("lane_keys" in each for each in limiting) else None
         # A claim makes an uninterruptible task impossible to cancel, so it waits for a free child.
-        self._may_prefetch = spec["interruptible"] and _limits_allow_prefetch(spec, limits)
+        self._may_prefetch = spec["interruptible"] and all(
+            _limits_allow_prefetch(each, limits) for each in limiting
+        )
         self._is_async = own.handler and own.handler.is_async
         facts = StepFacts(
             flow_name=flow_name,
@@ -70,7 +76,6 @@ class ServedStep:
             depends_on=spec["depends_on"],
             former_names={new: old for old, new in new_names.items() if new in spec["depends_on"]},
             may_decline=self.may_decline,
-            has_costs="limits" in spec,
         )
         self.facts = tuple(facts)  # marshal takes only plain tuples.
 
@@ -121,6 +126,8 @@ class Catalog:
         """Versions commit in order. While the database has this one, every id here is right."""
         self.on_outdated: Callable[[], None] = lambda: None
         """Called, on any thread, when a restore or a failover has lost `newest_version`."""
+        self._own_flows: dict[str, tuple[Graph, int]] = {}
+        """The graph and version id of each flow that this worker has registered."""
         self._version_ids: dict[tuple[str, str], int] = {}
         self._client = client
         self._database = client.database
@@ -141,9 +148,11 @@ class Catalog:
             if queue not in queues:
                 known = choices(queue, filter(None, queues))
                 raise ConfigurationError(f'The app has no queue "{queue}". {known}')
-        self.own_versions = list(self._client.register(flows).values())
-        limits = json.dumps(list(self._client.app.limits.values()))
-        self._database.fetch("select pgflowq.update_limits(%s::jsonb)", [limits])
+        version_ids = self._client.register(flows)
+        self.own_versions = list(version_ids.values())
+        self._own_flows = {
+            flow.name: (graph, version_ids[flow]) for flow, graph in zip(flows, graphs, strict=True)
+        }
         self.workflows = own_definitions(self._client)
         self.refresh()
 
@@ -211,8 +220,12 @@ class Catalog:
                 if spec["queue"] and spec["kind"] != "failure":
                     for dependency in spec["depends_on"]:
                         next_queues[dependency].add(spec["queue"])
+            own_flow = self._own_flows.get(flow.name)
+            own_limits = OwnLimits(self._client, graph, *own_flow, new_names) if own_flow else None
             for name, spec in specs.items():
                 own = own_steps.get(name)
                 if own and own.handler and spec["queue"] and own.binding.fits(spec, specs):
-                    served = ServedStep(flow.name, spec, own, next_queues[name], limits, new_names)
+                    served = ServedStep(
+                        flow.name, spec, own, next_queues[name], limits, new_names, own_limits
+                    )
                     yield step_ids[name], served

@@ -198,7 +198,7 @@ def _encode_report(task: InFlightTask) -> bytes:
     else:
         fields = {"outcome": result.outcome, "error": result.error, "delay": result.delay}
         details = json.dumps(fields | {"traceback": result.traceback})[1:-1].encode()
-    if task.step.spec["limit"]:
+    if task.limits:
         details += b',"held_slot":true'  # The engine then frees the limit's permit.
     values = claimed.run_id.encode(), claimed.step_id, claimed.task_index, claimed.token, details
     return b'{"run_id":"%b","step_id":%d,"task_index":%d,"token":%d,%b}' % values

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import time
 from collections import deque
@@ -133,6 +134,11 @@ class Dispatcher:
     def waiting(self) -> Iterable[PoolTask]:
         """The tasks that no child has been handed."""
         return self._waiting
+
+    def unstarted(self) -> list[PoolTask]:
+        """The tasks that wait here, or in a child behind another task."""
+        behind = (itertools.islice(child.queued, 1, None) for child in self.pool.children)
+        return list(itertools.chain(self._waiting, *behind))
 
     def flow_tasks(self) -> list[InFlightTask]:
         return [task for task in self.held.values() if isinstance(task, InFlightTask)]

@@ -15,6 +15,7 @@ from pgflowq.worker.dispatcher import Dispatcher
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.logs import logger
 from pgflowq.worker.maintenance.jobs import Maintenance
+from pgflowq.worker.pauses import PauseWatcher
 from pgflowq.worker.service import Round, Stuck, WorkerState, wait_for
 
 _CONNECTION_CHECK_SECONDS = 0.2
@@ -42,6 +43,7 @@ class FlowService:
         self._lack_of_connections: Stuck | None = None
         self._claimer = Claimer(worker, self._budgets, self._on_claimed)
         self._completer = Completer(worker, self._claimer, self._on_recorded)
+        self._pauses = PauseWatcher(worker.database, self._claimer, dispatcher)
         on_lost = on_loop(dispatcher.stop, "lease")
         self._leases = LeaseKeeper(worker.database, worker.settings.lease, on_lost)
         self.maintenance = Maintenance(
@@ -60,6 +62,7 @@ class FlowService:
         return {
             "open the connections for taking work": self._connect,
             "claim tasks": self._claimer.claim,
+            "give back paused tasks": self._pauses.give_back_paused,
             "record results": self._completer.record,
             "record results meanwhile": self._completer.record_past_slow_write,
             "store checkpoints": self._dispatcher.checkpointer.answer,
@@ -113,9 +116,14 @@ class FlowService:
             self._completer.add(tasks)
         else:
             self._dispatcher.add(tasks)
+            self._pauses.notice_claim()
 
     def _on_recorded(self, tasks: list[InFlightTask]) -> None:
         self._leases.drop(task.lease for task in tasks)
+        for task in tasks:
+            # A freed permit wakes the queues of the limit's steps, which may not include this one.
+            if task.step.own_step_ids:
+                self._claimer.look_at(task.claimed.queue_name)
         self._claimer.notice_room()
         self._progress.set()
         if self.count:

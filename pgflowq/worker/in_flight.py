@@ -74,7 +74,7 @@ class PoolTask:
 class InFlightTask(PoolTask):
     """A flow's task."""
 
-    __slots__ = ("claimed", "step")
+    __slots__ = ("claimed", "limits", "step")
 
     def __init__(
         self, claimed: ClaimedTask, step: ServedStep, tier: PrefetchTier, claimed_at: float
@@ -86,6 +86,8 @@ class InFlightTask(PoolTask):
         )
         self.claimed = claimed
         self.step = step
+        self.limits: dict[str, str] = claimed.detail("limits") or {}
+        """The limits that its claim has charged, each with the task's key."""
 
     @property
     def is_suspect(self) -> bool:

@@ -43,6 +43,34 @@ begin
 end
 $$;
 
+-- Limits follow the deployed code. README.md explains how, under "Limits and deploys".
+
+-- The limits that the worker's code declares, as rows of `limits` by name.
+alter table pgflowq.workers add column declared_limits jsonb;
+-- A hash of the code that was deployed when the lanes that the limit holds back were last woken.
+alter table pgflowq.limits add column deploy_hash bigint;
+
+-- A step of another version, to which a worker's code gives other limits.
+create table pgflowq.changed_limits (
+    step_id integer not null,
+    worker_id uuid not null references pgflowq.workers on delete cascade,
+    -- The id of the same step in the worker's code, by environment. The empty name is for all others.
+    own_step_ids jsonb not null,
+    primary key (step_id, worker_id)
+);
+create index changed_limits_by_worker on pgflowq.changed_limits (worker_id);
+
+-- The serving workers, numbered from the one with the newest code.
+create view pgflowq.ranked_workers as
+select worker_id, step_ids, environment, git_commit, pinned_only, declared_limits,
+    row_number() over (
+        order by pinned_only, (select max(id) from unnest(version_ids) id) desc nulls last, started_at desc
+    ) as rank
+from pgflowq.workers
+where worker_id in (select worker_id from pgflowq.serving_workers);
+
 -- These have other parameters or results.
 drop function if exists pgflowq.task_lane, pgflowq.servable_lanes, pgflowq.can_serve_lane, pgflowq.claim_tasks,
-    pgflowq.settle_and_claim, pgflowq.has_work, pgflowq.unserved_tasks, pgflowq.lease_expired, pgflowq.find_lost_tasks;
+    pgflowq.settle_and_claim, pgflowq.has_work, pgflowq.unserved_tasks, pgflowq.lease_expired, pgflowq.find_lost_tasks,
+    pgflowq.claim_in_turn, pgflowq.charges_of, pgflowq.cost_in_field, pgflowq.update_limits, pgflowq.why_limited,
+    pgflowq.limit_figures;

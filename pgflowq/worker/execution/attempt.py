@@ -254,7 +254,7 @@ class Attempt:
         return encoded
 
     def _arguments(self) -> Arguments:
-        if self._facts.has_costs and (refusal := self.claimed.detail("refusal")):
+        if refusal := self.claimed.detail("refusal"):
             raise Fail(f"The task cannot start: {refusal}.")
         arguments = self.step.binding.arguments(self)
         self._is_bound = True

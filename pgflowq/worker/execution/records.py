@@ -60,8 +60,6 @@ class StepFacts(NamedTuple):
     """What its version calls those of its dependencies that have been renamed since."""
     may_decline: bool
     """Whether its version of a task allows calls that this worker's function cannot take."""
-    has_costs: bool
-    """Whether a claim may find that a task's cost can never fit one of its limits."""
 
 
 class Result(NamedTuple):

@@ -26,6 +26,7 @@ class Heartbeat:
             "environment": worker.settings.environment,
             "git_commit": worker.settings.git_commit,
             "pinned_only": worker.settings.pinned_only,
+            "declared_limits": worker.client.app.limits,
             "pgflowq_version": version("pgflowq"),
         }
 
@@ -34,17 +35,21 @@ class Heartbeat:
     ) -> bool:
         """Report the worker's state, and return whether an operator has asked it to drain."""
         catalog = self._worker.catalog
+        steps = catalog.steps
         state = self._identity | {
             "status": status,
             "queues": list(catalog.channels),
-            "step_ids": list(catalog.with_decline_markers(catalog.steps)),
+            "step_ids": list(catalog.with_decline_markers(steps)),
+            "changed_limits": {
+                step_id: step.own_step_ids for step_id, step in steps.items() if step.own_step_ids
+            },
             "running_tasks": len(held),
             "hears_notifications": self._worker.database.listener.hearing,
         }
         if stuck:
             state["stuck_seconds"] = time.monotonic() - stuck.since
             state["unable_to"] = stuck.unable_to
-        permits = [task.claimed.token for task in held if task.step.spec["limit"]]
+        permits = [task.claimed.token for task in held if task.limits]
         statement = "select pgflowq.heartbeat(%s::jsonb, make_interval(secs => %s), %s::bigint[])"
         params = [json.dumps(state), self._worker.settings.lease, permits]
         rows = await self._connection.fetch(statement, params)

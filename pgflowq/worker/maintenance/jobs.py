@@ -17,6 +17,8 @@ from pgflowq.worker.maintenance.queues import QueueMonitor
 from pgflowq.worker.maintenance.scheduler import Scheduler
 from pgflowq.worker.service import Round, Stuck, WorkerState, wait_for
 
+_UPDATE_LIMITS = "select pgflowq.update_limits()"
+
 
 class Maintenance:
     """`stuck` says what the worker is unable to do, if anything. `drain` makes it stop."""
@@ -56,6 +58,7 @@ class Maintenance:
             "check the queues": self._repair_queues,
             "index the runs": self._advance_run_index,
             "read new versions": self._read_new_versions,
+            "update the limits": self._update_limits,
             "apply the retention": self._apply_retention,
             "send the telemetry report": self._send_telemetry,
             # A burst worker fires its schedules in `catch_up`.
@@ -64,6 +67,7 @@ class Maintenance:
 
     async def register_worker(self) -> None:
         await self._heartbeat.beat("running", [])
+        await asyncio.to_thread(self._worker.database.fetch, _UPDATE_LIMITS)
         await self._scheduler.register()
 
     async def unregister_worker(self) -> None:
@@ -108,6 +112,10 @@ class Maintenance:
     async def _read_new_versions(self) -> None:
         await wait_for(self._new_versions, 5)
         await self._queues.read_new_versions()
+
+    async def _update_limits(self) -> None:
+        await asyncio.sleep(min(self._worker.settings.lease / 2, 5.0))
+        await asyncio.to_thread(self._worker.database.fetch_once, _UPDATE_LIMITS)
 
     async def _apply_retention(self) -> None:
         began_at = time.monotonic()

@@ -3,7 +3,8 @@
 --
 -- Lanes of one priority take turns. `size` is the order of magnitude of the task's map, so that a
 -- small run never waits behind a huge one. A task that comes back may have its lane changed: `size`
--- becomes `declined`, or `:solo` is added. See record_incomplete_attempts.
+-- becomes `declined`, or `:solo` is added. See record_incomplete_attempts. So may a task whose limits
+-- a deploy has changed: see lane_under.
 create or replace function pgflowq.task_lane(
     priority integer, step_id integer, map_width integer, pinned_commit text, environment text
 )

@@ -1,29 +1,33 @@
--- What each candidate would take from each of its step's limits. A cost that is no number, or that can
--- never fit, has a `refusal` and takes nothing. The task is then claimed only to be failed.
-create or replace function pgflowq.charges_of(step pgflowq.steps, candidates pgflowq.candidate[])
+-- What each candidate would take from each limit of the step `limiting`. A cost that is no number, or that
+-- can never fit, has a `refusal` and takes nothing. The task is then claimed only to be failed.
+create or replace function pgflowq.charges_of(
+    step pgflowq.steps, limiting pgflowq.steps, candidates pgflowq.candidate[]
+)
 returns pgflowq.charge[]
 language plpgsql stable as $$
 begin
     return array(
         select (
             c.ordinality, c.lane, c.message_id, s.limit_name, s.is_per_key,
-            case when s.is_per_key then pgflowq.lane_key(c.lane, s.position) else '' end,
+            case when s.is_per_key and s.has_keys then pgflowq.lane_key(c.lane, s.position) else '' end,
             case when refusal is null then task.cost else 0 end, refusal, s.has_costs
         )::pgflowq.charge
         from (
                 select s.*, least(l.concurrency, coalesce(l.burst, l.rate_count)) as greatest_cost,
+                    -- Only older code may have this step, from before the limit lost its `per`.
+                    l.per is not null as has_keys,
                     exists (
                         select from pgflowq.step_limits
                         where limit_name = s.limit_name and cost is distinct from 1
                     ) as has_costs
                 from pgflowq.step_limits s,
                     lateral (select * from pgflowq.limits where limit_name = s.limit_name offset 0) l
-                where s.step_id = step.step_id
+                where s.step_id = limiting.step_id
                 offset 0
             ) s,
             unnest(candidates) with ordinality c,
             lateral (
-                select coalesce(s.cost, pgflowq.cost_in_field(step, c.body, s.cost_field)) offset 0
+                select coalesce(s.cost, pgflowq.cost_in_field(step, limiting, c.body, s.cost_field)) offset 0
             ) task (cost),
             lateral (
                 select case

@@ -1,9 +1,10 @@
 -- What is in use under each limit and what waits for it. A limit with `per` also has `keys`: its
--- `most_keys` busiest, and as many of those that are paused for longest.
+-- `most_keys` busiest, and as many of those that are paused for longest. With a `search`, those are
+-- chosen from the keys that contain that text, and the key that equals it comes first.
 --
 -- Only the oldest `most_messages` of each queue are read. If a queue of the limit's steps has more,
 -- `is_capped` says that more may be waiting, and for other keys.
-create or replace function pgflowq.limit_figures(most_keys integer, most_messages integer)
+create or replace function pgflowq.limit_figures(most_keys integer, most_messages integer, search text default '')
 returns table (
     name text, in_use double precision, waiting bigint, is_capped boolean, paused_keys bigint, keys jsonb
 )
@@ -22,7 +23,13 @@ declare
 begin
     for queue in
         select d.queue_name, array_agg(distinct s.limit_name) as limit_names
-        from pgflowq.step_limits s,
+        from (
+                select step_id, limit_name from pgflowq.step_limits
+                union
+                select c.step_id, l.limit_name
+                from pgflowq.changed_limits c, jsonb_each(c.own_step_ids) own,
+                    lateral (select limit_name from pgflowq.step_limits where step_id = own.value::integer offset 0) l
+            ) s,
             lateral (select queue_name from pgflowq.steps where step_id = s.step_id offset 0) d
         group by 1
     loop
@@ -36,7 +43,7 @@ begin
                 group by 1
             )
             select array_agg(s.limit_name) as names, array_agg(l.due) as counts,
-                array_agg(case when s.is_per_key then pgflowq.lane_key(l.lane, s.position) else '' end) as keys,
+                array_agg(case when s.has_key_in_lane then pgflowq.lane_key(l.lane, s.position) else '' end) as keys,
                 case when (select sum(messages) from lane) = $1
                     then (select true from %1$s order by msg_id offset $1 limit 1)
                 end as has_more
@@ -45,7 +52,14 @@ begin
                     from lane where due > 0 group by 1
                 ) line,
                 lateral (
-                    select * from pgflowq.step_limits where step_id = pgflowq.step_of_lane(line.line) offset 0
+                    -- A lane from before a deploy has other keys, until a claim has moved its tasks.
+                    select c.*, c.is_per_key and pgflowq.keys_of_lane(line.line, step) = (
+                        select lane_keys from pgflowq.steps where step_id = c.step_id
+                    ) as has_key_in_lane
+                    from pgflowq.steps step, pgflowq.step_limits c
+                    where step.step_id = pgflowq.step_of_lane(line.line)
+                        and c.step_id = (select pgflowq.limiting_step(pgflowq.step_of_lane(line.line), line.line))
+                    offset 0
                 ) s,
                 unnest(line.lanes, line.due) as l (lane, due)
             $count$,
@@ -76,13 +90,16 @@ begin
     select l.limit_name, coalesce(total.in_use, 0), coalesce(total.waiting, 0)::bigint,
         l.limit_name = any (capped), total.paused_keys,
         (
-            select coalesce(jsonb_agg(to_jsonb(k) - 'limit_name' order by k.waiting desc, k.in_use desc, k.key), '[]')
+            select coalesce(jsonb_agg(
+                to_jsonb(k) - 'limit_name' order by k.key = nullif(search, '') desc, k.waiting desc, k.in_use desc, k.key
+            ), '[]')
             from (
                 (
-                    select * from of_key k where k.limit_name = l.limit_name
-                    order by k.waiting desc, k.in_use desc, k.key limit most_keys
+                    select * from of_key k where k.limit_name = l.limit_name and strpos(k.key, search) > 0
+                    order by k.key = nullif(search, '') desc, k.waiting desc, k.in_use desc, k.key limit most_keys
                 ) union (
-                    select * from of_key k where k.limit_name = l.limit_name and k.paused_until is not null
+                    select * from of_key k
+                    where k.limit_name = l.limit_name and strpos(k.key, search) > 0 and k.paused_until is not null
                     order by k.paused_until desc, k.key limit most_keys
                 )
             ) k

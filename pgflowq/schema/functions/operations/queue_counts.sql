@@ -12,7 +12,7 @@ returns table (
 )
 language plpgsql security definer as $$
 declare
-    paused_steps constant text[] := array(
+    paused_steps constant integer[] := array(
         select s.step_id from pgflowq.limits l join pgflowq.step_limits s using (limit_name)
         where l.paused_until > clock_timestamp()
     );
@@ -35,22 +35,27 @@ begin
             -- Telling the lanes apart means reading each message's header, so it is done only if need be.
             execute format(
                 $count$
+                with lanes as materialized (
+                    select coalesce(headers ->> 'lane', '') collate "C" as lane,
+                        count(*) filter (where vt <= $1) as due, count(*) filter (where vt > $1) as delayed,
+                        min(vt) filter (where vt <= $1 and isfinite(vt)) as oldest
+                    from %1$s where headers -> 'leased' is null group by 1
+                ),
+                lines as materialized (select distinct split_part(lane, E'\t', -1) as line from lanes)
                 select coalesce(sum(due) filter (where not is_held), 0), coalesce(sum(delayed), 0),
                     (select count(*) from %1$s where headers -> 'leased' is not null),
                     min(oldest) filter (where not is_held), coalesce(sum(due) filter (where is_held), 0)
                 from (
-                    select *, split_part(split_part(lane, E'\t', -1), ':', 2) = any ($2) or exists (
+                    select *, exists (
                         select from pgflowq.turns
                         where lane = l.lane and held_by is not null and due_at > $1 offset 0
+                    ) or $2 <> '{}' and split_part(lane, E'\t', -1) in (
+                        select line from lines
+                        where pgflowq.limiting_step(pgflowq.step_of_lane(line), line) = any ($2)
                     ) as is_held
-                    from (
-                        select coalesce(headers ->> 'lane', '') collate "C" as lane,
-                            count(*) filter (where vt <= $1) as due, count(*) filter (where vt > $1) as delayed,
-                            min(vt) filter (where vt <= $1 and isfinite(vt)) as oldest
-                        from %1$s where headers -> 'leased' is null group by 1
-                    ) l
+                    from lanes l
                     offset 0
-                ) lanes
+                ) judged
                 $count$,
                 pgflowq.queue_table(name)
             ) into depth, delayed, running, oldest, held using at, paused_steps;

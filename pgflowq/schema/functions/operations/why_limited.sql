@@ -1,16 +1,22 @@
 -- Says which limit would refuse one of these waiting tasks of a step now, and why. Null if none would.
 -- It asks the limits themselves, since a lane is marked as held back only once a claim has visited it.
-create or replace function pgflowq.why_limited(step pgflowq.steps, tasks pgflowq.candidate[])
+create or replace function pgflowq.why_limited(step pgflowq.steps, limiting pgflowq.steps, tasks pgflowq.candidate[])
 returns text
 language plpgsql as $$
 declare
     at constant timestamptz := clock_timestamp();
 begin
+    if limiting.step_id <> step.step_id then
+        tasks := array(
+            select (pgflowq.lane_under(limiting, step, lane, body), message_id, due_at, body)::pgflowq.candidate
+            from unnest(tasks)
+        );
+    end if;
     return (
         select format('the limit "%s"', c.limit_name)
             || case when c.is_per_key then ' for the key ' || to_json(c.key) else '' end
             || ', which ' || refused.why
-        from unnest(pgflowq.charges_of(step, tasks)) c,
+        from unnest(pgflowq.charges_of(step, limiting, tasks)) c,
             lateral (select * from pgflowq.limit_state(c.limit_name, c.key, at) offset 0) s,
             lateral (select s.next_start_at + make_interval(secs => (c.cost - 1) * s.spacing_seconds)) r (room_at),
             lateral (

@@ -10,6 +10,7 @@ language plpgsql security definer as $$
 declare
     entry pgflowq.keyed_runs;
     step pgflowq.steps;
+    limiting pgflowq.steps;
     subject text;
     child uuid;
     due pgflowq.candidate[];
@@ -57,7 +58,8 @@ begin
             where run_id = run and step_id = step.step_id and status = 'queued' limit 20
         ) t;
         continue when due_at is null;
-        limited := case when step.limit_name is not null then pgflowq.why_limited(step, due) end;
+        select * into limiting from pgflowq.steps where step_id = (select pgflowq.limiting_step(step.step_id, due[1].lane));
+        limited := case when limiting.limit_name is not null then pgflowq.why_limited(step, limiting, due) end;
 
         if due is null then
             select * into cause, reason from pgflowq.why_handler_waits(run, step);
@@ -82,7 +84,7 @@ begin
             reason := format(
                 '%s waits for a worker of the queue "%s"%s%s.', subject, step.queue_name,
                 (select ' in the environment ' || to_json(environment) from pgflowq.runs where run_id = run),
-                case when step.limit_name is not null then ', or for its turn under a limit' end
+                case when limiting.limit_name is not null then ', or for its turn under a limit' end
             );
         end if;
         return next;

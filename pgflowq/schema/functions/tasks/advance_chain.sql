@@ -30,12 +30,13 @@ begin
             select step_id from pgflowq.steps
             where step_id = ended.sole_dependents[1] and kind = 'single' and queue_name = queue
                 and num_nonnulls(limit_name, if_pattern, if_not_pattern, start_delay) = 0
+                and not exists (select from pgflowq.changed_limits where step_id = ended.sole_dependents[1])
             offset 0
         ) next,
         pgflowq.queues q, pgflowq.runs r
     where ended.step_id = report.step_id and report.outcome = 'completed'
         and cardinality(ended.sole_dependents) = 1 and ended.shared_dependents = '{}'
-        and ended.queue_name = queue and ended.limit_name is null
+        and ended.queue_name = queue and report.held_slot is not true
         and budgets[(budget_of_step -> next.step_id::text)::integer] > 0
         and q.queue_name = queue and not q.paused and not q.has_turns
         and r.run_id = report.run_id and num_nonnulls(r.root_run_id, r.selected_steps) = 0

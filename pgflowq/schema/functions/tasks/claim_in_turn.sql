@@ -1,8 +1,10 @@
 -- Claims tasks of a step that has keys or limits, from one of its lanes or from the line of keyed lanes
--- that has that name. It never waits. Also returns in how many seconds to look again.
+-- that has that name. The limits and keys are those of the step `limiting`: see limiting_step. It never
+-- waits. Also returns in how many seconds to look again.
 create or replace function pgflowq.claim_in_turn(
     worker uuid, queue text, lane_name text, is_line boolean, priority integer, step pgflowq.steps,
-    wanted integer, lease interval, out claimed pgflowq.claim_row[], out wait double precision
+    limiting pgflowq.steps, wanted integer, lease interval,
+    out claimed pgflowq.claim_row[], out wait double precision
 )
 language plpgsql as $$
 declare
@@ -19,8 +21,10 @@ begin
     -- One claim at a time moves a step's turns.
     if is_line and not pg_try_advisory_xact_lock(hashtextextended('pgflowq.turns', step.step_id)) then
         wait := 0.005;
-    elsif step.limit_name is not null then
-        select * into wait, room from pgflowq.lock_limits(step.step_id);
+    elsif pgflowq.keys_of_lane(lane_name, step) is distinct from limiting.lane_keys then
+        wait := case when pgflowq.move_to_lanes(queue, lane_name, is_line, step, limiting) then 0 else 0.02 end;
+    elsif limiting.limit_name is not null then
+        select * into wait, room from pgflowq.lock_limits(limiting.step_id);
     end if;
     if wait is not null then
         return;
@@ -30,15 +34,15 @@ begin
     wanted := least(wanted, room + 1);
     if is_line then
         select * into candidates, idle_lanes, idle_lines
-        from pgflowq.offer_turns(queue, lane_name, jsonb_array_length(step.lane_keys), wanted);
+        from pgflowq.offer_turns(queue, lane_name, jsonb_array_length(limiting.lane_keys), wanted);
     else
         candidates := pgflowq.peek_messages(queue, array[lane_name], array[wanted], clock_timestamp());
     end if;
 
-    if step.limit_name is null then
+    if limiting.limit_name is null then
         admitted := array(select message_id from unnest(candidates));
     else
-        charges := pgflowq.charges_of(step, candidates);
+        charges := pgflowq.charges_of(step, limiting, candidates);
         select * into admitted, held, wait from pgflowq.admit_tasks(charges);
     end if;
     if admitted <> '{}' then

@@ -18,7 +18,9 @@ declare
     heads pgflowq.lane_head[];
     head record;
     budgets_before integer[];
+    defined record;
     step pgflowq.steps;
+    limiting pgflowq.steps;
     budget integer;
     wanted integer;
     wait double precision;
@@ -70,8 +72,15 @@ begin
                 continue;
             end if;
 
-            select * into step from pgflowq.steps d where d.step_id = head.step_key::integer;
-            if step.limit_name is null and head.message_id is not null then
+            select d as step, exists (select from pgflowq.changed_limits where step_id = d.step_id) as has_changes
+            into defined from pgflowq.steps d where d.step_id = head.step_key::integer;
+            step := defined.step;
+            limiting := step;
+            if defined.has_changes then
+                select * into limiting from pgflowq.steps
+                where step_id = (select pgflowq.limiting_step(step.step_id, head.lane));
+            end if;
+            if limiting.limit_name is null and head.message_id is not null then
                 claimed := pgflowq.claim_messages(worker, queue, head.priority, step, pgflowq.lease_messages(
                     queue, head.lane, head.due_at, wanted, lease,
                     case step.kind when 'single' then worker end, head.message_id
@@ -85,7 +94,7 @@ begin
                 end;
             else
                 select * into claimed, wait from pgflowq.claim_in_turn(
-                    worker, queue, head.lane, head.message_id is null, head.priority, step, wanted, lease
+                    worker, queue, head.lane, head.message_id is null, head.priority, step, limiting, wanted, lease
                 );
             end if;
             next_look := least(next_look, wait);

@@ -1,6 +1,6 @@
 -- Registers a worker or says that it lives, and renews its permits. `state` has the columns
--- of pgflowq.workers that the worker knows, with `stuck_seconds` in place of `stuck_since`.
--- Returns whether it has been asked to drain.
+-- of pgflowq.workers that the worker knows, with `stuck_seconds` in place of `stuck_since`. Its
+-- `changed_limits` are for record_changed_limits. Returns whether it has been asked to drain.
 create or replace function pgflowq.heartbeat(state jsonb, lease interval, slot_tokens bigint[])
 returns boolean
 language plpgsql security definer as $$
@@ -27,6 +27,12 @@ begin
         heartbeat_at = excluded.heartbeat_at, expires_at = excluded.expires_at,
         stuck_since = excluded.stuck_since, unable_to = excluded.unable_to
     returning w.drain_requested into worker.drain_requested;
+
+    if worker.status <> 'running' then
+        delete from pgflowq.changed_limits where worker_id = worker.worker_id;
+    elsif state -> 'changed_limits' <> '{}' then
+        perform pgflowq.record_changed_limits(worker.worker_id, state -> 'changed_limits');
+    end if;
     return worker.drain_requested;
 end
 $$;
