@@ -25,7 +25,9 @@ def take(action: BulkAction, yes: bool, as_json: bool) -> None:
         confirm(yes, f"{action.verb.capitalize()} {counted(survey.eligible, 'run')}?")
     else:  # Nothing is asked, so a run whose status changes meanwhile must not be acted on.
         action.progress = BulkProgress(skipped=survey.total - survey.nested, nested=survey.nested)
-    action.remaining = replace(action.remaining, before=survey.before)
+    action.remaining = replace(
+        action.remaining, before=survey.before, unchanged_since=survey.taken_at
+    )
     try:
         if survey.eligible:
             _follow(action, survey.total)

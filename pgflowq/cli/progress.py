@@ -19,6 +19,7 @@ from pgflowq.client.read_model import RunSummary, StepSummary
 from pgflowq.client.run import Run
 from pgflowq.db.database import Database
 from pgflowq.errors import WaitTimeout
+from pgflowq.operations.wording import counted
 
 T = TypeVar("T")
 
@@ -168,7 +169,7 @@ def _print_changes(
         printed["run"] = ()
     for step in steps:
         tenths = 10 * (step.done or 0) // (step.total or 1)
-        state = (step.status, tenths, step.failed_attempts, step.lacks_worker)
+        state = (step.status, tenths, step.failed_attempts, step.lost_workers, step.lacks_worker)
         if step.status != "created" and printed.get(step.step_name) != state:
             printed[step.step_name] = state
             count = f"{step.done:,}/{step.total:,}" if step.total else ""
@@ -199,6 +200,8 @@ def _remarks(step: StepSummary) -> str:
     if step.skip_reason:
         timed_out = step.kind == "wait" and step.skip_reason == "handler_failed"
         remarks.append("no signal came" if timed_out else _SKIP_REASONS[step.skip_reason])
-    if count := step.failed_attempts:
-        remarks.append(f"{count:,} failed {'attempt' if count == 1 else 'attempts'}")
+    if step.failed_attempts:
+        remarks.append(counted(step.failed_attempts, "failed attempt"))
+    if step.lost_workers:
+        remarks.append(counted(step.lost_workers, "lost worker"))
     return ", ".join(remarks)

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 import psycopg
@@ -82,6 +83,8 @@ class Survey(NamedTuple):
     """How many have a status that allows the action."""
     before: uuid.UUID
     """An id above all of theirs, to keep the action from runs that start after it was shown."""
+    taken_at: datetime
+    """By the database's clock. It keeps the action from runs that fail or are retried later."""
     leaves_cancelled: bool
     """Whether cancelled runs match, which this retry leaves since it was not asked for them."""
 
@@ -109,7 +112,9 @@ class BulkAction:
             )
 
     def survey(self) -> Survey:
-        rows = self.database.fetch(*search.query(self.database, _SURVEY, self.remaining))
+        taken_at = self.remaining.unchanged_since or self.database.fetch("select now()")[0][0]
+        chosen = replace(self.remaining, unchanged_since=taken_at)
+        rows = self.database.fetch(*search.query(self.database, _SURVEY, chosen))
         counts = {status: count for status, count, _ in sorted(rows)}
         nested = counts.pop("nested", 0)
         newest = max((row[2] for row in rows), default=str(uuid.UUID(int=0)))
@@ -117,7 +122,7 @@ class BulkAction:
         leaves_cancelled = (
             self.verb == "retry" and "cancelled" in counts and "cancelled" not in self._statuses
         )
-        return Survey(counts, nested, eligible, _id_above(newest), leaves_cancelled)
+        return Survey(counts, nested, eligible, _id_above(newest), taken_at, leaves_cancelled)
 
     def batches(self) -> Iterator[BulkProgress]:
         """Take the action, and yield the progress so far after each batch."""

@@ -90,6 +90,7 @@ class StepSummary:
     skip_reason: SkipReason | None
     error: str | None
     failed_attempts: int
+    lost_workers: int
     lacks_worker: bool
     batch_size: int | None
 

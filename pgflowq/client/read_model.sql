@@ -7,8 +7,12 @@ select d.*, r.status as run_status, s.status is not null as has_state,
     coalesce(s.finished_at, clock_timestamp()) - s.started_at as duration,
     s.total_tasks, s.total_tasks - s.remaining_tasks as done_tasks,
     (
-        select count(*) from pgflowq.failed_attempts where run_id = r.run_id and step_id = d.step_id
+        select count(attempt) from pgflowq.failed_attempts where run_id = r.run_id and step_id = d.step_id
     ) as failed_attempts,
+    (
+        select count(*) from pgflowq.failed_attempts
+        where run_id = r.run_id and step_id = d.step_id and attempt is null
+    ) as lost_workers,
     (
         select error from pgflowq.failed_attempts where run_id = r.run_id and step_id = d.step_id
         order by failed_at desc limit 1
@@ -37,7 +41,7 @@ from run_steps where has_state order by step_id;
 
 -- name: step_summaries
 select step_name, kind, status, queue_name, done_tasks, total_tasks, duration, skip_reason,
-    coalesce(error, last_error), failed_attempts,
+    coalesce(error, last_error), failed_attempts, lost_workers,
     status = 'started' and queue_name is not null and not has_worker, batch_size
 from run_steps where has_state order by position;
 

@@ -44,11 +44,15 @@ class RunFilter:
     ids: Sequence[str] | None = None
     before: uuid.UUID | None = None
     after: uuid.UUID | None = None
+    unchanged_since: datetime | None = None
+    """Leaves out the runs that were started, were retried or ended after this time."""
 
     @property
     def is_empty(self) -> bool:
         """Whether it says nothing about the runs but, at most, where a page of them begins."""
-        return self == RunFilter(before=self.before, after=self.after)
+        return self == RunFilter(
+            before=self.before, after=self.after, unchanged_since=self.unchanged_since
+        )
 
 
 class Query(NamedTuple):
@@ -73,6 +77,7 @@ def query(
     ends = [chosen.before, chosen.until and first_id_at(chosen.until)]
     params = vars(chosen) | {
         "labels": to_json(chosen.labels).decode() if chosen.labels else None,
+        **_error_words(chosen.error),
         "low": chosen.since and first_id_at(chosen.since),
         "high": min(filter(None, ends), default=None),
         "limit": limit,
@@ -91,6 +96,12 @@ def query(
 
 def count(database: Database, chosen: RunFilter) -> int:
     return int(database.fetch(*query(database, "select count(*) from matching_runs", chosen))[0][0])
+
+
+def _error_words(text: str | None) -> dict[str, str | None]:
+    """An error's text as it may have been copied from a list, which prints it on one short line."""
+    words = (text or "").strip().removesuffix("…").split()
+    return {"error_words": " ".join(words) or None, "last_word": words[-1] if words else None}
 
 
 def _sources(chosen: RunFilter) -> list[_Source]:

@@ -12,7 +12,18 @@ where (%(low)s::uuid is null or {key} >= %(low)s)
     and (%(workflow)s::text is null or workflow_name = %(workflow)s)
     and (%(labels)s::jsonb is null or labels @> %(labels)s::jsonb)
     and (%(failed_since)s::timestamptz is null or status = 'failed' and finished_at >= %(failed_since)s)
-    and (%(error)s::text is null or strpos(error, %(error)s) > 0)
+    and (%(unchanged_since)s::timestamptz is null
+        or greatest(started_at, retried_at, finished_at) <= %(unchanged_since)s)
+    and (
+        %(error)s::text is null or strpos(error, %(error)s) > 0
+        -- Lists print an error on one line, after its step or as its group. The first test of each
+        -- kind spares most runs the regular expressions.
+        or strpos(error, %(last_word)s) > 0 and (
+            strpos(regexp_replace(error, '\s+', ' ', 'g'), %(error_words)s) > 0
+            or starts_with(regexp_replace(failed_step || ': ' || error, '\s+', ' ', 'g'), %(error_words)s)
+        )
+        or strpos(%(error_words)s, '…') > 0 and strpos({error_group}, %(error_words)s) > 0
+    )
     and (%(error_group)s::text is null or {error_group} = %(error_group)s)
 order by {key} {direction}
 limit %(limit)s

@@ -51,6 +51,7 @@ _PAGES: dict[str, Page] = {
     "/runs/{run_id}/download": payloads.download,
     "/failures": failures.show,
     "/bulk/{verb}": bulk.show,
+    "/bulk/{verb}/done": bulk.show_result,
     "/celery": celery_tasks.show,
     "/celery/task": celery_tasks.show_one,
     "/queues": queues.show,

@@ -30,9 +30,9 @@ def _parsed_labels(written: str) -> dict[str, str]:
     for pair in pairs:
         name, equals, value = pair.partition("=")
         if not equals or not name:
-            raise ValueError('write each label as name=value, or as name="a value with spaces"')
+            raise ValueError('Write each label as name=value, or as name="a value with spaces"')
         if labels.setdefault(name, value) != value:
-            raise ValueError(f'"{name}" is given two values, and a label has one')
+            raise ValueError(f'The label "{name}" is given two values, and it has one')
     return labels
 
 

@@ -66,7 +66,8 @@ class RequestContext:
             return model.model_validate({name: value for name, value in given.items() if value})
         except ValidationError as error:
             problem = error.errors()[0]
-            raise HTTPException(400, f'"{problem["loc"][0]}": {problem["msg"]}.') from None
+            name, why = problem["loc"][0], problem["msg"].removeprefix("Value error, ")
+            raise HTTPException(400, f'The field "{name}" cannot be read. {why}.') from None
 
     @contextmanager
     def snapshot(self) -> Iterator[Read]:

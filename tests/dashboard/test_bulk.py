@@ -4,10 +4,13 @@ import html
 import re
 from datetime import UTC, datetime
 
+import psycopg
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import expect
 
 from pgflowq import App
+from pgflowq.cli import main
 from pgflowq.dashboard import create_app
 from pgflowq.dashboard.pages import bulk
 from tests.dashboard.serving import served, words
@@ -55,7 +58,86 @@ def test_an_outage_is_one_row_which_leads_to_its_runs(client, fail):
     assert client.get(link).text.count('id="run-') == 3
     found = client.get("/runs", params={"labels": 'city="New York"', "error": "100%"})
     assert found.text.count('id="run-') == 1
-    assert "name=value" in words(client.get("/runs", params={"labels": "city"}))
+
+
+@pytest.mark.parametrize("path", ["/runs", "/failures"])
+def test_a_mistyped_filter_is_explained_under_the_form_as_it_was_typed(client, path):
+    page = client.get(path, params={"labels": "city", "error": "boom"})
+    assert page.status_code == 400
+    assert "Write each label as name=value" in words(page) and "Bad Request" not in page.text
+    assert 'value="city"' in page.text and 'value="boom"' in page.text
+
+
+@pytest.mark.parametrize(
+    ("copied", "count"),
+    [
+        ("send: S3Error: order 17 failed: it is gone", 1),
+        (" failed: it is gone ", 1),
+        ("S3Error: order 17 failed: it i…", 1),
+        ("S3Error: order … failed", 1),
+        ("send", 0),
+        ("order 17 gone", 0),
+    ],
+)
+def test_an_error_is_found_by_its_text_as_any_list_prints_it(app, client, fail, copied, count):
+    fail(["S3Error: order 17 failed:\n  it is gone", "KeyError: 'gone'"])
+    assert client.get("/runs", params={"error": copied}).text.count('id="run-') == count
+    assert app.count_runs(error=copied) == count
+
+
+def form_of(client, verb):
+    page = client.get(f"/bulk/{verb}", params={"flow": "send"}).text
+    fields = re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page)
+    return {name: html.unescape(value) for name, value in fields}
+
+
+def test_a_retry_keeps_to_the_runs_that_were_counted_and_acts_on_them_once(app, client, sql):
+    engine = Driver(sql)
+    send = app.task(lambda: None, name="send", queue="q")
+    send.delay_many([()] * 8)
+
+    def fail_some(count):
+        engine.settle(*(report(claim, "fatal") for claim in engine.claim(count)))
+
+    fail_some(3)
+    send.delay().cancel()
+    form = form_of(client, "retry")
+    fail_some(5)
+    done = client.post("/bulk/retry/next", data=form)
+    assert "Retried 3 runs." in words(done)
+    fail_some(3)
+    assert "Retried 3 runs." in words(client.get(done.url))
+    assert "Retried 0 runs." in words(client.post("/bulk/retry/next", data=form))
+    assert app.count_runs(status="failed") == 8
+
+
+def test_a_cancel_spares_runs_that_were_retried_after_the_count(app, client):
+    retried, _ = app.task(lambda: None, name="send", queue="q").delay_many([()] * 2)
+    retried.cancel()
+    form = form_of(client, "cancel")
+    retried.retry()
+    assert "Cancelled 1 run." in words(client.post("/bulk/cancel/next", data=form))
+    app.retry_runs(status="cancelled")
+    assert "Cancelled 0 runs." in words(client.post("/bulk/cancel/next", data=form))
+
+
+def test_runs_that_commit_after_the_count_are_counted_anew(app, client, url):
+    send = app.task(lambda: None, name="send", queue="q")
+    send.delay()
+    with psycopg.connect(url) as connection:
+        send.apply_async(connection=connection)
+        send.delay()
+        form = form_of(client, "cancel")
+    page = words(client.post("/bulk/cancel/next", data=form))
+    assert "nothing was done" in page and "Cancel 3 runs" in page
+    assert app.count_runs(status="started") == 3
+
+
+def test_show_does_not_count_a_lost_worker_as_a_failed_attempt(app, url, sql):
+    run, engine = app.task(lambda: None, name="send", queue="q").delay(), Driver(sql)
+    engine.settle(report(engine.claim()[0], "lost"))
+    shown = CliRunner().invoke(main, ["show", run.id, "--database-url", url]).output
+    assert "1 lost worker" in shown and "failed attempt" not in shown
 
 
 @pytest.mark.slow

@@ -2,6 +2,9 @@
 
 A request works for a moment, and answers with a form that says where it stopped. The browser sends
 that on. So the server remembers nothing, and leaving the page interrupts the action.
+
+Each form carries the time of the count, and no run that has changed since then is touched. So the
+action keeps to the runs that were counted, and sending a form twice acts on none of them twice.
 """
 
 from __future__ import annotations
@@ -9,13 +12,13 @@ from __future__ import annotations
 import time
 import uuid
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
-from pydantic import Json, NonNegativeInt
+from pydantic import AwareDatetime, Json, NonNegativeInt
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from pgflowq.client.bulk import BulkAction, BulkProgress, Verb
+from pgflowq.client.bulk import BulkAction, BulkProgress, Survey, Verb
 from pgflowq.client.bulk_wording import what_matches, what_was_done
 from pgflowq.client.retrying import RetryOptions
 from pgflowq.dashboard.filter_fields import FilterFields
@@ -28,43 +31,75 @@ SECONDS_PER_REQUEST = 1.0
 class _Fields(FilterFields):
     verb: Verb
     after: uuid.UUID | None = None
+    counted_at: AwareDatetime | None = None
+    eligible: NonNegativeInt | None = None
+    """The number on the button that was pressed."""
     total: NonNegativeInt = 0
     so_far: Json[BulkProgress] | None = None
 
 
 def show(ctx: RequestContext) -> Response:
-    given = ctx.fields(_Fields).model_copy(update={"before": None, "after": None})
+    given = ctx.fields(_Fields)
+    given = given.model_copy(update={"before": None, "after": None, "counted_at": None})
     action = _action(ctx, given)
-    survey = action.survey()
-    context = {"survey": survey, "matches": what_matches(survey), "options": action.options}
-    return ctx.render("bulk.html", {"verb": given.verb, "filters": given.for_links()} | context)
+    return _ask(ctx, given, action, action.survey())
 
 
 def act(ctx: RequestContext) -> Response:
     given = ctx.fields(_Fields)
     action = _action(ctx, given)
+    # A transaction that was open during the count may since have added runs that predate it.
+    if given.eligible is not None and (survey := action.survey()).eligible > given.eligible:
+        return _ask(ctx, given, action, survey, has_grown=True)
     deadline = time.monotonic() + SECONDS_PER_REQUEST
     goes_on = any(time.monotonic() >= deadline for _ in action.batches())
+    so_far = to_json(action.progress).decode()
+    if not goes_on:  # The result has an address of its own, which a reload only reads.
+        return ctx.redirect(f"/bulk/{given.verb}/done", so_far=so_far, **given.for_links())
     place = {
         "before": action.remaining.before,
         "after": action.remaining.after,
+        "counted_at": given.counted_at,
         "total": given.total,
-        "so_far": to_json(action.progress).decode(),
+        "so_far": so_far,
     }
-    return ctx.render(
-        "bulk_progress.html",
-        {
-            "verb": given.verb,
-            "filters": given.for_links(),
-            "seen": action.progress.seen,
-            "total": max(given.total, action.progress.seen),
-            "lines": what_was_done(given.verb, action.progress),
-            "next_fields": given.for_links() | action.options | place if goes_on else None,
-        },
-    )
+    return _report(ctx, given, action.progress, given.for_links() | action.options | place)
+
+
+def show_result(ctx: RequestContext) -> Response:
+    given = ctx.fields(_Fields)
+    return _report(ctx, given, given.so_far or BulkProgress(), next_fields=None)
+
+
+def _ask(
+    ctx: RequestContext, given: _Fields, action: BulkAction, survey: Survey, has_grown: bool = False
+) -> Response:
+    context = {
+        "verb": given.verb,
+        "filters": given.for_links(),
+        "options": action.options,
+        "survey": survey,
+        "matches": what_matches(survey),
+        "has_grown": has_grown,
+    }
+    return ctx.render("bulk.html", context)
+
+
+def _report(
+    ctx: RequestContext, given: _Fields, progress: BulkProgress, next_fields: dict[str, Any] | None
+) -> Response:
+    context = {
+        "verb": given.verb,
+        "filters": given.for_links(),
+        "seen": progress.seen,
+        "total": max(given.total, progress.seen),
+        "lines": what_was_done(given.verb, progress),
+        "next_fields": next_fields,
+    }
+    return ctx.render("bulk_progress.html", context)
 
 
 def _action(ctx: RequestContext, given: _Fields) -> BulkAction:
     options = cast(RetryOptions, ctx.fields(RetryFields).model_dump())
-    chosen = replace(given.run_filter(), after=given.after)
+    chosen = replace(given.run_filter(), after=given.after, unchanged_since=given.counted_at)
     return BulkAction(ctx.database, given.verb, chosen, options, given.so_far or BulkProgress())

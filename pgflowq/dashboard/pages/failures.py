@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from pgflowq.client import search
@@ -16,9 +17,13 @@ _MOST_GROUPS = 50
 
 
 def show(ctx: RequestContext) -> Response:
-    chosen = ctx.fields(FilterFields).model_copy(update={"status": "failed", "before": None})
+    try:
+        chosen = ctx.fields(FilterFields).model_copy(update={"status": "failed", "before": None})
+    except HTTPException as error:
+        return runs.show_mistake(ctx, "Failures by error", "/failures", error)
     statement = SQL["groups"].format(error_group=search.ERROR_GROUP)
     query = search.query(ctx.database, statement, chosen.run_filter())
     with ctx.snapshot() as read:
         groups = read(query.statement, most=_MOST_GROUPS, **query.params)
-        return ctx.render("failures.html", {"groups": groups} | runs.form_context(read, chosen))
+        context = runs.form_context(read, chosen.for_links())
+    return ctx.render("failures.html", {"groups": groups} | context)

@@ -30,7 +30,7 @@ from unnest(%(lows)s::uuid[], %(highs)s::uuid[], %(starts)s::timestamptz[])
     ) other,
     lateral (
         select count(*) as failed_attempts from pgflowq.failed_attempts
-        where run_id >= low and run_id < high
+        where run_id >= low and run_id < high and attempt is not null
     ) attempts,
     lateral (
         select percentile_cont(array[0.5, 0.95]) within group (

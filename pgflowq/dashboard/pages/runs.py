@@ -11,6 +11,7 @@ import typing
 from dataclasses import replace
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from pgflowq.client import search
@@ -32,27 +33,34 @@ class _Filter(FilterFields):
 
 
 def show(ctx: RequestContext) -> Response:
-    chosen = ctx.fields(_Filter)
+    try:
+        chosen = ctx.fields(_Filter)
+    except HTTPException as error:
+        return show_mistake(ctx, "Runs", "/runs", error)
     ids = _ids_meant_by(ctx, chosen.id) if chosen.id else None
     if ids and len(ids) == 1:
         return ctx.redirect(f"/runs/{ids[0]}")
     wanted = replace(chosen.run_filter(), ids=ids)
     query = search.query(ctx.database, SQL["page"], wanted, _PAGE_SIZE + 1)
     with ctx.snapshot() as read:
-        context = form_context(read, chosen)
+        context = {"chosen": chosen} | form_context(read, chosen.for_links())
         runs = read(query.statement, **query.params)
     page = {"runs": runs[:_PAGE_SIZE], "has_older": len(runs) > _PAGE_SIZE}
     return ctx.render("runs.html", context | page)
 
 
-def form_context(read: Read, chosen: FilterFields) -> dict[str, Any]:
+def show_mistake(ctx: RequestContext, title: str, path: str, error: HTTPException) -> Response:
+    """The filter's form as it was typed, with what is wrong in it."""
+    with ctx.snapshot() as read:
+        context = form_context(read, dict(ctx.request.query_params))
+    context |= {"title": title, "path": path, "problem": error.detail}
+    return ctx.render("mistyped_filter.html", context, error.status_code)
+
+
+def form_context(read: Read, filters: dict[str, Any]) -> dict[str, Any]:
     """What templates/run_filter.html needs."""
-    return {
-        "chosen": chosen,
-        "filters": chosen.for_links(),
-        "names": read(SQL["names"])[0],
-        "statuses": typing.get_args(RunStatus),
-    }
+    statuses = typing.get_args(RunStatus)
+    return {"filters": filters, "names": read(SQL["names"])[0], "statuses": statuses}
 
 
 def _ids_meant_by(ctx: RequestContext, typed: str) -> list[str]:
