@@ -245,7 +245,7 @@ class Flow:
         return f"<Flow {self.name}>"
 
     def _runs(self, run_ids: list[str]) -> list[Run[Outputs]]:
-        return [self._client.run(run_id, self._result) for run_id in run_ids]
+        return [self._client.run(run_id, self._result, self._definition) for run_id in run_ids]
 
     def _result(self, outputs: Outputs) -> Outputs:
         return self._definition.typed_outputs(outputs)

@@ -82,14 +82,16 @@ class Client:
     def forget_versions(self) -> None:
         self._known.clear()
 
-    def run(self, run_id: str, result_of: Callable[[Outputs], R]) -> Run[R]:
+    def run(
+        self, run_id: str, result_of: Callable[[Outputs], R], flow: FlowDefinition | None = None
+    ) -> Run[R]:
         """A handle on a run, whose `get` passes the run's output through `result_of`."""
-        return Run(self._watcher, run_id, result_of)
+        return Run(self._watcher, run_id, result_of, flow)
 
     def run_of_flow(self, run_id: str, flow_name: str) -> Run[Outputs]:
         """A handle on a run, whose outputs are typed if this app has the flow."""
         flow = self.app.flows.get(flow_name) or self.app.flows_with_aliases().get(flow_name)
-        return self.run(run_id, flow.typed_outputs if flow else dict)
+        return self.run(run_id, flow.typed_outputs if flow else dict, flow)
 
     def get_run(self, id: str | uuid.UUID) -> Run[Outputs]:
         return self.run_of_flow(*self.find_run(id))

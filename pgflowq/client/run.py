@@ -25,6 +25,7 @@ from pgflowq.client.watcher import RunWatcher
 from pgflowq.db.database import RETRY_SECONDS, Rows, retry_seconds_for_wait
 from pgflowq.db.loops import on_loop
 from pgflowq.db.transaction import afetch_joined, fetch_joined
+from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.options import Duration, refuse_unknown
 from pgflowq.definitions.step import name_of
 from pgflowq.errors import RunCancelled, RunFailed, RunStateError, WaitTimeout, seconds
@@ -61,15 +62,20 @@ class Run(Generic[R]):
         id: The run's UUID, as text. Keep it to find the run again with `App.get_run`.
     """
 
-    __slots__ = ("_database", "_result_of", "_watcher", "id")
+    __slots__ = ("_database", "_flow", "_result_of", "_watcher", "id")
 
     def __init__(
-        self, watcher: RunWatcher, id: str, result_of: Callable[[dict[str, Any]], R]
+        self,
+        watcher: RunWatcher,
+        id: str,
+        result_of: Callable[[dict[str, Any]], R],
+        flow: FlowDefinition | None,
     ) -> None:
         self.id = id
         self._watcher = watcher
         self._database = watcher.database
         self._result_of = result_of
+        self._flow = flow
 
     def status(self) -> RunStatus:
         """Return `"started"`, `"completed"`, `"failed"` or `"cancelled"`, without waiting."""
@@ -324,7 +330,7 @@ class Run(Generic[R]):
             PayloadError: The payload does not fit JSON, a limit or the annotation of a step that
                 will take it. Nothing is sent then.
         """
-        return signals.send(self._database, connection, self.id, name_of(name), payload)
+        return signals.send(self._database, connection, self.id, name_of(name), payload, self._flow)
 
     async def asignal(
         self, name: object, payload: Any = None, *, connection: object = None
@@ -339,7 +345,9 @@ class Run(Generic[R]):
         Returns:
             `False` if nothing changed.
         """
-        return await signals.asend(self._database, connection, self.id, name_of(name), payload)
+        return await signals.asend(
+            self._database, connection, self.id, name_of(name), payload, self._flow
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other.id == self.id

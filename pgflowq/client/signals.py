@@ -14,36 +14,53 @@ from pgflowq.client.read_model import found
 from pgflowq.db.database import Database, Rows
 from pgflowq.db.statements import statements
 from pgflowq.db.transaction import afetch_joined, fetch_joined
+from pgflowq.definitions.flow import FlowDefinition
+from pgflowq.definitions.signal_schemas import payload_codecs
 from pgflowq.errors import DefinitionError, PayloadError
+from pgflowq.payloads.codec import encode_for
 from pgflowq.payloads.decoding import decode
-from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.portable_schemas import Schema, adapter_for
 from pgflowq.suggestions import choices, looks_like_typo
 
 SQL = statements(__file__)
 
 
-def send(database: Database, connection: object, run_id: str, name: str, payload: Any) -> bool:
+def send(
+    database: Database,
+    connection: object,
+    run_id: str,
+    name: str,
+    payload: Any,
+    flow: FlowDefinition | None,
+) -> bool:
     """Send a signal, and return whether it changed anything."""
-    signal = _signal(database, run_id, name, payload)
+    signal = _signal(database, run_id, name, payload, flow)
     _refuse_typo(name, fetch_joined(database, connection, SQL["other_waits"], signal))
     _check_payload(signal, fetch_joined(database, connection, SQL["schemas"], signal))
     return bool(found(fetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])
 
 
 async def asend(
-    database: Database, connection: object, run_id: str, name: str, payload: Any
+    database: Database,
+    connection: object,
+    run_id: str,
+    name: str,
+    payload: Any,
+    flow: FlowDefinition | None,
 ) -> bool:
-    signal = await asyncio.to_thread(_signal, database, run_id, name, payload)
+    signal = await asyncio.to_thread(_signal, database, run_id, name, payload, flow)
     _refuse_typo(name, await afetch_joined(database, connection, SQL["other_waits"], signal))
     versions = await afetch_joined(database, connection, SQL["schemas"], signal)
     await asyncio.to_thread(_check_payload, signal, versions)
     return bool(found(await afetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])
 
 
-def _signal(database: Database, run_id: str, name: str, payload: Any) -> dict[str, str]:
+def _signal(
+    database: Database, run_id: str, name: str, payload: Any, flow: FlowDefinition | None
+) -> dict[str, str]:
     """The parameters of this module's statements."""
-    encoded = encode(payload, "payload", database.payload_limits).decode()
+    codecs = payload_codecs(flow, name) if flow else []
+    encoded = encode_for(codecs, payload, "payload", database.payload_limits).decode()
     return {"run_id": run_id, "name": name, "payload": encoded}
 
 

@@ -18,7 +18,9 @@ from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
 from pgflowq.definitions.options import Duration, listed, refuse_unknown
 from pgflowq.definitions.selection import Selection, plain_selection, selected_steps
+from pgflowq.definitions.step import Step
 from pgflowq.errors import DefinitionError, PayloadError, seconds_to_wait
+from pgflowq.payloads.codec import Receiver, encode_for
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 
@@ -95,24 +97,35 @@ def encoded_inputs(
     readers = [step for step in flow.steps.values() if not has_condition(step.spec)]
     if selected:
         readers = [step for step in readers if step.name in selected]
-    checks = [check for step in readers if step.handler for check in step.binding.input_checks]
+    certain = _input_receivers(readers)
+    receivers = [*dict.fromkeys(certain + _input_receivers(flow.steps.values()))]
     is_mapped = any(s.spec["kind"] == "map" and s.spec["source"] is None for s in readers)
     what = "arguments" if readers and readers[0].takes_arguments else "input"
     encoded: list[bytes] = []
     for input in inputs:
         try:
-            payload = with_overrides(encode(input, what, limits), overrides)
-            # An environment's overrides change the input on purpose, so it is not compared.
-            sent = None if overrides else input
+            payload = encode_for(receivers, input, what, limits, () if overrides else certain)
+            if overrides:
+                # They change the input on purpose, so it only has to fit.
+                payload = with_overrides(payload, overrides)
+                for receiver in certain:
+                    receiver.check(None, payload)
             if is_mapped:
                 _check_mappable(payload, limits.max_map_width)
-            for check in checks:
-                check(sent, payload)
         except PayloadError as error:
             which = f" with input number {len(encoded) + 1}" if encoded else ""
             raise PayloadError(f'"{flow.name}" cannot start{which}: {error}') from None
         encoded.append(payload)
     return encoded
+
+
+def encode_input(flow: FlowDefinition | None, input: object, limits: PayloadLimits) -> bytes:
+    """An input as a start of the flow would write it, though it need not fit the flow."""
+    return encode_for(_input_receivers(flow.steps.values() if flow else ()), input, "input", limits)
+
+
+def _input_receivers(steps: Iterable[Step]) -> list[Receiver]:
+    return [each for step in steps if step.handler for each in step.binding.input_receivers]
 
 
 def _new_runs(

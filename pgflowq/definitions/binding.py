@@ -16,14 +16,13 @@ from pgflowq.definitions.graph import Signature, StepSpec, plain_skip_option
 from pgflowq.definitions.handler import Handler, is_context, is_optional, is_run_input, may_be_array
 from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.payloads.annotations import element_annotation, or_none
+from pgflowq.payloads.codec import Codec, Receiver
 from pgflowq.payloads.decoding import members_as_text
 from pgflowq.suggestions import choices
 
 Parameter = inspect.Parameter
 Arguments = tuple[list[Any], dict[str, Any]]
 Decoder = Callable[[str | bytes], Any]
-Check = Callable[[object, bytes], None]
-"""Takes a value and its JSON, and raises PayloadError unless a handler would get that value."""
 
 
 class TaskPayloads(Protocol):
@@ -49,7 +48,7 @@ class StepBinding:
         self._contexts: list[str] = []
         self._inputs: dict[str, Decoder] = {}
         self.required_inputs: list[Parameter] = []
-        self._input_checks: list[Check] = []
+        self._input_receivers: list[Receiver] = []
         self.input_annotations: list[Any] = []
         """What the handler says of the run's input."""
         self.item: Parameter | None = None
@@ -74,13 +73,13 @@ class StepBinding:
         return [p.name for p in self.dependencies if not is_optional(p)]
 
     @cached_property
-    def input_checks(self) -> list[Check]:
+    def input_receivers(self) -> list[Receiver]:
         """What the run's input must pass for this step to accept it."""
-        checks = list(self._input_checks)
+        receivers = list(self._input_receivers)
         if self.item and self._step["source"] is None:
             items = GenericAlias(list, (*self.item_annotations,))
-            checks.append(self._handler.reader(items, "input").check)
-        return checks
+            receivers.append(self._handler.reader(items, "input"))
+        return receivers
 
     def fits(self, step: StepSpec, steps: Mapping[str, StepSpec]) -> bool:
         """Whether the handler can serve its step as another version of the flow has it."""
@@ -159,22 +158,13 @@ class StepBinding:
 
     def _give_input(self, parameter: Parameter) -> None:
         self.input_annotations.append(parameter.annotation)
-        reader = self._handler.reader(parameter.annotation, "input")
-
-        def or_default(encoded: str | bytes) -> Any:
-            """A run that is started with no input has null."""
-            try:
-                return reader(encoded)
-            except PayloadError:
-                if from_json(encoded) is not None:
-                    raise
-                return parameter.default
-
-        has_default = parameter.default is not parameter.empty
-        if not has_default:
+        reader: Codec | _OrDefault = self._handler.reader(parameter.annotation, "input")
+        if parameter.default is parameter.empty:
             self.required_inputs.append(parameter)
-        decoder = self._inputs[parameter.name] = or_default if has_default else reader
-        self._input_checks.append(lambda sent, text: reader.refuse_changes(sent, decoder(text)))
+        else:
+            reader = _OrDefault(cast(Codec, reader), parameter.default)
+        self._inputs[parameter.name] = reader
+        self._input_receivers.append(reader)
 
     def _check_can_be_absent(self, parameter: Parameter, dependency: StepSpec) -> None:
         if _accepts_none(parameter):
@@ -212,7 +202,7 @@ class TaskBinding:
             for p in handler.parameters
             if p.kind is p.POSITIONAL_ONLY or (self._star and p.kind is p.POSITIONAL_OR_KEYWORD)
         ]
-        self.input_checks: list[Check] = [self._decode.check]
+        self.input_receivers: list[Receiver] = [self._decode]
         self.input_annotations = [Any if self._rest else self._decode.annotation]
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         required = {p.name for p in named if p.default is p.empty and p is not self._star}
@@ -261,6 +251,33 @@ class TaskBinding:
         return args, values
 
 
+class _OrDefault:
+    """Gives a parameter its default when a run is started with no input, and so has null."""
+
+    def __init__(self, codec: Codec, default: object) -> None:
+        self._codec = codec
+        self._default = default
+        self.has_serializers = codec.has_serializers
+
+    def __call__(self, encoded: str | bytes) -> Any:
+        try:
+            return self._codec(encoded)
+        except PayloadError:
+            if from_json(encoded) is not None:
+                raise
+            return self._default
+
+    def serialize(self, value: object) -> object:
+        return self._codec.serialize(value)
+
+    def check(self, sent: object, encoded: bytes) -> None:
+        if encoded != b"null":
+            self._codec.check(sent, encoded)
+
+    def check_if_fitting(self, sent: object, encoded: bytes) -> None:
+        self._codec.check_if_fitting(sent, encoded)
+
+
 class _Fields:
     """Decodes a JSON object into parameters of the same names, and the rest into `**kwargs`.
 
@@ -291,24 +308,44 @@ class _Fields:
         self._strict = strict
 
     def __call__(self, encoded: str | bytes) -> dict[str, Any]:
+        return self._read(encoded, Codec.__call__)
+
+    @cached_property
+    def has_serializers(self) -> bool:
+        return self._named.has_serializers or bool(self._rest and self._rest.has_serializers)
+
+    def serialize(self, value: object) -> object:
+        serialized = self._named.serialize(value)
+        if self._rest and isinstance(value, dict):
+            return cast(dict[str, Any], serialized) | self._rest.serialize(self._others(value))
+        return serialized
+
+    def check(self, sent: object, encoded: bytes) -> None:
+        arrived = self._read(encoded, Codec.read_as_stored)
+        self._named.refuse_changes(sent, arrived)
+        if self._rest and isinstance(sent, dict):
+            self._rest.refuse_changes(self._others(sent), self._others(arrived))
+
+    def check_if_fitting(self, sent: object, encoded: bytes) -> None:
+        self._named.check_if_fitting(sent, encoded)
+
+    def _read(
+        self, encoded: str | bytes, read: Callable[[Codec, str | bytes], Any]
+    ) -> dict[str, Any]:
         if self._rest and not self._taken:  # There is nothing to split off.
-            return dict(self._rest(encoded))
-        values: dict[str, Any] = self._named(encoded)
+            return dict(read(self._rest, encoded))
+        values: dict[str, Any] = read(self._named, encoded)
         if self._rest:
             others = (text for key, text in members_as_text(encoded) if key not in self._taken)
-            values |= self._rest(f"{{{','.join(others)}}}")
+            values |= read(self._rest, f"{{{','.join(others)}}}")
         elif self._strict:
             for key in from_json(encoded):
                 if key not in self._taken:
                     raise PayloadError(f'There is no argument "{key}". {choices(key, self._taken)}')
         return values
 
-    def check(self, sent: object, encoded: bytes) -> None:
-        arrived = self(encoded)
-        self._named.refuse_changes(sent, arrived)
-        if self._rest and isinstance(sent, dict):
-            others = {key: value for key, value in sent.items() if key not in self._taken}
-            self._rest.refuse_changes(others, arrived)
+    def _others(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in self._taken}
 
 
 def _accepts_none(parameter: Parameter) -> bool:

@@ -16,8 +16,8 @@ from pydantic.fields import FieldInfo
 
 from pgflowq.definitions.context import RUN_INPUT, Context
 from pgflowq.errors import DefinitionError
-from pgflowq.payloads.annotations import with_portable_dicts
-from pgflowq.payloads.decoding import TypedDecoder
+from pgflowq.payloads.annotations import adapter_for, with_portable_dicts
+from pgflowq.payloads.codec import Codec
 
 
 class UnresolvedAnnotation(DefinitionError):
@@ -38,7 +38,7 @@ class Handler:
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
             type(function).__call__
         )
-        self.readers: list[TypedDecoder] = []
+        self.readers: list[Codec] = []
         """Those that have been made for its parameters and its result."""
         self._signature = inspect.signature(function)
         self._scopes = _scopes_around(function)
@@ -62,14 +62,14 @@ class Handler:
             return Any
         return annotation
 
-    def reader(self, annotation: Any, what: str) -> TypedDecoder:
-        reader = TypedDecoder(annotation, self.adapter(annotation), what)
+    def reader(self, annotation: Any, what: str) -> Codec:
+        reader = Codec(annotation, self.adapter(annotation), what)
         self.readers.append(reader)
         return reader
 
     def adapter(self, annotation: Any) -> TypeAdapter[Any]:
         try:
-            return TypeAdapter(annotation)
+            return adapter_for(annotation)
         except PydanticUserError as error:
             cause = error.message.splitlines()[0].partition(". ")[0].removesuffix(".")
             raise DefinitionError(

@@ -1,14 +1,20 @@
-"""What a signal's payload must fit, as plain data that is stored with the flow's graph."""
+"""What a signal's payload must fit: the annotations of the steps that will take it.
+
+They are also stored with the flow's graph as plain data, for a sender that lacks the code.
+"""
 
 from __future__ import annotations
 
 from inspect import Parameter
+from types import GenericAlias
 from typing import Any
 
 from pgflowq.definitions.binding import StepBinding
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
 from pgflowq.definitions.step import Step
+from pgflowq.payloads.annotations import adapter_for, or_none
+from pgflowq.payloads.codec import Codec
 from pgflowq.payloads.portable_schemas import ANY, Schema, schema_of
 
 
@@ -30,47 +36,49 @@ def payload_schemas(flow: FlowDefinition, wait: Step) -> dict[str, list[Schema]]
         if step.name not in earlier and has_condition(spec) and spec["when_unmet"] != "skip":
             uncertain.add(step.name)
         if wait.name in spec["depends_on"]:
-            schemas[step.name] = [
-                each for each in _output_schemas(flow, step, wait.name) if each != ANY
-            ]
+            found = (schema_of(adapter_for(each)) for each in _annotations(flow, step, wait.name))
+            schemas[step.name] = [each for each in found if each != ANY]
     return {name: each for name, each in schemas.items() if each}
 
 
-def _output_schemas(flow: FlowDefinition, step: Step, dependency: str) -> list[Schema]:
+def payload_codecs(flow: FlowDefinition, name: str) -> list[Codec]:
+    """One for each parameter that may get the payload of the signal of this name."""
+    name = flow.new_step_names.get(name, name)
+    return [
+        Codec(annotation, adapter_for(annotation), "payload")
+        for step in flow.all_steps()
+        if name in step.spec["depends_on"]
+        for annotation in _annotations(flow, step, name)
+    ]
+
+
+def _annotations(flow: FlowDefinition, step: Step, dependency: str) -> list[Any]:
     """What the output of a dependency must fit for the step to accept it."""
-    item, schemas = None, []
+    items: list[Any] = []
+    annotations = []
     if step.handler and isinstance(binding := step.binding, StepBinding):
-        item = binding.item
+        items = binding.item_annotations
         if taker := next((p for p in binding.dependencies if p.name == dependency), binding.rest):
-            schemas.append(_schema(step, taker))
+            annotations.append(_annotation_of(taker))
     if step.spec["source"] != dependency:
-        return schemas
-    sources = _input_schemas(flow.subflows[child]) if (child := step.spec["subflow"]) else []
-    if item:
-        sources.append(_schema(step, item))
+        return annotations
+    sources = _input_annotations(flow.subflows[child]) if (child := step.spec["subflow"]) else []
+    sources += items
     if step.spec["kind"] == "map":
-        sources = [_list_of(each) for each in sources or [ANY]]
-    return schemas + sources
+        sources = [GenericAlias(list, (each,)) for each in sources or [Any]]
+    return annotations + sources
 
 
-def _input_schemas(flow: FlowDefinition) -> list[Schema]:
+def _input_annotations(flow: FlowDefinition) -> list[Any]:
     """What a subflow's input must fit for the steps that it starts with."""
-    schemas: list[Schema] = []
+    annotations: list[Any] = []
     for step in flow.steps.values():
         is_first = not step.spec["depends_on"] and not has_condition(step.spec)
         if is_first and step.handler and isinstance(binding := step.binding, StepBinding):
-            schemas += [_list_of(_schema(step, binding.item))] if binding.item else []
-            schemas += [_schema(step, parameter) for parameter in binding.required_inputs]
-    return schemas
+            annotations += [GenericAlias(list, (each,)) for each in binding.item_annotations]
+            annotations += map(_annotation_of, binding.required_inputs)
+    return annotations
 
 
-def _schema(step: Step, parameter: Parameter) -> Schema:
-    assert step.handler
-    annotation: Any = parameter.annotation
-    if parameter.default is None:
-        annotation = annotation | None
-    return schema_of(step.handler.adapter(annotation))
-
-
-def _list_of(items: Schema) -> Schema:
-    return {"type": "list", "items_schema": items}
+def _annotation_of(parameter: Parameter) -> Any:
+    return or_none(parameter.annotation) if parameter.default is None else parameter.annotation

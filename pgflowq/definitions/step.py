@@ -8,7 +8,6 @@ from functools import cached_property
 from types import NoneType
 from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic_core import from_json
 
 from pgflowq.definitions.binding import StepBinding, TaskBinding
@@ -16,9 +15,8 @@ from pgflowq.definitions.celery_tasks import declaration_of
 from pgflowq.definitions.graph import StepSpec
 from pgflowq.definitions.handler import Handler
 from pgflowq.errors import PayloadError
-from pgflowq.payloads.annotations import element_annotation, or_none
-from pgflowq.payloads.decoding import TypedDecoder
-from pgflowq.payloads.encoding import encode
+from pgflowq.payloads.annotations import adapter_for, element_annotation, or_none
+from pgflowq.payloads.codec import Codec
 from pgflowq.payloads.limits import PayloadLimits
 
 
@@ -65,19 +63,12 @@ class Step:
         return list[returned]
 
     @cached_property
-    def output_reader(self) -> TypedDecoder:
-        return TypedDecoder(self.output_type, TypeAdapter(self.output_type), self.name)
+    def output_reader(self) -> Codec:
+        return Codec(self.output_type, adapter_for(self.output_type), self.name)
 
     def encode_result(self, result: object, limits: PayloadLimits) -> bytes:
         """What its handler has returned, as JSON. Raises PayloadError if that would change it."""
-        encoded = encode(result, "the output", limits)
-        if (reader := self._result_reader).can_change:
-            try:
-                arrived = reader(encoded)
-            except PayloadError:  # A result need not fit its annotation. It is read as plain JSON.
-                return encoded
-            reader.refuse_changes(result, arrived)
-        return encoded
+        return self._result_codec.encode(result, "the output", limits)
 
     def check_result_count(self, encoded: bytes, item_count: int) -> None:
         """Raise PayloadError unless a batch's handler has returned a result for each item."""
@@ -96,12 +87,12 @@ class Step:
     def warm_up(self) -> None:
         """Do the few milliseconds of work on annotations that would fall to the first task."""
         if self.handler:
-            _ = self.binding, self._result_reader
+            _ = self.binding, self._result_codec
             for reader in self.handler.readers:
                 reader.warm_up()
 
     @cached_property
-    def _result_reader(self) -> TypedDecoder:
+    def _result_codec(self) -> Codec:
         assert self.handler
         return self.handler.reader(self.handler.returns, "the output")
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Any, Literal, Self, TypedDict
 
@@ -24,8 +24,6 @@ from pgflowq.definitions.options import (
 from pgflowq.definitions.recurrence import Recurrence, interval_seconds, interval_text
 from pgflowq.definitions.selection import Selection, plain_selection
 from pgflowq.errors import DefinitionError
-from pgflowq.payloads.encoding import encode
-from pgflowq.payloads.limits import PayloadLimits
 
 
 class FiringOptions(TypedDict, total=False):
@@ -150,10 +148,6 @@ class WorkflowDefinition:
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         return cls(**{field.name: row[field.name] for field in fields(cls)})
-
-    def with_input(self, input: object, limits: PayloadLimits) -> Self:
-        encoded = encode({} if input is None else input, "input", limits)
-        return replace(self, input=encoded.decode())
 
     def as_row(self, now: datetime) -> str:
         """What the database stores, with the first firing that a new recurrence would have."""

@@ -5,14 +5,51 @@ from __future__ import annotations
 import dataclasses
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from enum import Enum
 from functools import lru_cache
 from types import GenericAlias, UnionType
-from typing import Annotated, Any, NotRequired, Required
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required
 
-from pydantic import BaseModel, GetPydanticSchema, with_config
+import pydantic
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    GetPydanticSchema,
+    PydanticSchemaGenerationError,
+    TypeAdapter,
+    with_config,
+)
 from pydantic_core.core_schema import nullable_schema
-from typing_extensions import TypedDict, is_typeddict
+from typing_extensions import TypeAliasType, TypedDict, is_typeddict
+
+_CONTAINER_MODULES = ("builtins", "collections", "collections.abc")
+SECRETS = (pydantic.Secret, pydantic.SecretStr, pydantic.SecretBytes)
+_VALIDATORS = (
+    pydantic.AfterValidator,
+    pydantic.BeforeValidator,
+    pydantic.PlainValidator,
+    pydantic.WrapValidator,
+    pydantic.StringConstraints,
+)
+
+
+def adapter_for(annotation: Any) -> TypeAdapter[Any]:
+    """Raises PydanticUserError if JSON cannot be read into the annotation."""
+    try:
+        return TypeAdapter(annotation)
+    except PydanticSchemaGenerationError:
+        # A class that pydantic does not know, such as an array, can be made by a validator.
+        if has_part(annotation, _is_unreadable):
+            raise
+    return lenient_adapter(annotation)
+
+
+def lenient_adapter(annotation: Any) -> TypeAdapter[Any]:
+    """One that allows any class, and that writes NaN as itself, where it can be found."""
+    alias: Any = TypeAliasType("alias", annotation)  # A TypedDict itself would refuse a config.
+    config = ConfigDict(arbitrary_types_allowed=True, ser_json_inf_nan="constants")
+    return TypeAdapter(alias, config=config)
 
 
 def or_none(annotation: Any) -> Any:
@@ -24,24 +61,76 @@ def or_none(annotation: Any) -> Any:
         return Annotated[annotation, nullable]
 
 
-def alternatives(annotation: Any) -> list[Any]:
-    """The members of a union, or else the annotation alone, bare of metadata and aliases.
+class Alternative(NamedTuple):
+    """One member of a union, or an annotation that is no union."""
 
-    Any stands for all that promises no one type: `object`, a type variable, and an annotation
-    with a validator, which may return what it likes.
-    """
+    bare: Any
+    """Without metadata and aliases. It is Any for `object` and for a type variable."""
+    annotated: Any = None
+    """The outermost `Annotated` around it, if there is one."""
+    metadata: tuple[Any, ...] = ()
+
+    @property
+    def has_serializer(self) -> bool:
+        """Whether its values may be written otherwise than their class alone would have them."""
+        kind = class_of(self.bare)
+        if any(map(_may_serialize, self.metadata)):
+            return True
+        if has_own_serializer(kind) or issubclass(kind, SECRETS):
+            return False
+        return _may_serialize(kind) or bool(getattr(kind, "__pydantic_config__", None))
+
+    @property
+    def converts(self) -> bool:
+        """Whether it has a validator that is meant to change what was sent."""
+        validators = (isinstance(each, _VALIDATORS) for each in self.metadata)
+        return any(validators) and not self.has_serializer
+
+
+def _is_unreadable(alternative: Alternative) -> bool:
+    kind = class_of(alternative.bare)
+    if _fields(kind) or any(isinstance(each, _VALIDATORS) for each in alternative.metadata):
+        return False
+    try:
+        TypeAdapter(kind)
+    except PydanticSchemaGenerationError:
+        return not any(map(_may_serialize, alternative.metadata))
+    return False
+
+
+def has_own_serializer(kind: type) -> bool:
+    """Whether it is a model or a pydantic dataclass, which applies its fields' serializers."""
+    return hasattr(kind, "__pydantic_serializer__")
+
+
+def _may_serialize(thing: object) -> bool:
+    return hasattr(thing, "__get_pydantic_core_schema__") and not isinstance(thing, _VALIDATORS)
+
+
+def annotated_alternatives(annotation: Any) -> list[Alternative]:
+    """The members of a union, or else the annotation alone."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Annotated and any(hasattr(each, "func") for each in arguments[1:]):
-        return [Any]
-    if origin in (Annotated, Required, NotRequired):
-        return alternatives(arguments[0])
+    if origin is Annotated:
+        return [
+            Alternative(each.bare, annotation, each.metadata + arguments[1:])
+            for each in annotated_alternatives(arguments[0])
+        ]
+    if origin in (Required, NotRequired):
+        return annotated_alternatives(arguments[0])
     if origin in (typing.Union, UnionType):
-        return [each for argument in arguments for each in alternatives(argument)]
-    if type(annotation).__name__ == "TypeAliasType":
-        return alternatives(annotation.__value__)
+        return [each for argument in arguments for each in annotated_alternatives(argument)]
+    if type(alias := origin or annotation).__name__ == "TypeAliasType":
+        variables = dict(zip(alias.__type_params__, arguments, strict=False))
+        return annotated_alternatives(_substituted(alias.__value__, variables))
     if isinstance(annotation, typing.NewType):
-        return alternatives(annotation.__supertype__)
-    return [Any if annotation is object or isinstance(annotation, typing.TypeVar) else annotation]
+        return annotated_alternatives(annotation.__supertype__)
+    is_open = annotation is object or isinstance(annotation, typing.TypeVar)
+    return [Alternative(Any if is_open else annotation)]
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The same, bare of metadata."""
+    return [each.bare for each in annotated_alternatives(annotation)]
 
 
 def class_of(alternative: Any) -> type:
@@ -49,7 +138,16 @@ def class_of(alternative: Any) -> type:
     named = typing.get_origin(alternative) or alternative
     if named is Any or not isinstance(named, type):
         return object
+    if named in (Iterator, Generator):  # Their items are read into a list.
+        return list
     return dict if is_typeddict(named) else named
+
+
+def fixed_values(alternative: Any) -> list[Any]:
+    """The members of an enum or the values of a Literal, and otherwise none."""
+    if typing.get_origin(alternative) is Literal:
+        return list(typing.get_args(alternative))
+    return list(kind) if issubclass(kind := class_of(alternative), Enum) else []
 
 
 def member_annotation(alternative: Any, key: Any) -> Any:
@@ -67,8 +165,8 @@ def member_annotation(alternative: Any, key: Any) -> Any:
 
 def element_annotation(annotation: Any) -> Any:
     """The annotation of the items of a list or another sequence, or Any if it does not say."""
-    first, *others = alternatives(annotation)
-    return Any if others else member_annotation(first, None)
+    first, *others = annotated_alternatives(annotation)
+    return Any if others or first.converts else member_annotation(first.bare, None)
 
 
 def key_annotation(alternative: Any) -> Any:
@@ -77,16 +175,22 @@ def key_annotation(alternative: Any) -> Any:
     return arguments[0] if arguments and not _fields(alternative) else Any
 
 
-def parts(annotation: Any) -> Iterator[list[Any]]:
+def parts(annotation: Any) -> Iterator[list[Alternative]]:
     """The alternatives of an annotation, and those of every member at any depth."""
     seen: list[Any] = []
     pending = [annotation]
     while pending:
-        yield (found := alternatives(pending.pop()))
-        for alternative in found:
-            if class_of(alternative) is not object and alternative not in seen:
-                seen.append(alternative)
-                pending += [*_fields(alternative).values(), *typing.get_args(alternative)]
+        yield (found := annotated_alternatives(pending.pop()))
+        for bare, _, _ in found:
+            if class_of(bare) is not object and bare not in seen:
+                seen.append(bare)
+                pending += [*_fields(bare).values()]
+                if class_of(bare).__module__ in _CONTAINER_MODULES:
+                    pending += typing.get_args(bare)
+
+
+def has_part(annotation: Any, is_wanted: Callable[[Alternative], object]) -> bool:
+    return any(is_wanted(each) for found in parts(annotation) for each in found)
 
 
 @lru_cache(1024)
@@ -104,7 +208,21 @@ def _fields_of_class(kind: type) -> Mapping[Any, Any]:
 
 def _fields(alternative: Any) -> Mapping[Any, Any]:
     named = typing.get_origin(alternative) or alternative
-    return _fields_of_class(named) if isinstance(named, type) else {}
+    fields = _fields_of_class(named) if isinstance(named, type) else {}
+    if not fields or named is alternative:
+        return fields
+    parameters = getattr(named, "__parameters__", ())
+    variables = dict(zip(parameters, typing.get_args(alternative), strict=False))
+    return {name: _substituted(field, variables) for name, field in fields.items()}
+
+
+def _substituted(annotation: Any, variables: Mapping[Any, Any]) -> Any:
+    """`list[int]` for `list[T]`, where T stands for int."""
+    if isinstance(annotation, typing.TypeVar):
+        return variables.get(annotation, annotation)
+    if variables and typing.get_origin(annotation) and getattr(annotation, "__parameters__", ()):
+        return annotation[tuple(variables.get(each, each) for each in annotation.__parameters__)]
+    return annotation
 
 
 def with_portable_dicts(annotation: Any, enclosing: tuple[Any, ...] = ()) -> Any:

@@ -1,25 +1,39 @@
 """Decodes JSON into the values of an annotation.
 
-pydantic does the work. This module covers the two places where it would lose something: the digits
-of a Decimal, and a field that is written under one alias and read under another.
+pydantic does the work. This module covers the places where it would lose something or refuse its
+own JSON: the digits of a Decimal, a field that is written under one alias and read under another,
+an enum as a key or in a Literal, and bytes that are not text.
 """
 
 from __future__ import annotations
 
+import base64
 import json
 import re
-from collections.abc import Iterator, Mapping
+import typing
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from enum import Enum
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails, from_json, to_json
+from pydantic_core import ErrorDetails, from_json, to_json, to_jsonable_python
 
 from pgflowq.errors import PayloadError
-from pgflowq.payloads.annotations import alternatives, class_of, member_annotation, parts
-from pgflowq.payloads.members import path_to
-from pgflowq.payloads.round_trip import can_change, changes
+from pgflowq.payloads.annotations import (
+    alternatives,
+    class_of,
+    fixed_values,
+    has_part,
+    key_annotation,
+    member_annotation,
+)
+from pgflowq.payloads.members import key_text, path_to
+from pgflowq.payloads.serializing import BINARY_PREFIX
+
+_Read = Callable[[list[Any], Any], Any]
+"""Takes the alternatives of a member's annotation and its JSON, and returns what stands for it."""
 
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _STRING_OR_FRACTION = re.compile(rf"{_STRING}|(-?[0-9]++[.eE][-+.eE0-9]++)")
@@ -32,42 +46,50 @@ class TypedDecoder:
     """Call it with JSON to get a value of its annotation. Its errors call that value `what`."""
 
     def __init__(self, annotation: Any, adapter: TypeAdapter[Any], what: str) -> None:
-        self._annotation = annotation
-        self._adapter = adapter
-        self._what = what
+        self.annotation = annotation
+        self.adapter = adapter
+        self.what = what
 
     def __call__(self, encoded: str | bytes) -> Any:
         if self._has_decimals:
-            encoded = _with_decimals_quoted(self._adapter, _as_text(encoded))
+            encoded = _with_decimals_quoted(self.adapter, _as_text(encoded))
         if self._has_unread_aliases:
-            encoded = to_json(_without_unread_aliases(self._annotation, from_json(encoded)))
-        return decode(self._adapter, encoded, self._what)
-
-    def check(self, sent: object, encoded: bytes) -> None:
-        """Raise a PayloadError if a value's JSON does not fit, or would be read as another."""
-        self.refuse_changes(sent, self(encoded))
-
-    def refuse_changes(self, sent: object, arrived: object) -> None:
-        """Raise a PayloadError if the trip through JSON has changed the value."""
-        if self.can_change:
-            for keys, change in changes([self._annotation], sent, arrived):
-                raise PayloadError(f"{path_to(self._what, keys)} {change}.")
+            encoded = to_json(_restored([self.annotation], from_json(encoded), _same))
+        if not (self._has_bytes and BINARY_PREFIX in _as_text(encoded)):
+            try:
+                return decode(self.adapter, encoded, self.what)
+            except PayloadError:
+                if not self._has_fixed_values:
+                    raise
+        value = _restored([self.annotation], from_json(encoded), _from_text, _from_key)
+        try:
+            # Strict mode would refuse what only JSON's mode converts, such as text for a date.
+            return self.adapter.validator.validate_python(value, strict=False, by_name=True)
+        except ValidationError as error:
+            raise _misfit(self.what, error) from None
 
     def warm_up(self) -> None:
         """Study the annotation now, and not at the first call."""
-        _ = self.can_change, self._has_decimals, self._has_unread_aliases
-
-    @cached_property
-    def can_change(self) -> bool:
-        return can_change(self._annotation)
+        _ = self._has_decimals, self._has_unread_aliases, self._has_bytes
 
     @cached_property
     def _has_decimals(self) -> bool:
-        return _has_decimals(self._adapter.core_schema)
+        return _has_decimals(self.adapter.core_schema)
 
     @cached_property
     def _has_unread_aliases(self) -> bool:
-        return any(_unread_aliases(each) for found in parts(self._annotation) for each in found)
+        return has_part(self.annotation, lambda each: _unread_aliases(each.bare))
+
+    @cached_property
+    def _has_bytes(self) -> bool:
+        return has_part(self.annotation, lambda each: each.bare is bytes)
+
+    @cached_property
+    def _has_fixed_values(self) -> bool:
+        return has_part(
+            self.annotation,
+            lambda each: any(type(value) is not str for value in fixed_values(each.bare)),
+        )
 
 
 def decode(adapter: TypeAdapter[Any], encoded: str | bytes, what: str) -> Any:
@@ -76,13 +98,17 @@ def decode(adapter: TypeAdapter[Any], encoded: str | bytes, what: str) -> Any:
         # A field that has only a validation alias is written by its name.
         return adapter.validator.validate_json(encoded, by_name=True)
     except ValidationError as error:
-        problems = [
-            _describe(what, problem)
-            for problem in error.errors(include_url=False, include_input=False)[:_SHOWN_PROBLEMS]
-        ]
-        if (unshown := error.error_count() - len(problems)) > 0:
-            problems.append(f"and {unshown} more")
-        raise PayloadError("; ".join(problems)) from None
+        raise _misfit(what, error) from None
+
+
+def _misfit(what: str, error: ValidationError) -> PayloadError:
+    problems = [
+        _describe(what, problem)
+        for problem in error.errors(include_url=False, include_input=False)[:_SHOWN_PROBLEMS]
+    ]
+    if (unshown := error.error_count() - len(problems)) > 0:
+        problems.append(f"and {unshown} more")
+    return PayloadError("; ".join(problems))
 
 
 def _describe(what: str, problem: ErrorDetails) -> str:
@@ -161,32 +187,72 @@ def _unread_aliases(alternative: Any) -> dict[str, str]:
     }
 
 
-def _without_unread_aliases(annotation: Any, value: Any) -> Any:
-    if not isinstance(value, dict | list):
-        return value
-    for each in alternatives(annotation):
-        if getattr(each, "__pydantic_root_model__", False):
-            value = _without_unread_aliases(member_annotation(each, "root"), value)
-        elif isinstance(value, list):
-            value = [
-                _without_unread_aliases(member_annotation(each, index), item)
-                for index, item in enumerate(value)
-            ]
-        else:
-            names = _unread_aliases(each)
-            named: dict[Any, Any] = {names.get(key, key): member for key, member in value.items()}
-            value = {
-                key: _without_unread_aliases(
-                    member_annotation(each, _field_name(each, key)), member
-                )
-                for key, member in named.items()
-            }
+def _same(found: list[Any], value: Any) -> Any:
     return value
 
 
-def _field_name(alternative: Any, key: str) -> str:
+def _restored(annotations: list[Any], value: Any, read: _Read, read_key: _Read = _same) -> Any:
+    """Parsed JSON with its unread aliases renamed, and each member and key passed to a reader."""
+    found = [each for annotation in annotations for each in alternatives(annotation)]
+    roots = [each for each in found if getattr(each, "__pydantic_root_model__", False)]
+    found += [each for root in roots for each in alternatives(member_annotation(root, "root"))]
+    value = read(found, value)
+
+    def member(key: object, value: Any) -> Any:
+        inner = [member_annotation(each, _field_name(each, key)) for each in found]
+        return _restored(inner, value, read, read_key)
+
+    if isinstance(value, list):
+        return [member(index, item) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    names = {alias: name for each in found for alias, name in _unread_aliases(each).items()}
+    mappings = [each for each in found if issubclass(class_of(each), Mapping)]
+    keys = [key for each in mappings for key in alternatives(key_annotation(each))]
+    return {read_key(keys, names.get(key, key)): member(key, item) for key, item in value.items()}
+
+
+def _from_text(found: list[Any], value: Any) -> Any:
+    """The bytes, the enum's member or the Literal's value that this JSON stands for, if any."""
+    if bytes in found and isinstance(value, str) and value.startswith(BINARY_PREFIX):
+        with suppress(ValueError):
+            return base64.b64decode(value.removeprefix(BINARY_PREFIX), validate=True)
+    for each in found:
+        if fixed := _fixed_values_by(_as_json, each):
+            with suppress(KeyError):
+                return fixed[_as_json(value)]
+    return value
+
+
+def _from_key(found: list[Any], key: str) -> Any:
+    for each in found:
+        with suppress(KeyError):
+            return _fixed_values_by(key_text, each)[key]
+    return _from_text(found, key)
+
+
+def _fixed_values_by(write: Callable[[Any], object], alternative: Any) -> Mapping[object, Any]:
+    is_fixed = typing.get_origin(alternative) is Literal or issubclass(class_of(alternative), Enum)
+    return _indexed(write, alternative) if is_fixed else {}
+
+
+@lru_cache(1024)
+def _indexed(write: Callable[[Any], object], alternative: Any) -> Mapping[object, Any]:
+    return {write(value): value for value in fixed_values(alternative)}
+
+
+def _as_json(value: object) -> str | None:
+    """With sorted keys, since jsonb does not keep their order."""
+    try:
+        return json.dumps(to_jsonable_python(value), sort_keys=True)
+    except (ValueError, TypeError):
+        return None
+
+
+def _field_name(alternative: Any, key: object) -> object:
     fields = getattr(alternative, "model_fields", {})
-    return next((name for name, field in fields.items() if field.serialization_alias == key), key)
+    aliases = {name: (field.serialization_alias, field.alias) for name, field in fields.items()}
+    return next((name for name in fields if key in aliases[name]), key)
 
 
 def _as_text(encoded: str | bytes) -> str:

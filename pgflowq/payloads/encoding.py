@@ -6,18 +6,22 @@ import dataclasses
 import json
 import math
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from pgflowq.errors import PayloadError
+from pgflowq.payloads.annotations import SECRETS
 from pgflowq.payloads.limits import PayloadLimits, too_deep, too_large
 from pgflowq.payloads.members import Members, members_of, path_to
 from pgflowq.payloads.size import LONGEST_NUMBER, check_size
 
 # What a flawed value leaves in pydantic's JSON. A model writes its NaN as null.
 _SUSPICIOUS = re.compile(rb"NaN|Infinity|\\u0000|null|\*{10}")
+_EXPONENT = re.compile(rb"e\+?[0-9]++(?:[,\]}]|\Z)")
+_STRING_OR_LARGE_FLOAT = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|([0-9.]++(?:e\+?[0-9]++)?)')
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ESCAPE = re.compile(rb"\\.")
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
@@ -32,24 +36,49 @@ class JsonText:
     text: str
 
 
-def encode(value: object, what: str, limits: PayloadLimits) -> bytes:
-    """Return a value as JSON, or raise a PayloadError that names the wrong member of `what`."""
-    if value is None:
-        return b"null"
-    if type(value) is int and value.bit_length() <= 64:
-        return b"%d" % value
+def encode(
+    value: object,
+    what: str,
+    limits: PayloadLimits,
+    serialize: Callable[[object], object] | None = None,
+) -> bytes:
+    """Return a value as JSON, or raise a PayloadError that names the wrong member of `what`.
+
+    `serialize` applies the serializers of the value's annotation.
+    """
     if type(value) is JsonText:
         return _encode_text(value.text, what, limits)
+    if not serialize:
+        if value is None:
+            return b"null"
+        if type(value) is int and value.bit_length() <= 64:
+            return b"%d" % value
     value = check_size(value, what, limits)
+    if serialize:
+        value = check_size(serialize(value), what, limits)
     try:
-        encoded = to_json(value, round_trip=True)
+        encoded = with_floats_kept(to_json(value, round_trip=True))
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         _refuse_flaws(value, what, limits.max_nesting)
         raise PayloadError(f"{what} cannot be written as JSON: {error}") from None
     _check_limits(encoded, what, limits)
     if _SUSPICIOUS.search(encoded):
-        _refuse_flaws(value, what, limits.max_nesting)
+        _refuse_flaws(value, what, limits.max_nesting, encoded)
     return encoded
+
+
+def with_floats_kept(encoded: bytes) -> bytes:
+    """jsonb would turn 1e22 into an integer. It keeps the ".0" of one that is written out."""
+
+    def written_out(found: re.Match[bytes]) -> bytes:
+        if not found[1] or b"e" not in found[1]:
+            return found[0]
+        digits = f"{Decimal(found[1].decode()):f}"
+        return (digits if "." in digits else f"{digits}.0").encode()
+
+    if not _EXPONENT.search(encoded):
+        return encoded
+    return _STRING_OR_LARGE_FLOAT.sub(written_out, encoded)
 
 
 def storable_text(text: str, longest: int) -> str:
@@ -117,12 +146,14 @@ def _refuse_flaws(
     value: object,
     what: str,
     max_nesting: int,
+    encoded: bytes | None = None,
     keys: tuple[object, ...] = (),
     holders: tuple[int, ...] = (),
 ) -> None:
+    """`encoded` is the JSON that pydantic has written, if it could."""
     members = _written_members(value)
     if members is None:
-        if flaw := _flaw(value):
+        if flaw := _flaw(value, encoded):
             raise PayloadError(f"{path_to(what, keys)} {flaw}.")
         return
     if id(value) in holders:
@@ -132,10 +163,10 @@ def _refuse_flaws(
     holders += (id(value),)
     for key, member in members:
         for part in key if isinstance(key, tuple) else (key,):
-            if isinstance(part, str | bytes) and (flaw := _flaw(part)):
+            if isinstance(part, str | bytes) and (flaw := _flaw(part, encoded)):
                 raise PayloadError(f"{path_to(what, keys)} has a key that {flaw}.")
         if type(member) not in _ALWAYS_FINE:
-            _refuse_flaws(member, what, max_nesting, (*keys, key), holders)
+            _refuse_flaws(member, what, max_nesting, encoded, (*keys, key), holders)
 
 
 def _written_members(value: object) -> Members | None:
@@ -148,20 +179,27 @@ def _written_members(value: object) -> Members | None:
     return dumped.items() if isinstance(dumped, dict) else [("root", dumped)]
 
 
-def _flaw(value: object) -> str | None:
+def _flaw(value: object, encoded: bytes | None) -> str | None:
+    """A model's serializer may cure a flaw, so one counts only if it shows in the JSON."""
     if isinstance(value, float):
         return None if math.isfinite(value) else f"is {value}, which JSON cannot hold"
-    if isinstance(value, SecretStr | SecretBytes | Secret):
+    if isinstance(value, SECRETS):
+        if encoded and b"*" * 10 not in encoded:
+            return None
         return "is a secret, which would be stored as asterisks. Pass its name or its value"
     if isinstance(value, bytes | bytearray):
         try:
             value = value.decode()
         except UnicodeDecodeError:
-            return "is bytes that are not UTF-8, which JSON cannot hold. Encode them as base64"
+            if encoded:
+                return None
+            return "is bytes that are not UTF-8, which JSON cannot hold. Annotate it as bytes"
     if isinstance(value, str):
-        if found := _UNSTORABLE.search(value):
+        if (found := _UNSTORABLE.search(value)) and (not encoded or b"\\u0000" in encoded):
             name = "NUL character" if found[0] == "\0" else "lone surrogate"
             return f"has a {name}, which PostgreSQL cannot store"
+        return None
+    if encoded:
         return None
     try:
         to_json(value)

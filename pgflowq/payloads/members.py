@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel
+from pydantic_core import from_json, to_json
 
 Members = Iterable[tuple[object, object]]
 
@@ -25,6 +26,15 @@ def members_of(value: object) -> Members | None:
         names = [field.name for field in dataclasses.fields(value)]
         return [(name, getattr(value, name, None)) for name in names]
     return None
+
+
+def key_text(key: object) -> str | None:
+    """How JSON writes the key of a dict, or None if it cannot."""
+    try:
+        (text,) = from_json(to_json({key: None}))
+    except (ValueError, TypeError):
+        return None
+    return str(text)
 
 
 def path_to(what: str, keys: Iterable[object]) -> str:

@@ -7,13 +7,13 @@ text. Each container is therefore measured once, however often it occurs.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime, time, timedelta
 from typing import Any
 
 from pgflowq.errors import PayloadError
 from pgflowq.payloads.limits import PayloadLimits, too_deep, too_large
-from pgflowq.payloads.members import members_of, path_to
+from pgflowq.payloads.members import key_text, members_of, path_to
 
 LONGEST_NUMBER = 4300
 """jsonb writes an exponent out as digits, and Python reads no more of them than this."""
@@ -81,6 +81,11 @@ class _SizeEstimator:
             return 3
         if depth >= self._max_nesting:
             raise too_deep(self._what, self._max_nesting)
+        if isinstance(value, Mapping) and (twins := _twin_keys(value)):
+            raise _Unwritable(
+                f"has the keys {twins[0]!r:.80} and {twins[1]!r:.80}, which would arrive as one, "
+                "since JSON's keys are text. Use keys of one type, or a list of pairs"
+            )
         self._sizes[id(value)] = 1, value  # One that holds itself is refused when it is written.
         size = 1
         for key, member in members:
@@ -90,3 +95,14 @@ class _SizeEstimator:
                 raise _Unwritable(error.args[0], key, *error.args[1:]) from None
         self._sizes[id(value)] = size, value
         return size
+
+
+def _twin_keys(mapping: Mapping[Any, Any]) -> tuple[object, object] | None:
+    """Two keys that JSON writes alike."""
+    if set(map(type, mapping)) in ({str}, {int}):
+        return None
+    seen: dict[str, object] = {}
+    for key in mapping:
+        if (text := key_text(key)) is not None and seen.setdefault(text, key) is not key:
+            return seen[text], key
+    return None

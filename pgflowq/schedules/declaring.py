@@ -11,7 +11,7 @@ from pgflowq.db.statements import statements
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.schedules import stored
-from pgflowq.schedules.planning import checked_against_code
+from pgflowq.schedules.planning import checked_against_code, with_input
 
 SQL = statements(__file__)
 
@@ -80,8 +80,6 @@ def _declare_as_client(client: Client, definitions: list[WorkflowDefinition]) ->
 def _definition(client: Client, name: str) -> WorkflowDefinition:
     definition, input = client.app.workflows[name]
     try:
-        return checked_against_code(
-            client, definition.with_input(input, client.database.payload_limits)
-        )
+        return checked_against_code(client, with_input(client, definition, input))
     except (DefinitionError, PayloadError) as error:
         raise type(error)(f'workflow "{name}": {error}') from None

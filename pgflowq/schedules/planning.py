@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pgflowq.client.client import Client
-from pgflowq.client.starting import encoded_inputs
+from pgflowq.client.starting import encode_input, encoded_inputs
 from pgflowq.client.versions import EnvironmentVersion, current_version, version_in_environment
 from pgflowq.db.database import Database
 from pgflowq.definitions.environments import with_overrides
@@ -75,6 +75,13 @@ def new_run(
 ) -> dict[str, Any]:
     """The fields of pgflowq.new_run for one run as of now. See `RunPlanner`."""
     return RunPlanner(database, usual_environment, git_commit).new_run(workflow)
+
+
+def with_input(client: Client, workflow: WorkflowDefinition, input: object) -> WorkflowDefinition:
+    """The definition with its input, which is written as a start from this app would write it."""
+    flow, limits = client.app.flows.get(workflow.flow_name), client.database.payload_limits
+    encoded = encode_input(flow, {} if input is None else input, limits)
+    return replace(workflow, input=encoded.decode())
 
 
 def checked_against_code(client: Client, workflow: WorkflowDefinition) -> WorkflowDefinition:

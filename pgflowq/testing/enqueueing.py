@@ -7,8 +7,8 @@ from unittest.mock import ANY
 
 from pgflowq.api.internals import Startable, handles_on, parts_of
 from pgflowq.client.run import Run
+from pgflowq.client.starting import encode_input
 from pgflowq.db.transaction import caller_transaction
-from pgflowq.payloads.encoding import encode
 
 _UNFINISHED = """
     select run_id::text, left(input::text, 500) from pgflowq.runs
@@ -84,8 +84,11 @@ def assert_enqueued(flow: Startable, input: Any = ANY, *, connection: object = N
 
 
 def _unfinished(flow: Startable, input: Any, connection: object) -> list[tuple[Any, ...]]:
-    database = parts_of(flow)[0].database
-    pattern = None if input is ANY else encode(input, "input", database.payload_limits).decode()
+    client, definition = parts_of(flow)
+    database = client.database
+    pattern = (
+        None if input is ANY else encode_input(definition, input, database.payload_limits).decode()
+    )
     if caller := caller_transaction(connection):
         return caller.fetch(database, _UNFINISHED, [flow.name, pattern])
     return database.fetch(_UNFINISHED, [flow.name, pattern])

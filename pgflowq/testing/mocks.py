@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from pgflowq.api.flow import Flow
 from pgflowq.api.internals import parts_of
@@ -45,7 +45,8 @@ class RunMocks:
         mock, owner = self.by_step[step], f'step "{step.name}"'
         if "batch" not in step.spec or callable(mock) or isinstance(mock, BaseException):
             return mock_handler(mock, owner)
-        assert isinstance(step.binding, StepBinding) and (items := step.binding.item)
+        items = cast(StepBinding, step.binding).item
+        assert items
 
         def for_each_item(*args: Any, **kwargs: Any) -> list[Any]:
             return [mock] * len(kwargs[items.name] if items.name in kwargs else args[0])

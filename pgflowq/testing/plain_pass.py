@@ -19,7 +19,7 @@ from pgflowq.testing.awaiting import awaited
 from pgflowq.testing.mocks import NO_MOCK, mock_handler
 from pgflowq.worker.execution import waits
 from pgflowq.worker.execution.replay import Replay, Stored
-from pgflowq.worker.execution.values import read_value
+from pgflowq.worker.execution.values import encode_value, read_value
 
 # The real limits are a database's settings, and there is no database.
 _NO_LIMITS = PayloadLimits(*[2**30] * len(PayloadLimits._fields))
@@ -107,13 +107,18 @@ def _child_result(child: Any, mock: Any, input: Any) -> Any:
         raise
     except Exception as error:  # A parent never sees its child's own exception.
         raise RunFailed(child.name, f"{type(error).__name__}: {error}") from error
-    outputs = _as_json({child.name: result} if is_task else result, "the mock's result")
+    steps = parts_of(child)[1].steps
+    outputs = {
+        name: from_json(steps[name].output_reader.encode(output, "the mock's result", _NO_LIMITS))
+        if name in steps
+        else _as_json(output, "the mock's result")
+        for name, output in ({child.name: result} if is_task else result).items()
+    }
     return waits.child_result(child, outputs)
 
 
 def _read_back(name: str, function: Any, value: object) -> Any:
-    encoded = encode(value, f'the value of the checkpoint "{name}"', _NO_LIMITS)
-    return read_value(name, function, encoded)
+    return read_value(name, function, encode_value(name, function, value, _NO_LIMITS))
 
 
 def _as_json(value: object, what: str) -> Any:

@@ -1,26 +1,96 @@
-"""What a handler gets equals what was sent, or the start is refused with the true cause."""
+"""What a handler gets equals what was sent, or it is refused with the true cause."""
 
 import dataclasses
 import enum
+import itertools
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypedDict
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
+import numpy
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pydantic import AfterValidator, BaseModel, Field, create_model
+from pydantic import (
+    AfterValidator,
+    Base64Bytes,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    PlainSerializer,
+    PlainValidator,
+    SecretStr,
+    create_model,
+)
 
-from pgflowq import App, PayloadError, RunFailed, RunNotFound, testing
+from pgflowq import App, Context, PayloadError, RunFailed, RunNotFound, testing
 from pgflowq.payloads.encoding import JsonText
 from tests.support.apps import register
+
+T = TypeVar("T")
+Array = Annotated[
+    numpy.ndarray, PlainValidator(numpy.array), PlainSerializer(lambda array: array.tolist())
+]
+Vector = Annotated[
+    numpy.ndarray, BeforeValidator(numpy.array), PlainSerializer(numpy.ndarray.tolist)
+]
+Words = Annotated[
+    list[str],
+    BeforeValidator(lambda it: it.split(",") if isinstance(it, str) else it),
+    PlainSerializer(",".join),
+]
+Rounded = Annotated[float, PlainSerializer(round)]
+Revealed = Annotated[SecretStr, PlainSerializer(SecretStr.get_secret_value)]
 
 
 class Size(enum.Enum):
     SMALL = 1
     LARGE = 2
+
+
+class Planet(enum.Enum):
+    EARTH = (5.97e24, 6371)
+    MARS = (6.42e23, 3390)
+
+
+class Animal(BaseModel):
+    name: str
+
+
+class Dog(Animal):
+    breed: str
+
+
+class Upload(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    content: bytes
+    note: str | None = None
+
+
+class Gross(BaseModel):
+    cents: Annotated[int, AfterValidator(lambda net: net * 2)]
+
+
+class Small(BaseModel, strict=True):
+    size: Literal[Size.SMALL]
+    since: date
+
+
+class Large(BaseModel):
+    size: Literal[Size.LARGE]
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    held: T
 
 
 class Colour(enum.Enum):
@@ -63,29 +133,96 @@ class Fee(TypedDict):
     amount: Decimal
 
 
+def taking(annotation, received):
+    def take(value):
+        received.append(value)
+
+    take.__annotations__ = {"value": annotation}
+    return take
+
+
+def giving(annotation, value):
+    def give():
+        return value
+
+    give.__annotations__ = {"return": annotation}
+    return give
+
+
+def as_argument(app, name, annotation, value):
+    task = app.task(name=name)(taking(annotation, received := []))
+    testing.run(task.flow.start(value) if type(value) is JsonText else task.delay(value))
+    return received[0]
+
+
+def as_result(app, name, annotation, value):
+    return testing.run(app.task(name=name, max_attempts=1)(giving(annotation, value))).get(0)
+
+
+def as_checkpoint(app, name, annotation, value):
+    received = []
+
+    @app.task(name=name, max_attempts=1)
+    def replayed(ctx: Context):
+        received.append(ctx.checkpoint("value", giving(annotation, value)))
+        ctx.sleep("until the next pass", 60)
+
+    testing.run(replayed)
+    return received[1]
+
+
+def as_signal(app, name, annotation, value):
+    flow = app.flow(name, queue="default")
+    flow.step(depends_on=[flow.wait_for("value")])(taking(annotation, received := []))
+    run = flow.start()
+    run.signal("value", value)
+    testing.run(run)
+    return received[0]
+
+
+WAYS = [as_argument, as_result, as_checkpoint, as_signal]
+
+
 @pytest.fixture(scope="module")
 def send(module_url):
-    """Starts a task whose parameter has an annotation, and returns what its function would get."""
-    app = App(module_url)
+    """Passes a value through the database under an annotation, and returns what arrives."""
+    names = map("flow_{}".format, itertools.count())
 
-    def send(annotation, value):
-        def take(value): ...
+    def send(annotation, value, way=as_argument):
+        app = App(module_url)
+        try:
+            return way(app, next(names), annotation, value)
+        except RunFailed as failure:
+            raise PayloadError(str(failure)) from None
+        finally:
+            app.close()
 
-        take.__annotations__ = {"value": annotation}
-        app._definition.flows.clear()
-        task = app.task(take)
-        run = task.flow.start(value) if type(value) is JsonText else task.delay(value)
-        ((stored,),) = app._client.database.fetch(
-            "select input::text from pgflowq.runs where run_id = %s", [run.id]
-        )
-        return task._step.binding._decode(stored)["value"]
+    return send
 
-    yield send
-    app.close()
+
+def plain(value):
+    """The value in a form that `==` can compare, although it holds arrays."""
+    if isinstance(value, numpy.ndarray):
+        return "array", value.tolist()
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        return type(value), plain(vars(value))
+    if isinstance(value, dict):
+        return {key: plain(member) for key, member in value.items()}
+    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
 
 OFFSETS = st.integers(-86399, 86399).map(lambda seconds: timezone(timedelta(seconds=seconds)))
 ZONES = st.none() | st.just(UTC) | OFFSETS
+BYTES = st.binary(max_size=4) | st.sampled_from([b"abcd", b"\0", b"\xff", b"pgflowq:base64:YQ=="])
+STORABLE_SCALARS = [
+    (bytes, BYTES),
+    (Base64Bytes, BYTES),
+    (Size, st.sampled_from(Size)),
+    (Colour, st.sampled_from(Colour)),
+    (Planet, st.sampled_from(Planet)),
+    (Literal[Size.LARGE, Planet.MARS], st.sampled_from([Size.LARGE, Planet.MARS])),
+]
+ARRAYS = Array, st.lists(st.integers(0, 9), max_size=3).map(numpy.array)
 SCALARS = st.sampled_from(
     [
         (int, st.integers()),
@@ -93,7 +230,7 @@ SCALARS = st.sampled_from(
         (bool, st.booleans()),
         (type(None), st.none()),
         (str, st.text(max_size=3) | st.sampled_from(["1", "None", "true", "red", "2027-01-01"])),
-        (bytes, st.binary(max_size=2)),
+        *STORABLE_SCALARS,
         (Decimal, st.decimals(allow_nan=False, allow_infinity=False)),
         (UUID, st.uuids()),
         (Path, st.just(Path("/a b"))),
@@ -101,8 +238,8 @@ SCALARS = st.sampled_from(
         (datetime, st.datetimes(timezones=ZONES)),
         (time, st.times(timezones=ZONES)),
         (timedelta, st.timedeltas()),
-        (Size, st.sampled_from(Size)),
-        (Colour, st.sampled_from(Colour)),
+        (Rounded, st.sampled_from([1.0, 1.5])),
+        (Any, st.sampled_from([1e23, "a"])),
     ]
 )
 
@@ -133,40 +270,80 @@ def dataclass(item):
     return kind, item[1].map(kind)
 
 
-HASHABLE = SCALARS | st.builds(union, SCALARS, SCALARS) | st.builds(pair, SCALARS, SCALARS)
-KINDS = st.recursive(
-    HASHABLE | st.just((Counter, st.integers(0, 1).map(counter))),
-    lambda inner: st.one_of(
-        st.builds(union, inner, inner),
+def box(item):
+    return Box[item[0]], item[1].map(Box)
+
+
+def holders(inner, keys):
+    return st.one_of(
         st.builds(pair, inner, inner),
         st.builds(collection, st.just(list), inner),
-        st.builds(collection, st.sampled_from([set, frozenset]), HASHABLE),
-        st.builds(mapping, HASHABLE, inner),
-        st.builds(model, inner),
-        st.builds(dataclass, inner),
-    ),
+        st.builds(collection, st.sampled_from([set, frozenset]), keys),
+        st.builds(mapping, keys, inner),
+        *(st.builds(holder, inner) for holder in (model, dataclass, box)),
+    )
+
+
+HASHABLE = SCALARS | st.builds(union, SCALARS, SCALARS) | st.builds(pair, SCALARS, SCALARS)
+LOSSY = st.sampled_from(
+    [
+        (Counter, st.integers(0, 1).map(counter)),
+        (Animal, st.sampled_from([Animal(name="Rex"), Dog(name="Rex", breed="pug")])),
+        (dict[int | str, str], st.just({1: "a", "1": "b"})),
+    ]
+)
+ANY_KINDS = st.recursive(
+    HASHABLE | LOSSY,
+    lambda inner: st.builds(union, inner, inner) | holders(inner, HASHABLE),
     max_leaves=4,
 )
+STORABLE = st.sampled_from(STORABLE_SCALARS)
+STORABLE_KINDS = st.recursive(
+    STORABLE | st.just(ARRAYS), lambda inner: holders(inner, STORABLE), max_leaves=3
+)
 TRUE_CAUSES = "cannot hold|cannot store|JSON's keys|would arrive|would change|init=False"
-
-
-@settings(
-    max_examples=60,
+seeded = settings(
+    max_examples=int(os.environ.get("VALUE_EXAMPLES", "60")),
     derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(KINDS, st.data())
-def test_any_value_of_any_annotation_arrives_equal_or_is_refused(send, kind, data):
+
+
+@seeded
+@given(ANY_KINDS, st.sampled_from(WAYS), st.data())
+def test_any_value_of_any_annotation_arrives_equal_or_is_refused(send, kind, way, data):
     annotation, values = kind
     value = data.draw(values)
     try:
-        arrived = send(annotation, value)
+        arrived = send(annotation, value, way)
     except PayloadError as refusal:
         assert any(cause in str(refusal) for cause in TRUE_CAUSES.split("|")), refusal
     else:
         assert arrived == value
+
+
+@seeded
+@given(STORABLE_KINDS, st.sampled_from(WAYS), st.data())
+def test_bytes_enums_and_arrays_arrive_equal_wherever_they_are(send, kind, way, data):
+    annotation, values = kind
+    value = data.draw(values)
+    assert plain(send(annotation, value, way)) == plain(value)
+
+
+REPEATED_HOUR = datetime(2026, 11, 1, 1, 30, tzinfo=ZoneInfo("America/New_York"), fold=1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_uses_the_serializers_and_refuses_what_would_change(send, way):
+    value = b"abcd", b"\x89PNG\0", {Size.LARGE: Planet.MARS}, numpy.eye(2), 1e23
+    arrived = send(tuple[Base64Bytes, bytes, dict[Size, Planet], Vector, Any], value, way)
+    assert plain(arrived) == plain(value)
+    with pytest.raises(PayloadError, match="is a Dog and would arrive as a Animal"):
+        send(list[Animal], [Dog(name="Rex", breed="pug")], way)
+    with pytest.raises(PayloadError, match="has the keys 1 and '1', which would arrive as one"):
+        send(Any, [{1: "a", "1": "b"}], way)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +351,12 @@ def test_any_value_of_any_annotation_arrives_equal_or_is_refused(send, kind, dat
     [
         (list[Counter], [counter(5)], r"value\[0\]\.count is a field with init=False"),
         (dict[str | None, int], {None: 1}, "value has the key None, which would arrive as another"),
-        (dict[Size, int], {Size.SMALL: 1}, "value has the key '1': JSON's keys are text"),
+        (dict[Size | str, int], {Size.SMALL: 1}, "value has the key <Size.SMALL: 1>, which would"),
+        (Rounded, 1.5, "value would arrive changed"),
+        (Gross, Gross(cents=1), r"value\.cents would arrive changed"),
+        (OrderedDict[str, int], OrderedDict(b=1, a=2), "would arrive in another order"),
+        (Array, numpy.array([1, numpy.nan]), r"value\[1\] is nan"),
+        (SecretStr, SecretStr("hunter2"), "value is a secret"),
         (set, {(1, 2)}, r"as a list or a dict.*set\[tuple\[int, int\]\]"),
         (set[str | date], {date(2027, 1, 1)}, "value has the item datetime.date"),
         (list[time] | list[Size], [Size.SMALL], r"value\[0\] is of type Size and would arrive as"),
@@ -191,6 +373,16 @@ def test_what_would_change_is_refused(send, annotation, value, cause):
     [
         (Counter, counter(0), counter(0)),
         (set[tuple[int, int]], {(1, 2)}, {(1, 2)}),
+        (Words, ["a", "b"], ["a", "b"]),
+        (Words, "a,b", ["a", "b"]),
+        (Json[list[int]], [1], [1]),
+        (Json[list[int]], "[1]", [1]),
+        (tuple[Base64Bytes, Base64Bytes], (b"abcd", "YWJjZA=="), (b"abcd", b"abcd")),
+        (Revealed, SecretStr("hunter2"), SecretStr("hunter2")),
+        (Upload, *[Upload(content=b"\xff\0")] * 2),
+        (Small | Large, *[Small(size=Size.SMALL, since=date(2027, 1, 1))] * 2),
+        (Sequence[date], (date(2027, 1, 1),), [date(2027, 1, 1)]),
+        (datetime, REPEATED_HOUR, REPEATED_HOUR.astimezone(UTC)),
         (int | Path, "5", Path("5")),
         (dict[Colour, Any], {Colour.RED: (1,)}, {Colour.RED: [1]}),
         (Annotated[str | Path, AfterValidator(lambda text: Path(text))], "a", Path("a")),
@@ -249,6 +441,36 @@ def test_a_result_that_would_change_fails_its_task(app):
 
     with pytest.raises(RunFailed, match=r"the output\.count is a field with init=False"):
         testing.run(count)
+
+
+def test_so_does_one_that_could_not_be_read_back_but_not_one_of_another_type(send):
+    with pytest.raises(PayloadError, match="the output would not be read back"):
+        send(set, {(1, 2)}, as_result)
+    assert send(Animal, {"error": "none found"}, as_result) == {"error": "none found"}
+
+
+def test_serializers_apply_to_items_keywords_schedules_and_tests(app):
+    flow = app.flow("sizes")
+
+    @flow.step()
+    def chunks(whole: Base64Bytes) -> Iterator[Base64Bytes]:
+        yield from (whole[:4], whole[4:])
+
+    @flow.map(over=chunks)
+    def each(chunk: Base64Bytes) -> Base64Bytes:
+        return chunk[::-1]
+
+    @app.task
+    def count(first: Base64Bytes, *more: Base64Bytes, **named: Base64Bytes) -> bytes:
+        return b"".join([first, *more, *named.values()])
+
+    assert testing.run(flow, b"abcdefgh").get(0) == {"each": [b"dcba", b"hgfe"]}
+    count.delay(b"abcd", b"efgh", last=b"\xff")
+    enqueued = testing.assert_enqueued(count, {"first": b"abcd"})
+    assert testing.run(enqueued).get(0) == b"abcdefgh\xff"
+    daily = app.schedule("daily", count, input={"first": b"abcd"}, cron="@daily")
+    assert testing.run(daily.run_now()).get(0) == {"count": b"abcd"}
+    assert testing.run(count, {"first": b""}, mocks={count: b"\xff"}).get(0) == b"\xff"
 
 
 def test_metadata_without_a_hash_may_default_to_none(app):

@@ -71,13 +71,12 @@ def test_large_integers_stay_exact_through_inputs_maps_and_sql(served):
     [
         ({"bb": 1, "c": 2, "a": 3}, {"a": 3, "c": 2, "bb": 1}),
         ({1: (2, 3)}, {"1": [2, 3]}),
-        ({1: "first", "1": "last"}, {"1": "last"}),
-        ([1.0, 1e16, -0.0], [1.0, 10**16, 0.0]),
+        ([1.0, 1e16, -1.5e300, 1e-7, -0.0, "1e22]"], [1.0, 1e16, -1.5e300, 1e-7, 0.0, "1e22]"]),
         ([0, False, "", None, "NaN", "null"], [0, False, "", None, "NaN", "null"]),
         (Names(["a"]), ["a"]),
         (Node(name="a", cache=iter(int, 1)), {"name": "a"}),
     ],
-    ids=["order", "keys", "twin keys", "floats", "falsy", "root model", "excluded"],
+    ids=["order", "keys", "floats", "falsy", "root model", "excluded"],
 )
 def test_what_becomes_of_values_without_annotations(given, returned, served):
     assert repr(anything.start(given).get(timeout=60)["same"]) == repr(returned)

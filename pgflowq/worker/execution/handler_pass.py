@@ -19,7 +19,7 @@ from pgflowq.worker.execution.branches import Branches, enclosing_checkpoints
 from pgflowq.worker.execution.records import ClaimedTask
 from pgflowq.worker.execution.replay import Replay, Stored
 from pgflowq.worker.execution.requests import Answer, Link, Request
-from pgflowq.worker.execution.values import read_value
+from pgflowq.worker.execution.values import encode_value, read_value
 
 T = TypeVar("T")
 Dialogue = Generator[Request, Answer, T]
@@ -208,7 +208,7 @@ class HandlerPass:
             )
         if self.calls and name not in self._under_way:  # The function has swallowed a wait.
             raise Suspended
-        encoded = encode(new, f'the value of the checkpoint "{name}"', self._limits)
+        encoded = encode_value(name, function, new, self._limits)
         value = read_value(name, function, encoded)
         self._replay.count_bytes(name, encoded)
         outcome, earlier = yield self._request("write", name, 0, encoded)
