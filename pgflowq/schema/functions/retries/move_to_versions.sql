@@ -33,7 +33,7 @@ begin
             ) using batch.run_ids, batch.new_ids;
         end loop;
         update pgflowq.runs set parent_step_id = (batch.new_ids -> parent_step_id::text)::integer
-        where root_run_id = any (root_ids) and parent_run_id in (select unnest(batch.run_ids));
+        where root_run_id = any (root_ids) and (parent_run_id in (select unnest(batch.run_ids))) is true;
         update pgflowq.runs
         set version_id = batch.new_version_id, task_step_id = (batch.new_ids -> task_step_id::text)::integer
         where run_id = any (batch.run_ids);

@@ -6,7 +6,7 @@ returns void
 language plpgsql as $$
 declare
     own constant pgflowq.step_ref[] := array(
-        select s from unnest(skipped) s where s.run_id in (select unnest(run_ids))
+        select s from unnest(skipped) s where (s.run_id in (select unnest(run_ids))) is true
     );
     dependents constant pgflowq.step_ref[] := array(
         with recursive later (run_id, step_id, is_dependent) as (
@@ -19,15 +19,7 @@ declare
     );
     subflows uuid[];
 begin
-    -- This keeps the events as they were, before the statuses below would change them.
-    insert into pgflowq.past_events
-    select * from pgflowq.events e
-    where e.run_id = any (run_ids) and (e.run_id, coalesce(e.step_name, '')) in (
-        select r.run_id, unnest(array['', (select step_name from pgflowq.steps where step_id = r.step_id)])
-        from unnest(own || dependents) r
-    )
-    on conflict do nothing;
-
+    perform pgflowq.keep_events(array(select distinct run_id from unnest(own)), own || dependents);
     perform pgflowq.forget_checkpoints(array(
         select (t.run_id, t.step_id, t.task_index)::pgflowq.task_ref from unnest(dependents) s, lateral (
             select run_id, step_id, task_index from pgflowq.checkpoints
@@ -47,7 +39,7 @@ begin
         update pgflowq.run_tasks t set status = 'cancelled', output = null
         from unnest(own) s
         where t.run_id = any (array[s.run_id]) and t.step_id = s.step_id
-            and t.child_run_id in (select run_id from unnest(skipped))
+            and (t.child_run_id in (select run_id from unnest(skipped))) is true
         returning t.child_run_id
     )
     select array_agg(child_run_id) into subflows from reopened;

@@ -17,20 +17,11 @@ begin
         lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d,
         lateral (
             select d.kind = 'failure' or s.status in ('failed', 'cancelled')
-                or (s.run_id, s.step_id)::pgflowq.step_ref = any (asked_again) as is_reset
+                or (s.run_id, s.step_id) in (select * from unnest(asked_again)) as is_reset
         ) choice
     where s.run_id = any (run_ids);
 
-    insert into pgflowq.past_events
-    select * from pgflowq.events e
-    where e.run_id = any (run_ids) and (
-        e.step_name is null or (e.run_id, e.step_name) in (
-            select r.run_id, (select step_name from pgflowq.steps where step_id = r.step_id)
-            from unnest(reset_steps) r
-        )
-    )
-    on conflict do nothing;
-
+    perform pgflowq.keep_events(run_ids, reset_steps);
     perform pgflowq.withdraw_tasks(failure_steps, 'skipped');
     perform pgflowq.forget_checkpoints(array(
         select (run_id, step_id, 0)::pgflowq.task_ref from unnest(failure_steps)
@@ -50,7 +41,7 @@ begin
                 lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d,
                 unnest(d.depends_on) dependency
             where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
-                and (r.run_id, dependency)::pgflowq.step_ref = any (asked_again)
+                and ((r.run_id, dependency) in (select * from unnest(asked_again))) is true
                 and (dependency = d.source_step_id or t.status <> 'completed')
             returning (t.run_id, t.step_id, t.task_index)::pgflowq.task_ref as task
         )
