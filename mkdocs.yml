@@ -61,6 +61,7 @@ nav:
           - how-to/upgrade.md
           - how-to/connect-to-postgresql.md
           - how-to/grant-access.md
+          - how-to/move-or-replicate-the-database.md
           - how-to/find-and-retry-many-runs.md
           - how-to/find-what-is-stuck.md
           - how-to/manage-queues.md

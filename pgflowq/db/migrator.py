@@ -62,6 +62,8 @@ def prepare(connection: Connection) -> None:
 def migrate(connection: Connection) -> list[str]:
     """Apply the migrations that are missing, and return their names."""
     if database_version(connection) >= code_version():
+        if connection.execute(SQL["must_apply_access"]).fetchone() == (True,):
+            connection.execute("refresh materialized view pgflowq.access_applied")
         return []
     if connection.info.server_version < _OLDEST_POSTGRESQL:
         found = connection.info.parameter_status("server_version")
@@ -114,14 +116,16 @@ def _changes(after: int) -> str:
     if after == 0:
         install = SQL["install_pgmq"].format(packaged_pgmq=packaged_pgmq())
         parts = [install, SQL["check_pgmq_grants"], SQL["check_pgmq_version"]]
-    else:  # A migration may update or delete rows of a table that is published.
-        parts = [SQL["check_pgmq_version"], SQL["give_replica_identities"]]
+    else:
+        parts = [SQL["check_pgmq_version"], SQL["check_not_subscribed"]]
+        # A migration may update or delete rows of a table that is published.
+        parts.append(SQL["give_replica_identities"])
     for version, path in _migrations().items():
         if version > after:
             parts += [_read(path), SQL["record"].format(version=version, name=path.stem)]
     parts.append(SQL["give_replica_identities"])
     parts += map(_read, sorted(SCHEMA_DIRECTORY.glob("functions/*/*.sql")))
-    parts.append(_read(SCHEMA_DIRECTORY / "policy.sql"))
+    parts += [_read(SCHEMA_DIRECTORY / "policy.sql"), SQL["protect_subscribers"]]
     return "\n\n".join(parts)
 
 

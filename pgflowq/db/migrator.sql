@@ -90,6 +90,37 @@ begin
 end
 $check_pgmq_version$;
 
+-- name: check_not_subscribed
+-- Its tables would stop matching the publisher's, whose next row would end the replication.
+do $check_not_subscribed$
+declare
+    subscription name := (
+        select min(subname)
+        from pg_subscription s
+            join pg_subscription_rel r on r.srsubid = s.oid
+            join pg_class c on c.oid = r.srrelid
+        where s.subenabled and c.relnamespace = 'pgflowq'::regnamespace
+    );
+begin
+    if subscription is not null then
+        raise exception 'The schema cannot be migrated here: the subscription "%" fills its tables, and would stop.', subscription
+            using errcode = 'PQ006',
+                hint = 'Take pgflowq''s tables out of the publication and refresh the subscription, or drop the subscription.';
+    end if;
+end
+$check_not_subscribed$;
+
+-- name: protect_subscribers
+select pgflowq.protect_subscribers('The schema cannot be migrated', 'PQ006', 'pgflowq');
+
+-- name: must_apply_access
+-- Whether a partial restore has left the functions open to PUBLIC, and this role can close them.
+select exists (
+    select from pg_catalog.pg_proc
+    where pronamespace = 'pgflowq'::regnamespace and proname = 'apply_access'
+        and has_function_privilege('public', oid, 'execute') and pg_has_role(proowner, 'usage')
+);
+
 -- name: give_replica_identities
 -- Once a table is in a publication, as with FOR ALL TABLES, its rows cannot be updated or deleted
 -- unless it has a primary key or another replica identity. The user's own queues are left alone.

@@ -33,10 +33,7 @@ begin
 end
 $$;
 
-revoke all on all functions in schema pgflowq from public;
-revoke all on all tables in schema pgflowq from public;
-
-delete from pgflowq.grants where grantee not in (select oid from pg_roles);
-select count(pgflowq.apply_grant(grantee, access)) from pgflowq.grants;
-
 select count(pgflowq.compile_queue(queue_name)) from pgflowq.queues;
+
+-- This calls apply_access. A dump repeats the refresh only of a view that has been filled.
+refresh materialized view pgflowq.access_applied;

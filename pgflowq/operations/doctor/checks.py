@@ -19,6 +19,8 @@ from pgflowq.operations.doctor.finding import Check, Finding, problem
 CHECKS: dict[str, Check] = {
     "versions": server.versions,
     "durability": server.durability,
+    "access": server.access,
+    "replication": server.replication,
     "queues": work.queues,
     "tasks": work.unserved_tasks,
     "stalls": work.stalls,

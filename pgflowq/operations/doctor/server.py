@@ -56,6 +56,28 @@ def durability(database: Database) -> Iterator[Finding]:
         )
 
 
+@all_clear("No function that runs as the owner is open to PUBLIC.")
+def access(database: Database) -> Iterator[Finding]:
+    ((count,),) = database.fetch(SQL["open_functions"])
+    if count:
+        yield problem(
+            f"PUBLIC may call {counted(count, 'function')} with the owner's rights, so any role "
+            "that can read pgflowq's tables may be able to change runs.",
+            "As the owner, run `select pgflowq.apply_access()`.",
+        )
+
+
+@all_clear("No subscriber stands in the way of a new queue or a migration.")
+def replication(database: Database) -> Iterator[Finding]:
+    for (publication,) in database.fetch(SQL["subscribed_publications"]):
+        yield warning(
+            f'The publication "{publication}" includes pgflowq\'s tables. A migration or a new '
+            "queue that could stop its subscribers will be refused.",
+            "Publish only your own tables. If its consumers cope with new tables, give it the "
+            "comment 'pgflowq may change its tables'.",
+        )
+
+
 @all_clear("Vacuum keeps up, and nothing holds it back.")
 def bloat(database: Database) -> Iterator[Finding]:
     tables = database.fetch(SQL["bloated_tables"], [_MANY_DEAD_ROWS])

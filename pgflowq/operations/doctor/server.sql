@@ -3,6 +3,16 @@ select split_part(current_setting('server_version'), ' ', 1),
     coalesce((select extversion from pg_extension where extname = 'pgmq'), 'as plain SQL'),
     (select max(version) from pgflowq.migrations);
 
+-- name: open_functions
+select count(*) from pg_proc
+where pronamespace = 'pgflowq'::regnamespace and prosecdef
+    and has_function_privilege('public', oid, 'execute');
+
+-- name: subscribed_publications
+select pgflowq.subscribed_publications('pgflowq')
+union
+select pgflowq.subscribed_publications('pgmq', 'meta');
+
 -- name: bloated_tables
 select format('%%I.%%I', schemaname, relname), n_dead_tup,
     coalesce(greatest(last_vacuum, last_autovacuum) < now() - interval '10 minutes', true)

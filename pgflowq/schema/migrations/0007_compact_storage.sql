@@ -8,7 +8,7 @@ lock table pgflowq.runs, pgflowq.step_states, pgflowq.step_tasks, pgflowq.steps,
 
 -- The user's own objects would follow the two tables to their new names, and miss new rows. Views
 -- are rebuilt below. Anything else is refused.
-create temporary table dependent_views on commit drop as
+create unlogged table pgflowq.dependent_views as
 select distinct v.oid::regclass::text as name, pg_get_viewdef(v.oid) as definition, v.reloptions
 from pg_depend d join pg_rewrite w on w.oid = d.objid join pg_class v on v.oid = w.ev_class
 where d.classid = 'pg_rewrite'::regclass and v.relkind = 'v' and v.oid <> 'pgflowq.events'::regclass
@@ -287,7 +287,7 @@ declare
     dependent record;
     reader record;
 begin
-    for dependent in select * from pg_temp.dependent_views loop
+    for dependent in select * from pgflowq.dependent_views loop
         begin
             execute format(
                 'create or replace view %s %s as %s', dependent.name,
@@ -316,6 +316,7 @@ begin
     end loop;
 end
 $$;
+drop table pgflowq.dependent_views;
 grant execute on function pgflowq.current_claim to pg_read_all_data;
 
 alter table pgflowq.run_steps drop column flow_name, drop column step_name, drop column is_leaf;

@@ -18,6 +18,16 @@ RELEASED = Path(__file__).with_name("released")
 # A restored dump is always this old: what was delayed is due, and no result has expired.
 _AGE = timedelta(hours=2)
 
+# A released migration may be reworded only so that it runs where it could not, and only if it leaves
+# the very same schema. The dumps, which the former wording made, hold it to that. Each entry has
+# the released checksum, and that of the one wording which may stand in for it.
+_REWORDED = {
+    # 0007 keeps its notes in an ordinary table, since a temporary one needs the TEMP privilege.
+    "9bf5c22f718a27c620c3252282e787c29ff3646ee8c2d8d7ca4bc56ead77a5b6": (
+        "9c67a389fd0799d64ce469228b56f68227c387c249362dd20f38509518485468"
+    ),
+}
+
 
 def released_versions():
     return sorted(int(directory.name) for directory in RELEASED.glob("[0-9]*"))
@@ -48,7 +58,7 @@ def breaches(released):
     found = [
         f"{name} is released, so databases will never see an edit to it. Add a migration."
         for name, checksum in released["migrations"].items()
-        if current["migrations"].get(name) != checksum
+        if current["migrations"].get(name) not in (checksum, _REWORDED.get(checksum, checksum))
     ]
     has_new_migration = max(current["migrations"]) > max(released["migrations"])
     if current["functions"] != released["functions"] and not has_new_migration:

@@ -88,6 +88,12 @@ select definition from (
     )::oid), format(E'create view %s as\n%s', oid::regclass, pg_get_viewdef(oid, 100))
     from relation where relkind = 'v'
     union all
+    select 7, oid, format(
+        E'create materialized view %s as\n%s with no data;',
+        oid::regclass, rtrim(pg_get_viewdef(oid, 100), ';')
+    )
+    from relation where relkind = 'm'
+    union all
     select 4, oid, format('create type %s as %s;', oid::regclass, body.text)
     from relation join body on relation = oid where relkind = 'c'
 ) as object (kind, oid, definition)

@@ -16,6 +16,7 @@ declare
         current_claim, current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
     }';
     monitoring constant name[] := '{
+        subscribed_publications,
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
         projected_size, queue_counts, limit_figures, held_up_keys, has_skipped_work, celery_etas,
         celery_unregistered_workers, list_celery_messages, find_celery_message, describe_celery_message

@@ -10,7 +10,11 @@ begin
             using errcode = 'PQ001', hint = 'Choose controller, producer, worker or reader.';
     end if;
     perform pgflowq.revoke_access(role_name);
-    insert into pgflowq.grants values (grantee, access);
+    insert into pgflowq.grants values (grantee, access, role_name, 'pgflowq.grants'::regclass);
     perform pgflowq.apply_grant(grantee, access);
+    -- A partial restore may have left the functions open, and the role could then call them all.
+    if has_function_privilege('public', 'pgflowq.apply_access()', 'execute') then
+        refresh materialized view pgflowq.access_applied;
+    end if;
 end
 $$;

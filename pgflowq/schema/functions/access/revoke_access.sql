@@ -13,6 +13,7 @@ begin
         raise exception 'Role "%" owns the schema, and needs all its access.', role_name
             using errcode = 'PQ001', hint = 'Create another role.';
     end if;
+    perform pgflowq.match_grants_to_roles();
     delete from pgflowq.grants where grantee = former;
     execute format(
         'revoke all on all functions in schema pgflowq from %1$s;'

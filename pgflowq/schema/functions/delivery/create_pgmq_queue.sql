@@ -24,6 +24,9 @@ begin
         $ddl$,
         short_name
     );
+    perform pgflowq.protect_subscribers(
+        format('The queue "%s" cannot be created', short_name), 'PQ005', 'pgmq', 'q_' || short_name
+    );
     insert into pgmq.meta (queue_name, is_partitioned, is_unlogged)
     values (short_name, false, false)
     on conflict do nothing;
