@@ -111,18 +111,24 @@ VERSIONS ?= 14:3.11 18:3.13 18:3.11:extension
 test-versions:
 	scripts/test-versions "$(VERSIONS)" $(or $(ARGS),$(QUICK_SUITE))
 
-# The oldest Celery and kombu that pyproject.toml allows, in a virtual environment of their own.
-OLDEST := .venv/oldest-celery
-.PHONY: test-oldest-celery
+# The oldest version of each dependency that pyproject.toml allows, in an environment of their own.
+OLDEST := .venv/oldest
+OLDEST_TESTS := tests/api tests/broker tests/cli tests/client tests/dashboard tests/definitions \
+	tests/operations/test_observing.py tests/payloads tests/test_cron.py tests/db/test_url.py \
+	tests/db/test_pgmq.py tests/worker/test_handlers.py
+.PHONY: test-oldest
 
-test-oldest-celery: $(OLDEST)/.installed postgresql
-	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not slow" tests/broker tests/definitions/test_celery_tasks.py $(ARGS)
+test-oldest: $(OLDEST)/.installed postgresql
+	$(OLDEST)/bin/pytest $(QUICK_SUITE) $(OLDEST_TESTS) $(ARGS)
 
 $(OLDEST)/.installed: pyproject.toml | $(BIN)/python
-	@echo "Installing pgflowq and Celery 5.3 into $(OLDEST)"
+	@echo "Installing pgflowq and its oldest dependencies into $(OLDEST)"
 	@$(BIN)/python -m venv $(OLDEST)
-	@$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[celery]" \
-		celery==5.3.0 kombu==5.3.0 gevent msgpack psutil pytest pytest-timeout pytest-xdist
+	@sed '/^dev = /,$$d' pyproject.toml | grep -v '^requires' | grep -o '"[^" ]*>=[0-9.]*"' \
+		| sed 's/"//g; s/\[.*\]//; s/>=/==/' > $(OLDEST)/constraints.txt
+	@$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint $(OLDEST)/constraints.txt --editable ".[celery,dashboard,metrics,tracing]" \
+		gevent httpx hypothesis msgpack numpy playwright psutil pytest pytest-timeout pytest-xdist
 	@touch $@
 
 .PHONY: schema schema-release
