@@ -128,7 +128,7 @@ $(OLDEST)/.installed: pyproject.toml | $(BIN)/python
 		| sed 's/"//g; s/\[.*\]//; s/>=/==/' > $(OLDEST)/constraints.txt
 	@$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check \
 		--constraint $(OLDEST)/constraints.txt --editable ".[celery,dashboard,metrics,tracing]" \
-		gevent httpx hypothesis msgpack numpy playwright psutil pytest pytest-timeout pytest-xdist
+		gevent httpx hypothesis msgpack mypy numpy playwright psutil pytest pytest-timeout pytest-xdist
 	@touch $@
 
 .PHONY: schema schema-release
