@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from markupsafe import Markup, escape
@@ -14,6 +15,7 @@ _JSON_TOKEN = re.compile(
     r'|(?P<colon>: ?)|(?P<literal>[^,\]}"]+)'
 )
 _RUN_ID = re.compile(r"(?<=\brun )([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_CELL = re.compile(r"<td([^>]*)>(.*?)</td>", re.DOTALL)
 _LONGEST_SINGLE_LINE = 60
 
 
@@ -58,6 +60,18 @@ def with_code(text: str) -> Markup:
 def split_at_run_ids(text: str) -> list[str]:
     """The pieces of a text, of which every second one is the id of a run that it names."""
     return _RUN_ID.split(text)
+
+
+def with_headings(row: Markup, headings: Iterable[str]) -> Markup:
+    """Give a table row's cells their headings, which a phone shows in place of the table's head."""
+    remaining = iter(headings)
+
+    def cell(found: re.Match[str]) -> str:
+        heading = escape(next(remaining, ""))
+        content = found[2] if found[2].strip() else ""  # To CSS, white space is not empty.
+        return f'<td{found[1]} data-heading="{heading}">{content}</td>'
+
+    return Markup(_CELL.sub(cell, str(row)))
 
 
 def highlighted(json: str) -> Markup:

@@ -234,21 +234,21 @@ def test_a_map_opens_on_an_item_that_waits(client, pgflowq, sql):
     page = client.get(f"/runs/{run.id}")
     assert "2 waiting" in words(page) and not NEXT_CENTURY.search(page.text)
     assert 'id="item-1"' in client.get(link(page, "2 waiting")).text
-    assert signal_form(page) == {"step": "item", "task": "0", "name": "bonus"}
+    assert signal_form(page).items() >= {"step": "item", "task": "0", "name": "bonus"}.items()
 
 
 def test_the_form_under_an_item_answers_that_item_or_all(client, sql):
     run = scripts.each.start([5, 6, 7])
     eventually(lambda: "3 waiting" in words(client.get(f"/runs/{run.id}")))
     page = client.get(f"/runs/{run.id}", params={"task": 1})
-    assert 'name="only_this_item" value="true">Send to item 1<' in page.text
+    assert "Send to item 1 Send to all" in words(page)
 
     def send(**fields):
         return words(client.post(f"/runs/{run.id}/signal", data=signal_form(page) | fields))
 
-    assert "The signal is sent." in send(payload="100", only_this_item="true")
-    assert "nothing changed" in send(payload="200", only_this_item="true")
-    assert "The signal is sent." in send(payload="0")
+    assert "The signal is sent." in send(payload="100")
+    assert "nothing changed" in send(payload="200")
+    assert "The signal is sent." in send(payload="0", only_this_item="false")
     eventually(lambda: run.steps()["item"].status == "completed")
     assert run.steps()["item"].output == [10, 112, 14]
 

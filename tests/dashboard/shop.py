@@ -1,6 +1,8 @@
 """The flows that the dashboard's tests look at."""
 
+import secrets
 from decimal import Decimal
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -127,6 +129,23 @@ lenient.subflow(fragile, when_exhausted="skip")
 
 forgiving = app.flow("forgiving")
 forgiving.subflow(refund, when_exhausted="skip")
+
+survey = app.flow("survey", queue="default")
+
+
+@survey.map()
+def ask(ctx: Context, person):
+    return ctx.wait_for("answer")
+
+
+report = app.flow("report", queue="default", max_attempts=1)
+report.step(name="extra", when_exhausted="skip")(lambda path: Path(path).read_text())
+
+
+@report.step(depends_on=["extra"])
+def render(extra="left out"):
+    return [extra, secrets.token_hex(20_000)]
+
 
 stocktake = app.flow("stocktake", queue="default")
 stocktake.step(name="shelves")(lambda given: given)

@@ -1,15 +1,24 @@
 """The dashboard in a headless Chromium, mounted under a prefix."""
 
+from contextlib import closing
+
+import celery
 import pytest
 from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 
+from pgflowq import App
 from tests.dashboard import shop
 from tests.dashboard.serving import served
+from tests.support.celery_site import pgflowq_url
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("worker")]
+
+TOO_WIDE = """() => [...document.querySelectorAll("html, .card, .scroll")]
+  .filter((each) => each.scrollWidth > each.clientWidth)
+  .map((each) => each.outerHTML.slice(0, 200))"""
 
 MARKUP = """</pre></title>"'><img src=x onerror="document.title='ran'"><script>alert(1)</script>"""
 
@@ -108,11 +117,22 @@ def test_a_wide_map_makes_a_small_page(page, home, width):
     assert page.locator("tbody tr").count() == 10
 
 
-def test_no_page_is_wider_than_a_phone(page, home):
-    run = shop.batch.start(["bad", "x" * 500])
-    run.wait(60)
+def test_every_page_fits_a_phone_and_the_list_of_runs_has_ids_and_errors(page, home, module_url):
+    long_name = "a_name_that_is_far_too_long_for_a_narrow_column"
+    run, failed = shop.batch.start(["bad", "x" * 500]), shop.complain.delay("out of stock")
+    run.wait(60), failed.wait(60)
+    with closing(App(module_url)) as other:
+        limit = other.limit("tenants", concurrency=1, per="tenant")
+        other.task(lambda tenant: None, name="call", limit=limit).delay(long_name)
+    with celery.Celery(broker=pgflowq_url(module_url), set_as_current=False) as producer:
+        producer.send_task(f"shop.{long_name}", ["x" * 500], queue="mail")
+
     page.set_viewport_size({"width": 360, "height": 700})
-    lists = ("/runs", "/queues", "/limits", "/workers", "/workflows")
-    for path in ("/", f"/runs/{run.id}?task=0", *lists):
+    lists = ("/celery?stage=waiting", "/queues", "/limits", "/workers", "/workflows", "/failures")
+    for path in ("/", f"/runs/{run.id}?task=0", *lists, "/runs"):
         page.goto(home + path)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+        assert path not in lists or page.locator("tbody tr").count(), path
+        assert page.evaluate(TOO_WIDE) == [], path
+    row = page.locator(f"#run-{failed.id}")
+    expect(row.get_by_text(failed.id[-8:])).to_be_visible()
+    expect(row.get_by_text("out of stock")).to_be_visible()

@@ -170,6 +170,34 @@ def test_runs_whose_ids_end_alike_are_listed(page, home, sql):
     expect(page.locator("tbody tr")).to_have_count(2)
 
 
+def test_one_item_is_answered_and_then_all_the_others(page, home):
+    run = shop.survey.start(["ann", "bob", "cy"])
+    page.goto(f"{home}/runs/{run.id}?task=1")
+    expect(page.locator("#items")).to_contain_text("3 waiting")
+    page.get_by_label("Payload").fill('"no"')
+    page.get_by_role("button", name="Send to item 1").click()
+    expect(page.locator("#items")).to_contain_text("1 completed")
+    page.locator("#item-0 a").click()
+    page.get_by_label("Payload").fill('"yes"')
+    page.get_by_role("button", name="Send to all").click()
+    assert run.get(60) == {"ask": ["yes", "no", "yes"]}
+    assert "everything in the run that waits" in page.questions[0]
+
+
+def test_a_large_output_is_fetched_again_after_a_retry(page, home, tmp_path):
+    extra = tmp_path / "extra"
+    run = ended(shop.report.start(str(extra)))
+    page.goto(f"{home}/runs/{run.id}?step=render")
+    output = page.locator("#whole-run [data-include]")
+    expect(output).to_contain_text("left out")
+    extra.write_text("found at last")
+    page.context.set_offline(True)  # The page must not see the run at work, with no output.
+    run.retry(skipped=True)
+    run.wait(60)
+    page.context.set_offline(False)
+    expect(output).to_contain_text("found at last")
+
+
 def test_a_traceback_wraps_on_a_phone(page, home):
     run = ended(shop.stocktake.start(["bad"]))
     page.set_viewport_size(PHONE)

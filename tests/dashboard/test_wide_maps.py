@@ -2,10 +2,12 @@
 
 import html
 import re
+from contextlib import contextmanager
 
 import pytest
 
 from pgflowq.dashboard.pages import map_items
+from pgflowq.dashboard.request_context import RequestContext
 from tests.dashboard import shop
 from tests.dashboard.serving import words
 from tests.support.waiting import eventually
@@ -26,6 +28,34 @@ def listed(page):
 
 def follow(client, page, label):
     return client.get(html.unescape(re.search(f'href="([^"]+)"[^>]*>{label}<', page.text)[1]))
+
+
+@pytest.fixture
+def rows_read(monkeypatch):
+    """How many rows of tasks and packs each page has read."""
+    counts, snapshot = [], RequestContext.snapshot
+    so_far = """select sum(seq_tup_read + idx_tup_fetch) from pg_stat_xact_user_tables
+        where relname in ('run_tasks', 'item_packs')"""
+
+    @contextmanager
+    def counting(ctx):
+        with snapshot(ctx) as read:
+            before = read(so_far)[0][0]
+            yield read
+            counts.append(read(so_far)[0][0] - before)
+
+    monkeypatch.setattr(RequestContext, "snapshot", counting)
+    return counts
+
+
+@pytest.mark.parametrize("is_completed", [False, True])
+def test_a_wider_map_costs_its_page_no_more(client, rows_read, is_completed):
+    for width in 100, 3000:
+        run = (shop.batch if is_completed else shop.wide).start(list(range(width)))
+        run.wait(60) if is_completed else run.cancel()
+        client.get(f"/runs/{run.id}", params={"task": width - 1}).raise_for_status()
+    narrow, wide = rows_read
+    assert 0 < wide <= narrow
 
 
 def test_a_completed_map_is_counted_exactly_and_any_item_opens(client):
