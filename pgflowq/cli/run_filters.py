@@ -86,6 +86,6 @@ def _moment(client: Client, written: str, option: str) -> datetime:
     try:
         if re.match(r"\d{4}-", written):
             return datetime.fromisoformat(written).astimezone(UTC)
-        return datetime.now(UTC) - parse_age(client.database, written, option)
+        return client.database.now() - parse_age(client.database, written, option)
     except (ValueError, OverflowError) as error:
         raise click.BadParameter(f"{written!r} is no time: {error}.", param_hint=option) from None

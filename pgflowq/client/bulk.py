@@ -41,7 +41,7 @@ _RETRY_FOR_CALLER = """
     select count(*) - count(message), min(message || ' ' || hint)
     from (
         select run_id from pgflowq.runs
-        where run_id = any (%s::uuid[]) and status = any (%s::text[]) order by started_at, run_id
+        where run_id = any (%s::uuid[]) and status = any (%s::text[]) order by run_id
     ) chosen left join pgflowq.try_to_retry(chosen.run_id, %s::jsonb) on true
 """
 _PAGE = "select run_id::text, root_run_id is not null from matching_runs"

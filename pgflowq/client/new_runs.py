@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from pgflowq.client import tracing
 from pgflowq.client.versions import Version
+from pgflowq.db.clock import READ_CLOCK
 from pgflowq.db.database import Database, Rows, fetch_rows
 from pgflowq.db.statements import Prepared
 from pgflowq.db.transaction import CallerTransaction
@@ -35,7 +36,7 @@ class VersionNotFound(DefinitionError):
 
 
 class NewRuns:
-    """Runs that are ready to start, all or none. Their ids are fixed, so a repeat is harmless.
+    """Runs that are ready to start, all or none. They keep their ids, so a repeat is harmless.
 
     `inputs` are JSON that has been checked, and `fields` are those of pgflowq.new_run that the runs
     share. `name` is what traces and errors call the flow or workflow. `keys` has an idempotency
@@ -52,10 +53,12 @@ class NewRuns:
         if tracing.is_on():
             carrier = tracing.start_carrier(name, len(inputs))
             fields = {**fields, "trace_context": {**fields.get("trace_context", {}), **carrier}}
-        self.ids = _new_run_ids(len(inputs))
+        self.inputs = inputs
+        self._keys = keys
         self._name = name
         self._fields = to_json(fields).decode()
-        self._batches = list(_batches(self.ids, inputs, keys))
+        self._ids: list[str] = []
+        self._batches: list[tuple[str, int]] = []
 
     def start(
         self,
@@ -68,7 +71,11 @@ class NewRuns:
 
         If ours takes several statements, `on_progress` is told how many runs each has started.
         """
-        calls = self._calls(version)
+        if database.clock.needs_setting:
+            asked_at = time.time_ns()
+            rows = caller.fetch(database, READ_CLOCK) if caller else database.fetch(READ_CLOCK)
+            database.clock.set(rows[0][0], asked_at)
+        calls = self._calls(database, version)
         if caller:
             return self._started([caller.fetch(database, _START, params) for params in calls])
         if len(calls) == 1:
@@ -78,10 +85,16 @@ class NewRuns:
     async def astart(
         self, database: Database, version: Version, caller: CallerTransaction
     ) -> list[str]:
-        calls = self._calls(version)
+        if database.clock.needs_setting:
+            asked_at = time.time_ns()
+            database.clock.set((await caller.afetch(database, READ_CLOCK))[0][0], asked_at)
+        calls = self._calls(database, version)
         return self._started([await caller.afetch(database, _START, params) for params in calls])
 
-    def _calls(self, version: Version) -> list[list[Any]]:
+    def _calls(self, database: Database, version: Version) -> list[list[Any]]:
+        if not self._ids:
+            self._ids = _new_run_ids(len(self.inputs), database.clock.time_ns())
+            self._batches = list(_batches(self._ids, self.inputs, self._keys))
         return [[runs, self._fields, *version] for runs, _ in self._batches]
 
     def _send_all(
@@ -103,12 +116,12 @@ class NewRuns:
                 "registered after the snapshot was taken. Run the transaction again."
             )
         # The database returns the ids only if a key may have answered a start with an earlier run.
-        return [id for ((ids,),) in results if ids for id in ids.split()] or self.ids
+        return [id for ((ids,),) in results if ids for id in ids.split()] or self._ids
 
 
-def _new_run_ids(count: int) -> list[str]:
+def _new_run_ids(count: int, time_ns: int) -> list[str]:
     """Rising version 7 UUIDs. They are chosen here so that a repeated start is recognised."""
-    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    milliseconds, nanoseconds = divmod(time_ns, 1_000_000)
     clock = f"{milliseconds:012x}"
     random = int.from_bytes(os.urandom(8))
     variant = 0x8000 | random >> 50

@@ -60,7 +60,7 @@ def start(
 ) -> list[str]:
     """Start runs in one transaction and return their ids."""
     caller = caller_transaction(options.get("connection"))
-    if not (runs := _new_runs(client, flow, inputs, options)).ids:
+    if not (runs := _new_runs(client, flow, inputs, options)).inputs:
         return []
     try:
         return runs.start(client.database, client.version_to_start(flow).version, caller)

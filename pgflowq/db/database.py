@@ -15,6 +15,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any, Self, TypeVar
 
 import psycopg
@@ -22,6 +23,7 @@ from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from pgflowq.db import migrator
+from pgflowq.db.clock import DatabaseClock
 from pgflowq.db.connection import Connection, reconnect_delays
 from pgflowq.db.failures import translated_errors
 from pgflowq.db.listener import Listener
@@ -50,6 +52,7 @@ class Database:
 
     def __init__(self, url: DatabaseUrl | None = None) -> None:
         self.given_url = url
+        self.clock = DatabaseClock()
         self._url: DatabaseUrl | None = None
         self._payload_limits: PayloadLimits | None = None
         self._users = 0
@@ -152,6 +155,11 @@ class Database:
     ) -> Rows:
         """Run a statement that is safe to repeat, carrying on through a lost connection."""
         return self.retry(lambda: self.fetch_once(statement, params), retry_seconds)
+
+    def now(self) -> datetime:
+        """Ask the database for the time. Only its clock decides anything."""
+        now: datetime = self.fetch("select clock_timestamp()")[0][0]
+        return now.astimezone(UTC)
 
     def retry(self, action: Callable[[], T], retry_seconds: float = RETRY_SECONDS) -> T:
         """Repeat an action for as long as it loses its connection, up to `retry_seconds` seconds.

@@ -52,7 +52,7 @@ def declare(
     worker_id: str | None = None,
 ) -> None:
     """Register definitions, all or none."""
-    now = stored.database_time(client.database)
+    now = client.database.now()
     rows = f"[{','.join(definition.as_row(now) for definition in definitions)}]"
     client.database.fetch(
         "select pgflowq.declare_workflows(%s::jsonb, %s::text[], %s, %s)",

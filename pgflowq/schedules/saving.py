@@ -15,7 +15,6 @@ from pgflowq.definitions.options import check_label
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.schedules.planning import checked_against_code, new_run, with_input
-from pgflowq.schedules.stored import database_time
 
 _CREATE = "select pgflowq.create_workflow(%s::jsonb, %s)::text"
 _UNSCHEDULE = "select pgflowq.unschedule_workflow(%s)"
@@ -68,4 +67,4 @@ def _checked_row(client: Client, name: str, flow_name: str, options: Mapping[str
             checked_against_code(client, definition)
     except (DefinitionError, PayloadError) as error:
         raise type(error)(f'workflow "{name}": {error}') from None
-    return definition.as_row(database_time(database))
+    return definition.as_row(database.now())

@@ -15,16 +15,17 @@ from pgflowq.client.versions import Version
 from pgflowq.cron import in_utc
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
-from pgflowq.db.transaction import caller_transaction
+from pgflowq.db.transaction import caller_transaction, fetch_joined
 from pgflowq.definitions.selection import Selection
 from pgflowq.definitions.workflow import WorkflowDefinition, as_json
-from pgflowq.errors import DefinitionError
+from pgflowq.errors import DefinitionError, TransactionError
 from pgflowq.releases.checkout import current_commit
 from pgflowq.schedules.planning import new_run
 from pgflowq.suggestions import choices
 
 SQL = statements(__file__)
 
+_RESUME = "select pgflowq.resume_workflow(%s, %s, %s)"
 # Arrays travel as text, which every driver of a caller's connection handles alike.
 _BACKFILL = "select array_to_string(pgflowq.start_slots(%s::jsonb, %s::timestamptz[]), ' ')"
 
@@ -161,19 +162,22 @@ def delete(database: Database, name: str) -> None:
 
 def pause(database: Database, name: str) -> None:
     _row(database, name)
-    database.fetch("select pgflowq.pause_workflow(%s)", [name])
+    fetch_joined(database, None, "select pgflowq.pause_workflow(%s)::text", [name])
 
 
 def resume(database: Database, name: str) -> None:
     """Go on with the next tick from now. Those that fell in the pause are not caught up."""
-    is_done = False  # It fails if a deploy changes the definition in the meantime.
+    is_done, digest = False, None  # It fails if a deploy changes the definition in the meantime.
     while not is_done:
         workflow = find(database, name)
+        if workflow.row["digest"] == digest:
+            raise TransactionError(
+                f'Workflow "{name}" was changed in this transaction. Resume it after the commit.'
+            )
+        digest = workflow.row["digest"]
         recurrence = workflow.definition.recurrence(workflow.next_fire_at)
-        next_at = recurrence and recurrence.after(database_time(database))
-        ((is_done,),) = database.fetch(
-            "select pgflowq.resume_workflow(%s, %s, %s)", [name, workflow.row["digest"], next_at]
-        )
+        next_at = recurrence and recurrence.after(database.now())
+        ((is_done,),) = fetch_joined(database, None, _RESUME, [name, digest, next_at])
 
 
 def run_now(database: Database, name: str) -> str:
@@ -185,11 +189,6 @@ def run_now(database: Database, name: str) -> str:
 
 def find(database: Database, name: str) -> WorkflowRow:
     return WorkflowRow(*_row(database, name)[:2])
-
-
-def database_time(database: Database) -> datetime:
-    now: datetime = database.fetch("select clock_timestamp()")[0][0]
-    return now.astimezone(UTC)
 
 
 def start(database: Database, run: Mapping[str, Any]) -> str:
@@ -210,7 +209,7 @@ def backfill(
     start, end = in_utc(start, "A backfill"), in_utc(end, "A backfill")
     if start > end:
         raise DefinitionError(f"The backfill ends ({end}) before it starts ({start}).")
-    ticks = recurrence.between(start, min(end, database_time(database)), _LONGEST_BACKFILL + 1)
+    ticks = recurrence.between(start, min(end, database.now()), _LONGEST_BACKFILL + 1)
     if len(ticks) > _LONGEST_BACKFILL:
         raise DefinitionError(
             f"{owner} has over {_LONGEST_BACKFILL:,} ticks in that time, which is the limit of one "

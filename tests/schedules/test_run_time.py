@@ -120,6 +120,19 @@ def test_an_open_transaction_holds_up_only_its_own_schedule(app, stamp, url, bur
     assert "added" in names(app)
 
 
+def test_a_pause_and_a_resume_join_the_transaction(app, stamp, url, sql):
+    workflow = app.schedule("w", stamp, every="1h")
+    with psycopg.connect(url) as connection, pgflowq.transaction(connection):
+        for change, is_paused in [(workflow.pause, True), (workflow.resume, False)]:
+            change()
+            assert sql("select paused from pgflowq.workflows") == [(not is_paused,)]
+            connection.commit()
+            assert sql("select paused from pgflowq.workflows") == [(is_paused,)]
+        app.schedule("w", stamp, every="2h")
+        with pytest.raises(pgflowq.TransactionError, match="Resume it after the commit"):
+            workflow.resume()
+
+
 def test_async_code_waits_for_a_rival_without_blocking_its_loop(app, stamp, url, sql):
     async def race():
         async with await psycopg.AsyncConnection.connect(url) as connection:

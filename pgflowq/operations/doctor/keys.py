@@ -41,6 +41,7 @@ def held_up_keys(database: Database) -> Iterator[Finding]:
 
 @all_clear("No limit is paused for long.")
 def paused_limits(database: Database) -> Iterator[Finding]:
+    now = database.now()
     for limit in list_limits(database, _MOST_KEYS):
         at_least = "at least " if limit.is_capped else ""
         pauses: list[tuple[str | None, datetime | None, int]] = [
@@ -48,7 +49,7 @@ def paused_limits(database: Database) -> Iterator[Finding]:
             *((key.key, key.paused_until, key.waiting) for key in limit.keys),
         ]
         for key, until, waiting in pauses:
-            if until is None or until < datetime.now(UTC) + _LONG_PAUSE:
+            if until is None or until < now + _LONG_PAUSE:
                 continue
             end = f"{until.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
             option = "" if key is None else f" --key {quote(key)}"

@@ -1,5 +1,6 @@
 -- Returns the lowest id that a run started at `moment` can have. A run's id begins with its start
--- time in milliseconds, so a range of ids selects a range of time without an index on time.
+-- time in milliseconds, by the database's clock, so a range of ids selects a range of time
+-- without an index on time.
 create or replace function pgflowq.first_run_id_at(moment timestamptz)
 returns uuid
 language plpgsql immutable as $$
