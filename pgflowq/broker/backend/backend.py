@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from kombu.exceptions import EncodeError
 from kombu.utils.encoding import ensure_bytes
 
 from pgflowq.broker.backend.results import ResultOrigin, ResultStore
-from pgflowq.broker.backend.summary import summarize
+from pgflowq.broker.backend.summary import ResultSummary, summarize
 from pgflowq.broker.backend.waiting import WaitingBackend
 from pgflowq.broker.celery.database import acquire_database, database_url
 from pgflowq.broker.celery.settings import BACKEND_OPTIONS, BACKEND_SETTINGS
@@ -30,7 +31,7 @@ logger = logging.getLogger("pgflowq.backend")
 
 _SIZE_CHORD = "select pgflowq.celery_size_chord(%s, %s, %s, %s)"
 _FINISH_PART = "select * from pgflowq.celery_finish_chord_part(%s, %s, %s, %s, %s, %s, %s, %s)"
-_FIRE_CHORD = "select pgflowq.celery_fire_chord(%s)"
+_FIRE_CHORD = "select pgflowq.celery_fire_chord(%s, %s, %s)"
 
 _DEFAULT_SOCKET_TIMEOUT = 120
 
@@ -155,6 +156,25 @@ class Backend(WaitingBackend):
             )
         return ResultOrigin(str(task_id))
 
+    def prepare_for_replay(self, request: Any) -> None:
+        """List what fails with a dead letter, so that pgflowq.celery_undo_failures can find it."""
+        own = {"task_id": request.id, "group_id": request.group, "group_index": request.group_index}
+        later = _options_within([request.chord, request.chain])
+        tasks = [task for task in (own, *later) if task.get("task_id")]
+        parts = [
+            {
+                "chord_key": self._chord_key(task["group_id"]),
+                "group_index": task.get("group_index"),
+                "task_id": task["task_id"],
+            }
+            for task in tasks
+            if task.get("group_id")
+        ]
+        results = [self.task_key(task["task_id"]) for task in tasks]
+        listing = ResultSummary(details=json.dumps({"results": results, "parts": parts}))
+        key, ttl = f"pgflowq-dead-letter-{request.id}", self._ttl("result_failure_expires")
+        self._results.store(key, b"", ttl, False, ResultOrigin(), listing)
+
     # Chords
 
     def apply_chord(self, header_result_args: tuple[str, Any], body: Any, **_: Any) -> None:
@@ -190,7 +210,7 @@ class Backend(WaitingBackend):
             values = self._join(request.group, [value for (value,) in parts])
             self._fire_once(chord_key, lambda: callback.delay(values))
         except Exception as error:
-            if self._fire_once(chord_key, lambda: None):
+            if self._fire(chord_key, lambda _: None, has_failed=True):
                 logger.exception("Chord %r raised: %r", request.group, error)
                 if not isinstance(error, ChordError):
                     error = ChordError(f"Join error: {error!r}")
@@ -218,10 +238,14 @@ class Backend(WaitingBackend):
         sends = deferred.sends
         return self._fire(chord_key, lambda connection: [connection.execute(*s) for s in sends])
 
-    def _fire(self, chord_key: str, send: Callable[[Connection], object]) -> bool:
+    def _fire(
+        self, chord_key: str, send: Callable[[Connection], object], has_failed: bool = False
+    ) -> bool:
+        params = [chord_key, has_failed, self._ttl("result_failure_expires")]
+
         def fire() -> bool:
             with _firing, self._database.connection() as connection, connection.transaction():
-                if connection.execute(_FIRE_CHORD, [chord_key]).fetchone() != (True,):
+                if connection.execute(_FIRE_CHORD, params).fetchone() != (True,):
                     return False
                 send(connection)
             return True
@@ -239,6 +263,19 @@ class Backend(WaitingBackend):
     def _is_the_broker(self) -> bool:
         broker = self.app.connection_for_write().transport
         return broker.driver_type == "pgflowq" and parse_url(broker.url) == parse_url(self.url)
+
+
+def _options_within(canvas: object) -> Iterator[dict[str, Any]]:
+    """The options of each signature in a canvas, and of those that are to follow them."""
+    if isinstance(canvas, list | tuple):
+        for signature in canvas:
+            yield from _options_within(signature)
+    elif isinstance(canvas, dict):
+        options = canvas.get("options") or {}
+        yield options
+        yield from _options_within([options.get("chord"), options.get("chain")])
+        if canvas.get("subtask_type"):  # A chain, a group or a chord.
+            yield from _options_within([canvas["kwargs"].get(name) for name in ("tasks", "body")])
 
 
 def _read_timeouts(conf: Any) -> Timeouts:

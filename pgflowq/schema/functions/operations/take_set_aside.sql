@@ -1,6 +1,6 @@
 -- Removes a batch of a queue's dead letters with ids of at most `up_to`, and returns their number.
--- With `replay` they are sent to the back of the queue, and without it they are discarded. `ids`
--- selects among them, and null selects all.
+-- With `replay` they are sent to the back of the queue and their failures are taken back. Without it
+-- they are discarded. `ids` selects among them, and null selects all.
 create or replace function pgflowq.take_set_aside(
     queue text, ids bigint[], up_to bigint, replay boolean, batch_size integer
 )
@@ -32,6 +32,9 @@ begin
     from taken;
 
     if replay and lanes is not null then
+        perform pgflowq.celery_undo_failures(array(
+            select coalesce(body #>> '{headers,id}', body #>> '{properties,correlation_id}') from unnest(bodies) body
+        ));
         perform pgflowq.send_messages(queue, bodies, lanes, null);
     end if;
     return coalesce(cardinality(lanes), 0);
