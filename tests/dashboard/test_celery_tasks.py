@@ -5,12 +5,14 @@ import pickle
 import re
 from pathlib import Path
 
+import kombu
 import pytest
+from celery.app.task import Context
 
 from pgflowq.dashboard import create_app
 from pgflowq.operations import celery_tasks
 from tests.dashboard.serving import served, words
-from tests.support.celery_site import CelerySite
+from tests.support.celery_site import CelerySite, pgflowq_url
 from tests.support.waiting import eventually
 
 STARTERS = ["start_worker", pytest.param("start_our_worker", marks=pytest.mark.slow)]
@@ -103,6 +105,98 @@ def test_searches_stop_at_their_reach_and_go_on_from_there(client, site, monkeyp
     site.app.backend.mark_as_failure("last", ValueError("no"))
     assert every_page(client, listed(client, "finished")) == ["last", *reversed(sent)]
     assert every_page(client, listed(client, "failed")) == ["last"]
+
+
+def test_finished_tasks_are_in_the_order_of_their_ends(client, site, monkeypatch):
+    monkeypatch.setattr("pgflowq.dashboard.pages.celery_tasks._PAGE_SIZE", 2)
+    lives = {"a": 9000, "b": None, "c": 600, "d": 90000, "e": 300}
+    for task_id, seconds in lives.items():
+        site.app.backend.expires = seconds
+        site.app.backend.mark_as_done(task_id, 1)
+        site.app.backend.mark_as_started(f"{task_id} goes on")
+    assert ids(listed(client, "finished")) == ["e", "d"]
+    assert every_page(client, listed(client, "finished")) == ["e", "d", "c", "b", "a"]
+
+
+def test_a_name_and_the_printed_start_of_an_id_are_found_at_every_stage(client, site, url):
+    dead = site.echo.delay("dead")
+    with (
+        kombu.Connection(pgflowq_url(url)) as connection,
+        connection.SimpleQueue("celery") as queue,
+    ):
+        queue.get(timeout=60).dead_letter("It was <bad>.")
+        queue.consumer.cancel()
+    waiting, scheduled = site.echo.delay(1), site.echo.apply_async([1], countdown=3600)
+    done = site.echo.s(1).freeze()
+    site.app.backend.mark_as_done(done.id, 1, Context(task="echo"))
+    site.add.delay(1, 2)
+
+    found = client.get("/celery", params={"name": "ech"})
+    assert ids(found) == [waiting.id, scheduled.id, dead.id, done.id]
+    printed = re.findall(r"\b\w{8}…", words(found))
+    states = ["waiting", "scheduled", "dead letter", "success"]
+    for short_id, task_id, state in zip(printed, ids(found), states, strict=True):
+        for given in (task_id, short_id, short_id[:-1]):
+            page = words(page_of(client, given))
+            assert f"echo {state}" in page
+            assert f"Task id {task_id}" in page
+    assert "It was <bad>. It is dead letter 1" in words(page_of(client, dead.id))
+
+    site.echo.apply_async([1], task_id="order-1")
+    site.app.backend.mark_as_done("order-12", 1)
+    assert ids(page_of(client, "order-")) == ["order-1", "order-12"]
+    assert "echo waiting" in words(page_of(client, "order-1"))
+
+
+def test_a_revoke_that_comes_too_late_says_so(client, site, sql):
+    site.app.backend.mark_as_done("done", 1)
+    assert "had already ended" in words(client.post("/celery/revoke", data={"id": "done"}))
+    assert sql("select value from pgflowq.celery_revokes") == []
+
+
+def test_a_start_that_no_heartbeat_accounts_for_is_not_shown_as_running(client, site):
+    site.app.backend.mark_as_started("elsewhere")
+    page = words(page_of(client, "elsewhere"))
+    assert "Celery task unknown" in page
+    assert "started" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_tracked", [True, False])
+def test_a_task_that_was_lost_with_its_worker_says_so(client, url, tmp_path, sql, is_tracked):
+    with CelerySite(url, tmp_path, task_track_started=is_tracked) as site:
+        worker, task = site.start_worker(), site.wait_for_gate.delay("never opened")
+        eventually(lambda: ids(listed(client, "running")) == [task.id])
+        worker.kill()
+        sql("update pgflowq.celery_workers set expires_at = now()")
+        if is_tracked:  # As if it had begun after the last heartbeat.
+            sql("update pgflowq.celery_workers set tasks = '[]', running_tasks = 0")
+        page = words(page_of(client, task.id))
+        assert "wait_for_gate lost" in page
+        assert f"Worker {worker.name}" in page
+        assert "started" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", ["threads", "gevent", "solo", "prefork", "pgflowq"])
+def test_a_revoked_task_that_a_busy_worker_holds_does_not_start(client, site, sql, pool):
+    running, held = site.wait_for_gate.delay("gate"), site.note.delay("held")
+    site.start_worker(pool=pool)
+    eventually(lambda: ids(listed(client, "running")) == [running.id])
+    press(client, held.id, "Revoke")
+    eventually(lambda: sql("select revokes from pgflowq.celery_workers") == [({},)])
+
+    if pool in ("threads", "solo"):
+        page = words(page_of(client, running.id))
+        assert "Terminate" not in page
+        assert "cannot stop a task that runs" in page
+        site.open_gate("gate")
+    else:
+        press(client, running.id, "Terminate")
+        eventually(lambda: running.state == "REVOKED")
+    assert site.add.delay(1, 1).get(timeout=60) == 2
+    eventually(lambda: held.state == "REVOKED")
+    assert site.starts("held") == []
 
 
 def test_any_json_in_a_queue_can_be_listed(client, site, sql):

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import Any
 
 from celery import signals
+from celery.concurrency.base import BasePool
 from celery.utils.collections import AttributeDict
 from celery.worker import control, state
 
@@ -76,6 +77,8 @@ class Heartbeat:
         tasks = consumer.task_consumer
         queues = list(tasks._queues) if tasks else []
         is_draining = not tasks or (queues and not tasks._active_tags)
+        terminate = getattr(consumer.pool.terminate_job, "__func__", None)
+        can_terminate = terminate is not BasePool.terminate_job
         return {
             "worker_id": self._worker_id,
             "node": plain_text(consumer.hostname, _LONGEST_ID),
@@ -87,7 +90,7 @@ class Heartbeat:
             "queues": sorted(prefix + name for name in queues),
             "concurrency": self._concurrency(),
             "running_tasks": len(running),
-            "tasks": [_describe_task(request) for request in running[:_MOST_TASKS]],
+            "tasks": [_describe_task(request, can_terminate) for request in running[:_MOST_TASKS]],
             "revokes": self._revokes,
             "hears_notifications": database.listener.hearing,
             "pgflowq_version": self._version,
@@ -106,13 +109,17 @@ class Heartbeat:
 
     def _obey(self, must_drain: bool, revokes: dict[str, bool]) -> None:
         self._revokes = revokes
+        # Celery's loop stands still during a solo task, and while a task waits for a greenlet.
+        pool = self._consumer.pool
+        call_soon = pool.spawn_n if revokes and pool.is_green else self._consumer.call_soon
         for task_id, terminate in revokes.items():
-            self._consumer.call_soon(self._revoke, task_id, terminate)
+            state.revoked.add(task_id)
+            call_soon(self._revoke, task_id, terminate)
         if must_drain and not self._is_told_to_drain:
             self._is_told_to_drain = True
             self._consumer.call_soon(self._own_shutdown or self._shut_down)
 
-    # The rest runs on Celery's thread.
+    # The rest runs on Celery's thread, or on a greenlet beside it.
 
     def _revoke(self, task_id: str, terminate: bool) -> None:
         consumer = self._consumer
@@ -131,7 +138,7 @@ class Heartbeat:
             state.should_stop = 0
 
 
-def _describe_task(request: Any) -> dict[str, Any]:
+def _describe_task(request: Any, can_terminate: bool) -> dict[str, Any]:
     return {
         "task_id": plain_text(request.id, _LONGEST_ID),
         "name": plain_text(request.name),
@@ -139,4 +146,6 @@ def _describe_task(request: Any) -> dict[str, Any]:
         "kwargs": plain_text(request.kwargsrepr),
         "queue": plain_text(request.message.delivery_info.get("queue_name"), _LONGEST_ID),
         "since": request.time_start,
+        "acks_late": bool(request.task.acks_late),
+        "can_terminate": can_terminate,
     }
