@@ -147,6 +147,15 @@ def render(extra="left out"):
     return [extra, secrets.token_hex(20_000)]
 
 
+proofread = app.flow("proofread", queue="default", max_attempts=1)
+proofread.step(name="text", when_exhausted="skip")(lambda path: Path(path).read_text())
+proofread.step(name="numbers", depends_on=["text"])(lambda text="0": [int(text)])
+proofread.map(name="invert", over="numbers")(lambda number: 1 / number)
+
+inverses = app.flow("inverses", queue="default", max_attempts=1)
+inverses.wait_for("numbers")
+inverses.map(name="invert", over="numbers")(lambda number: 1 / number)
+
 stocktake = app.flow("stocktake", queue="default")
 stocktake.step(name="shelves")(lambda given: given)
 

@@ -110,6 +110,18 @@ def test_a_completed_item_does_not_show_anothers_traceback(client):
     assert bad.count("Traceback") == 1
 
 
+def test_an_item_does_not_inherit_the_errors_of_the_one_that_had_its_number(client, tmp_path):
+    redone, asked_again = ended(shop.proofread.start(str(tmp_path / "text"))), shop.inverses.start()
+    (tmp_path / "text").write_text("2")
+    redone.retry(skipped=True)
+    asked_again.signal("numbers", [0])
+    ended(asked_again).retry(ask_again=True)
+    asked_again.signal("numbers", [2])
+    for run in ended(redone), ended(asked_again):
+        page = words(client.get(f"/runs/{run.id}", params={"step": "invert", "task": 0}))
+        assert "Item 0 completed" in page and "ZeroDivisionError" not in page
+
+
 def test_a_map_is_counted_filtered_and_opened_by_item(client):
     run = shop.batch.start(["later", *range(399), "bad", *range(20)])
     eventually(lambda: run.progress().steps["handle"].done == 420)

@@ -33,6 +33,10 @@ begin
     where t.run_id = any (array[s.run_id]) and t.step_id = s.step_id;
     delete from pgflowq.item_packs p using unnest(dependents) s
     where p.run_id = any (array[s.run_id]) and p.step_id = s.step_id;
+    -- A map's numbers may come to stand for other items, which must not inherit these errors.
+    delete from pgflowq.failed_attempts a using unnest(dependents) s
+    where a.run_id = any (array[s.run_id]) and a.step_id = s.step_id
+        and (select kind from pgflowq.steps where step_id = s.step_id) = 'map';
     perform pgflowq.unpack_items(own);
 
     with reopened as (

@@ -47,6 +47,10 @@ begin
         )
         select array_agg(task) into outdated from deleted;
         perform pgflowq.forget_checkpoints(outdated);
+        delete from pgflowq.failed_attempts a
+        using unnest(reset_steps) r, lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d
+        where a.run_id = any (array[r.run_id]) and a.step_id = r.step_id and d.kind = 'map'
+            and ((r.run_id, d.source_step_id) in (select * from unnest(asked_again))) is true;
     end if;
 
     -- A subflow's task keeps its run, and with it the run's progress.
