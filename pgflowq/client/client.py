@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import to_json
@@ -13,7 +14,7 @@ from pgflowq.client.run import Run
 from pgflowq.client.search import RunFilter
 from pgflowq.client.versions import Version, version_in_environment
 from pgflowq.client.watcher import RunWatcher
-from pgflowq.db.database import Database
+from pgflowq.db.database import Database, Fetcher
 from pgflowq.db.url import DatabaseUrl
 from pgflowq.definitions.app import AppDefinition
 from pgflowq.definitions.flow import FlowDefinition, Outputs
@@ -54,14 +55,8 @@ class Client:
 
     def register(self, flows: Iterable[FlowDefinition]) -> dict[FlowDefinition, int]:
         """Register flows with their subflows, all or none, and return their version ids."""
-        ordered = list(dict.fromkeys(each for flow in flows for each in flow.with_subflows()))
-        graphs = [self.app.graph_of(flow) for flow in ordered]
-        self._create_many_queues(graphs)
-        params = [to_json(graphs).decode(), to_json(list(self.app.limits.values())).decode()]
-        ((version_ids,),) = self.database.fetch(
-            "select pgflowq.register_flows(%s::jsonb, %s::jsonb)", params
-        )
-        return dict(zip(ordered, version_ids, strict=True))
+        wanted = list(flows)
+        return self.database.retry(lambda: self._register(self.database, wanted))
 
     def version_of(self, flow: FlowDefinition) -> int:
         """The id that the database has now for this process's flow, registered if need be."""
@@ -72,11 +67,29 @@ class Client:
 
         It is remembered, so the statement that uses it must check that the database still has it.
         """
-        environment = self.app.environment if self.app.declared_environments else None
-        key = (flow, environment, self.app.revision)
-        if not (known := self._known.get(key)):
-            known = self.database.retry(lambda: self._look_up(flow, environment))
-            self._known[key] = known
+        known = self._known.get(self._key_of(flow))
+        return known or self.database.retry(lambda: self.look_up(flow, self.database))
+
+    def knows_version(self, flow: FlowDefinition) -> bool:
+        return self._key_of(flow) in self._known
+
+    def look_up(self, flow: FlowDefinition, database: Fetcher) -> VersionToStart:
+        """Register a flow through a given connection, and remember its version to start."""
+        _, environment, _ = key = self._key_of(flow)
+        version_id = self._register(database, [flow])[flow]
+        overrides: dict[str, Any] = {}
+        if environment:
+            derived = version_in_environment(database, version_id, environment)
+            version_id, overrides = derived.version_id, derived.input_overrides
+        rows = database.fetch_once(
+            "select to_json(registered_at) from pgflowq.flow_versions "
+            "where version_id = %s and flow_name = %s",
+            [version_id, flow.name],
+        )
+        if not rows:
+            raise DatabaseUnavailable(f'The database lost "{flow.name}" as it was registered.')
+        version = Version(version_id, datetime.fromisoformat(rows[0][0]))
+        known = self._known[key] = VersionToStart(version, overrides)
         return known
 
     def forget_versions(self) -> None:
@@ -112,29 +125,31 @@ class Client:
     def has_handed_out(self, run: Run[Any]) -> bool:
         return run._watcher is self._watcher
 
-    def _create_many_queues(self, graphs: list[Graph]) -> None:
-        """Create the queues in batches, unless they are few enough for registration to do it.
+    def _key_of(self, flow: FlowDefinition) -> tuple[FlowDefinition, str | None, int]:
+        environment = self.app.environment if self.app.declared_environments else None
+        return flow, environment, self.app.revision
 
-        A new queue holds about a dozen locks until its transaction ends, and the server's room for
-        locks is shared with the application.
-        """
-        create = "select count(pgflowq.ensure_queue(queue, 'flows')) from unnest(%s::text[]) queue"
-        queues = sorted({s["queue"] for graph in graphs for s in graph["steps"] if s["queue"]})
-        if len(queues) > _QUEUES_PER_TRANSACTION:
-            for start in range(0, len(queues), _QUEUES_PER_TRANSACTION):
-                self.database.fetch(create, [queues[start : start + _QUEUES_PER_TRANSACTION]])
-
-    def _look_up(self, flow: FlowDefinition, environment: str | None) -> VersionToStart:
-        version_id = self.version_of(flow)
-        overrides: dict[str, Any] = {}
-        if environment:
-            derived = version_in_environment(self.database, version_id, environment)
-            version_id, overrides = derived.version_id, derived.input_overrides
-        rows = self.database.fetch_once(
-            "select registered_at from pgflowq.flow_versions "
-            "where version_id = %s and flow_name = %s",
-            [version_id, flow.name],
+    def _register(
+        self, database: Fetcher, flows: list[FlowDefinition]
+    ) -> dict[FlowDefinition, int]:
+        ordered = list(dict.fromkeys(each for flow in flows for each in flow.with_subflows()))
+        graphs = [self.app.graph_of(flow) for flow in ordered]
+        _create_many_queues(database, graphs)
+        params = [to_json(graphs).decode(), to_json(list(self.app.limits.values())).decode()]
+        ((version_ids,),) = database.fetch_once(
+            "select pgflowq.register_flows(%s::jsonb, %s::jsonb)", params
         )
-        if not rows:
-            raise DatabaseUnavailable(f'The database lost "{flow.name}" as it was registered.')
-        return VersionToStart(Version(version_id, rows[0][0]), overrides)
+        return dict(zip(ordered, version_ids, strict=True))
+
+
+def _create_many_queues(database: Fetcher, graphs: list[Graph]) -> None:
+    """Create the queues in batches, unless they are few enough for registration to do it.
+
+    A new queue holds about a dozen locks until its transaction ends, and the server's room for
+    locks is shared with the application.
+    """
+    create = "select count(pgflowq.ensure_queue(queue, 'flows')) from unnest(%s::text[]) queue"
+    queues = sorted({s["queue"] for graph in graphs for s in graph["steps"] if s["queue"]})
+    if len(queues) > _QUEUES_PER_TRANSACTION:
+        for start in range(0, len(queues), _QUEUES_PER_TRANSACTION):
+            database.fetch_once(create, [queues[start : start + _QUEUES_PER_TRANSACTION]])

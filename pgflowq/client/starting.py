@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -12,7 +13,7 @@ from pydantic_core import from_json
 from pgflowq.client.client import Client
 from pgflowq.client.meta import meta_fields
 from pgflowq.client.new_runs import NewRuns, VersionNotFound
-from pgflowq.db.transaction import caller_transaction
+from pgflowq.db.transaction import CallerTransaction, caller_transaction
 from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
@@ -60,12 +61,14 @@ def start(
 ) -> list[str]:
     """Start runs in one transaction and return their ids."""
     caller = caller_transaction(options.get("connection"))
+    _register_for(caller, client, flow)
     if not (runs := _new_runs(client, flow, inputs, options)).inputs:
         return []
     try:
         return runs.start(client.database, client.version_to_start(flow).version, caller)
     except VersionNotFound:  # The database was restored or has failed over, so register again.
         client.forget_versions()
+    _register_for(caller, client, flow)
     return runs.start(client.database, client.version_to_start(flow).version, caller)
 
 
@@ -75,12 +78,14 @@ async def astart(
     """Like `start`, for one input. Only a caller's connection is used on the event loop."""
     if not (caller := caller_transaction(options.get("connection"))):
         return await asyncio.to_thread(start, client, flow, [input], options)
+    await _aregister_for(caller, client, flow)
     runs = await asyncio.to_thread(_new_runs, client, flow, [input], options)
     try:
         known = await asyncio.to_thread(client.version_to_start, flow)
         return await runs.astart(client.database, known.version, caller)
     except VersionNotFound:
         client.forget_versions()
+    await _aregister_for(caller, client, flow)
     known = await asyncio.to_thread(client.version_to_start, flow)
     return await runs.astart(client.database, known.version, caller)
 
@@ -122,6 +127,16 @@ def encoded_inputs(
 def encode_input(flow: FlowDefinition | None, input: object, limits: PayloadLimits) -> bytes:
     """An input as a start of the flow would write it, though it need not fit the flow."""
     return encode_for(_input_receivers(flow.steps.values() if flow else ()), input, "input", limits)
+
+
+def _register_for(caller: CallerTransaction | None, client: Client, flow: FlowDefinition) -> None:
+    if caller and not client.knows_version(flow):
+        caller.set_up(client.database, partial(client.look_up, flow))
+
+
+async def _aregister_for(caller: CallerTransaction, client: Client, flow: FlowDefinition) -> None:
+    if not client.knows_version(flow):
+        await caller.aset_up(client.database, partial(client.look_up, flow))
 
 
 def _input_receivers(steps: Iterable[Step]) -> list[Receiver]:

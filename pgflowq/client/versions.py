@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from pgflowq.db.database import Database
+from pgflowq.db.database import Fetcher
 from pgflowq.definitions.environments import (
     derived_graph,
     undeclared_environment,
@@ -45,13 +45,13 @@ class EnvironmentVersion(NamedTuple):
     input_overrides: dict[str, Any]
 
 
-def current_version(database: Database, flow_name: str) -> int:
+def current_version(database: Fetcher, flow_name: str) -> int:
     """The version that a caller without the code starts, before any overrides."""
     return int(database.fetch_once("select pgflowq.current_version(%s)", [flow_name])[0][0])
 
 
 def version_in_environment(
-    database: Database, version_id: int, environment: str | None
+    database: Fetcher, version_id: int, environment: str | None
 ) -> EnvironmentVersion:
     """A version under an environment's overrides, registered if need be."""
     family = graphs_with_subflows(database, version_id)
@@ -66,13 +66,13 @@ def version_in_environment(
     return EnvironmentVersion(new_id, graph if new_id == version_id else derived[-1], input)
 
 
-def graphs_with_subflows(database: Database, version_id: int) -> list[Graph]:
+def graphs_with_subflows(database: Fetcher, version_id: int) -> list[Graph]:
     """A version's graph, after those of all its subflows."""
     return [graph for (graph,) in database.fetch_once(_GRAPH_WITH_SUBFLOWS, [version_id])]
 
 
 def register_if_changed(
-    database: Database, version_id: int, family: list[Graph], derived: list[Graph]
+    database: Fetcher, version_id: int, family: list[Graph], derived: list[Graph]
 ) -> int:
     """The id of the last graph that was derived from a version's, or its own if no step differs."""
     if all(new["steps"] == old["steps"] for new, old in zip(derived, family, strict=True)):

@@ -23,6 +23,9 @@ from psycopg.rows import tuple_row
 from pgflowq.db.database import Rows
 from pgflowq.errors import TransactionError
 
+Address = tuple[str, int, str]
+"""A host, a port and the name of a database."""
+
 
 class ConnectionAdapter(ABC):
     """Runs statements with `%s` placeholders on a connection of one kind."""
@@ -39,6 +42,10 @@ class ConnectionAdapter(ABC):
 
     def destination(self) -> Hashable:
         """A key that connections share only if they lead to one database. It takes no query."""
+        return self.address()
+
+    def address(self) -> Address | None:
+        """What the driver has connected to, if it says."""
         return _address(self.connection)
 
     @abstractmethod
@@ -97,9 +104,11 @@ class _Asyncpg(ConnectionAdapter):
     def commits_at_once(self) -> bool:
         return not self.connection.is_in_transaction()
 
-    def destination(self) -> Hashable:
-        # asyncpg has no public way to say where a connection leads.
-        return self.connection._addr, self.connection._params.database
+    def address(self) -> Address:
+        # asyncpg has no public way to say where a connection leads. A socket is given by its path.
+        place = self.connection._addr
+        host, port = place.rsplit("/.s.PGSQL.", 1) if isinstance(place, str) else place
+        return host, int(port), self.connection._params.database
 
     def resolve(self) -> ConnectionAdapter:
         raise _must_be_awaited("asyncpg connection")
@@ -121,7 +130,7 @@ class _Django(ConnectionAdapter):
         _require_postgresql(self.connection.vendor)
         return not self.connection.in_atomic_block and self.connection.get_autocommit()
 
-    def destination(self) -> Hashable:
+    def address(self) -> Address:
         return _address(self.connection.connection)
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
@@ -145,6 +154,13 @@ class _SqlAlchemy(ConnectionAdapter):
 
     def destination(self) -> Hashable:
         return weakref.ref(self.connection.engine.pool)
+
+    def address(self) -> Address | None:
+        with suppress(TransactionError):  # It has a driver of another kind, such as pg8000.
+            driver = adapt(self.connection.connection.driver_connection)
+            assert isinstance(driver, ConnectionAdapter)
+            return driver.address()
+        return None
 
     def fetch(self, statement: str, params: Sequence[Any]) -> Rows:
         if self.connection.dialect.paramstyle == "numeric_dollar":  # asyncpg
@@ -264,7 +280,7 @@ def _for_asyncpg(statement: str, param_count: int) -> str:
     return statement % tuple(f"${number}" for number in range(1, param_count + 1))
 
 
-def _address(connection: Any) -> Hashable:
+def _address(connection: Any) -> Address:
     info = connection.info
     return info.host, info.port, info.dbname
 

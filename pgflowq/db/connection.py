@@ -15,8 +15,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Self, TypeVar
 
 import psycopg
@@ -27,7 +27,7 @@ from psycopg.rows import TupleRow
 
 from pgflowq import errors
 from pgflowq.db.failures import translated_errors
-from pgflowq.db.session_settings import read_times_in_our_styles, wanted_settings
+from pgflowq.db.session_settings import read_times_in_our_styles, wanted_settings, without_role
 from pgflowq.db.statements import Prepared, statements
 from pgflowq.db.url import DatabaseUrl, parse_url
 
@@ -44,6 +44,9 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "25000",
 }
+
+# A failed connection has no SQLSTATE. libpq quotes the server as "FATAL:  ...", in any language.
+_SERVERS_MESSAGE = re.compile(r"\w:  \S")
 
 _open_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
@@ -65,20 +68,27 @@ class Connection(psycopg.Connection[TupleRow]):
     _timed_out = False
 
     @classmethod
-    def open(cls, url: DatabaseUrl) -> Self:
+    def open(cls, url: DatabaseUrl, patience: float | None = None) -> Self:
+        """Connect. With `patience`, wait only so many seconds for a pooler to have room."""
         with translated_errors():
-            return cls.connect(url=url)
+            return cls.connect(url=url, patience=patience)
 
     @classmethod
     def connect(cls, conninfo: str = "", **given: Any) -> Self:
         """Connect to `url=`. The signature is the one that the pool calls."""
-        options = _connection_options(given["url"])
+        options, role = without_role(connection_options(given["url"]))
         connection = super().connect(conninfo, autocommit=True, prepare_threshold=None, **options)
         _open_connections.add(connection)
         connection._url, connection._name = given["url"], options["application_name"]
         # A pooler hands us other clients' notifications, which psycopg would keep for ever.
         connection.add_notify_handler(lambda _: None)
-        connection._set_up(wanted_settings(options))
+        patience = given.get("patience")
+        try:
+            with _severed_after(patience, connection) if patience else nullcontext():
+                connection._set_up(wanted_settings(options) | role)
+        except BaseException:
+            connection.close()
+            raise
         return connection
 
     def _set_up(self, settings: dict[str, str]) -> None:
@@ -167,17 +177,26 @@ class Connection(psycopg.Connection[TupleRow]):
                 answered.set()
 
     def _probe(self, answered: threading.Event) -> None:
-        """Ask on a second connection whether our statement is running. If not, end this one."""
+        """Ask on a second connection whether our statement is running. If not, end this one.
+
+        If the second is refused or has to queue, that says nothing of the statement. Nor would it
+        help to end this connection, since no other could take its place.
+        """
         with ExitStack() as stack:
             second = None
-            with suppress(psycopg.Error, errors.PgflowqError):
+            try:
                 # The login that opened this connection may have expired since.
-                options = _connection_options(self._url)
+                options, _ = without_role(connection_options(self._url))
                 second = stack.enter_context(psycopg.connect(**options, autocommit=True))
-                cutoff = threading.Timer(SILENCE_SECONDS, sever, [second])
-                cutoff.start()
-                stack.callback(cutoff.cancel)
+                is_overdue = stack.enter_context(_severed_after(SILENCE_SECONDS, second))
                 if second.execute(SQL["is_running"], [self._name]).fetchone() == (True,):
+                    return
+            except errors.PgflowqError:  # There is no login to ask with.
+                return
+            except psycopg.Error as error:
+                if not second and _SERVERS_MESSAGE.search(str(error)):  # It has refused us.
+                    return
+                if second and self._shares_session and is_overdue():  # The pooler is full.
                     return
             # The answer may have left the server just before the check.
             if answered.wait(0.5):
@@ -189,7 +208,7 @@ class Connection(psycopg.Connection[TupleRow]):
                     second.execute(SQL["end_transaction"], [self._name])
 
 
-def _connection_options(url: DatabaseUrl) -> dict[str, Any]:
+def connection_options(url: DatabaseUrl) -> dict[str, Any]:
     """libpq's options for one new connection, under an application name of its own."""
     try:
         text = url() if callable(url) else url
@@ -222,6 +241,20 @@ def sever(connection: psycopg.Connection[Any]) -> None:
         socket.socket(fileno=os.dup(connection.fileno())) as duplicate,
     ):
         duplicate.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def _severed_after(
+    seconds: float, connection: psycopg.Connection[Any]
+) -> Iterator[Callable[[], bool]]:
+    """Sever a connection if the block takes too long. Yields a function that says if it has."""
+    deadline = time.monotonic() + seconds
+    timer = threading.Timer(seconds, sever, [connection])
+    timer.start()
+    try:
+        yield lambda: time.monotonic() >= deadline
+    finally:
+        timer.cancel()
 
 
 def _disown_inherited_connections() -> None:

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -45,6 +45,12 @@ _POOL_SIZE = 10
 _registry: weakref.WeakSet[Database] = weakref.WeakSet()
 _registry_lock = threading.RLock()
 _to_release: deque[Database] = deque()
+
+
+class Fetcher(Protocol):
+    """A `Database`, or one connection to it."""
+
+    def fetch_once(self, statement: str, params: Params = None) -> Rows: ...
 
 
 class Database:
@@ -117,19 +123,24 @@ class Database:
         with Connection.open(self.url) as connection, translated_errors():
             return migrator.migrate(connection)
 
-    def connect(self) -> Connection:
+    def connect(self, patience: float | None = None) -> Connection:
         """Open a connection that the caller owns, to a schema that this code can use."""
-        connection = Connection.open(self.url)
-        if self._payload_limits is None:
-            try:
-                with translated_errors():
-                    migrator.prepare(connection)
-                    (settings,) = fetch_rows(connection, _READ_SETTINGS, None)
-                self._payload_limits = PayloadLimits(*settings)
-            except BaseException:
-                connection.close()
-                raise
+        connection = Connection.open(self.url, patience)
+        try:
+            with translated_errors():
+                while not self.check_schema(lambda query: fetch_rows(connection, query, None)):
+                    migrator.migrate(connection)
+        except BaseException:
+            connection.close()
+            raise
         return connection
+
+    def check_schema(self, query: migrator.Query) -> bool:
+        """Return whether there is a schema. The first call that finds one checks it."""
+        if self._payload_limits is None and migrator.is_installed(query):
+            (settings,) = query(_READ_SETTINGS)
+            self._payload_limits = PayloadLimits(*settings)
+        return self._payload_limits is not None
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:

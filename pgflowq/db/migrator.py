@@ -9,7 +9,9 @@ from __future__ import annotations
 import itertools
 import logging
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import psycopg
 
@@ -17,6 +19,9 @@ from pgflowq.db.connection import Connection
 from pgflowq.db.failures import ERRORS_BY_SQLSTATE
 from pgflowq.db.statements import statements
 from pgflowq.errors import SchemaError
+
+Query = Callable[[str], Iterable[tuple[Any, ...]]]
+"""Runs a statement that has no parameters, and returns its rows."""
 
 SQL = statements(__file__)
 SCHEMA_DIRECTORY = Path(__file__).parents[1] / "schema"
@@ -34,11 +39,11 @@ def code_version() -> int:
     return max(_migrations())
 
 
-def database_version(connection: Connection) -> int:
+def database_version(query: Query) -> int:
     """The database's schema version, or 0. One that is too new for this code is refused."""
-    if connection.execute(SQL["has_schema"]).fetchone() == (False,):
+    if list(query(SQL["has_schema"])) == [(False,)]:
         return 0
-    ((version, oldest_client),) = connection.execute(SQL["versions"])
+    ((version, oldest_client),) = query(SQL["versions"])
     if oldest_client > code_version():
         raise SchemaError(
             f"The database has schema version {version}, which is too new for this pgflowq "
@@ -47,21 +52,20 @@ def database_version(connection: Connection) -> int:
     return int(version)
 
 
-def prepare(connection: Connection) -> None:
-    """Set up an empty database, and refuse a schema that this code cannot use."""
-    version = database_version(connection)
-    if version == 0:
-        migrate(connection)
-    elif version < code_version():
+def is_installed(query: Query) -> bool:
+    """Whether the database has the schema. One that this code cannot use is refused."""
+    version = database_version(query)
+    if 0 < version < code_version():
         raise SchemaError(
             f"The database has schema version {version} and this pgflowq needs {code_version()}. "
             "Run `pgflowq migrate`."
         )
+    return version > 0
 
 
 def migrate(connection: Connection) -> list[str]:
     """Apply the migrations that are missing, and return their names."""
-    if database_version(connection) >= code_version():
+    if database_version(connection.execute) >= code_version():
         if connection.execute(SQL["must_apply_access"]).fetchone() == (True,):
             connection.execute("refresh materialized view pgflowq.access_applied")
         return []
@@ -104,7 +108,7 @@ def script(after: int = 0) -> str:
 def _migrate_once(connection: Connection) -> list[str]:
     with connection.transaction():
         connection.execute(SQL["lock_and_configure"])
-        version = database_version(connection)
+        version = database_version(connection.execute)
         applied = [path.stem for number, path in _migrations().items() if number > version]
         if applied:
             connection.execute(_changes(version))

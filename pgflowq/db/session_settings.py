@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from datetime import datetime, timedelta
+from typing import Any
 
 import psycopg
 from psycopg.abc import Buffer
@@ -23,6 +24,8 @@ _FIXED = {
     "pgflowq.autocommit": "on",
 }
 
+# In libpq's `options`, a backslash escapes the next character.
+_ROLE_OPTION = re.compile(r"(?<!\S)(?:-c\s*|--)role=((?:\\.|\S)+)")
 _INTERVAL = re.compile(
     rb"(?:(\S+) years? ?)?(?:(\S+) mons? ?)?(?:(\S+) days? ?)?(?:([-+]?)(\d+):(\d+):(\S+))?"
 )
@@ -40,6 +43,14 @@ def wanted_settings(options: Mapping[str, str]) -> dict[str, str]:
         "tcp_keepalives_count": options["keepalives_count"],
         "tcp_user_timeout": options["tcp_user_timeout"],
     }
+
+
+def without_role(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """libpq's options less `-c role=...`, which PgBouncer refuses, and the role as a setting."""
+    if not (roles := _ROLE_OPTION.findall(options.get("options", ""))):
+        return options, {}
+    rest = _ROLE_OPTION.sub("", options["options"]).strip()
+    return options | {"options": rest or None}, {"role": re.sub(r"\\(.)", r"\1", roles[-1])}
 
 
 def read_times_in_our_styles(adapters: AdaptersMap) -> None:

@@ -6,27 +6,24 @@ import asyncio
 import re
 import uuid
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 from pgflowq.db.adapters import ConnectionAdapter, adapt
-from pgflowq.db.database import Database, Params, Rows
+from pgflowq.db.database import Database, Fetcher, Params, Rows
 from pgflowq.db.failures import ERRORS_BY_SQLSTATE
+from pgflowq.db.first_use import LentConnection
 from pgflowq.errors import PgflowqError, TransactionError
+
+T = TypeVar("T")
 
 _innermost: ContextVar[transaction | None] = ContextVar("pgflowq_transaction", default=None)
 
 _NAMED_PARAMETER = re.compile(r"%\((\w+)\)s")
 _DRIVER_PACKAGES = {"psycopg", "psycopg2", "asyncpg", "pg8000", "sqlalchemy", "django"}
-
-# Tells one database from another. It reads no table, so it cannot abort the caller's transaction
-# in a database without pgflowq.
-_IDENTITY = """
-    select current_database() || ' ' || coalesce(to_regnamespace('pgflowq')::oid::text, '')
-        || ' ' || extract(epoch from pg_postmaster_start_time())::text
-"""
 
 # For each database, the destinations of the callers' connections that are known to lead to it.
 _verified: weakref.WeakKeyDictionary[Database, set[Hashable]] = weakref.WeakKeyDictionary()
@@ -48,8 +45,7 @@ class CallerTransaction:
         with _caller_errors():
             adapter = _require_open(self._source.resolve())
             if adapter.destination() not in _verified.get(database, ()):
-                ours = database.fetch(_IDENTITY)
-                _verify(adapter, database, adapter.fetch(_IDENTITY, ()) == ours)
+                _verify(adapter, database, _lent(adapter, database).leads_to_database())
             return adapter.fetch(*_positional(statement, params))
 
     async def afetch(self, database: Database, statement: str, params: Params = None) -> Rows:
@@ -58,9 +54,21 @@ class CallerTransaction:
             with _caller_errors():
                 adapter = _require_open(await self._source.aresolve())
                 if adapter.destination() not in _verified.get(database, ()):
-                    ours = await asyncio.to_thread(database.fetch, _IDENTITY)
-                    _verify(adapter, database, await adapter.afetch(_IDENTITY, ()) == ours)
+                    is_same = await _in_thread(adapter, database, LentConnection.leads_to_database)
+                    _verify(adapter, database, is_same)
                 return await adapter.afetch(*_positional(statement, params))
+
+    def set_up(self, database: Database, store: Callable[[Fetcher], object]) -> None:
+        """Store what a start needs, without waiting for a second connection."""
+        with _caller_errors():
+            _lent(_require_open(self._source.resolve()), database).set_up(store)
+
+    async def aset_up(self, database: Database, store: Callable[[Fetcher], object]) -> None:
+        """The same as `set_up`, without blocking the event loop."""
+        async with self._lock:
+            with _caller_errors():
+                adapter = _require_open(await self._source.aresolve())
+                await _in_thread(adapter, database, lambda lent: lent.set_up(store))
 
 
 class transaction:
@@ -156,6 +164,35 @@ def _positional(statement: str, params: Params) -> tuple[str, Sequence[Any]]:
     values = [params[name] for name in _NAMED_PARAMETER.findall(statement)]
     plain = [str(value) if isinstance(value, uuid.UUID) else value for value in values]
     return _NAMED_PARAMETER.sub("%s", statement), plain
+
+
+def _lent(adapter: ConnectionAdapter, database: Database) -> LentConnection:
+    return LentConnection(database, adapter.address(), lambda *q: adapter.fetch(*_positional(*q)))
+
+
+async def _in_thread(
+    adapter: ConnectionAdapter, database: Database, use: Callable[[LentConnection], T]
+) -> T:
+    """Run sync code whose statements are awaited on this event loop."""
+    loop = asyncio.get_running_loop()
+    is_over = False
+
+    async def afetch(statement: str, params: Params) -> Rows:
+        if is_over:  # It was cancelled, so the caller has the connection back.
+            raise asyncio.CancelledError
+        return await adapter.afetch(*_positional(statement, params))
+
+    def fetch(statement: str, params: Params) -> Rows:
+        return asyncio.run_coroutine_threadsafe(afetch(statement, params), loop).result()
+
+    # On one of the loop's own threads, this could wait for a statement that waits for a thread.
+    thread = ThreadPoolExecutor(1)
+    lent = LentConnection(database, adapter.address(), fetch)
+    try:
+        return await loop.run_in_executor(thread, copy_context().run, use, lent)
+    finally:
+        is_over = True
+        thread.shutdown(wait=False)
 
 
 def _require_open(adapter: ConnectionAdapter) -> ConnectionAdapter:

@@ -336,7 +336,8 @@ def test_another_database_is_refused_and_its_transaction_is_unharmed(kind, url, 
 
 
 def test_the_database_is_checked_once_for_all_connections_of_an_engine(url):
-    engine, statements = engine_for(url, "psycopg"), []
+    # With pgflowq's own spelling of the address, there would be nothing to check.
+    engine, statements = engine_for(url.replace("127.0.0.1", "localhost"), "psycopg"), []
     sqlalchemy.event.listen(engine, "before_cursor_execute", lambda *a: statements.append(a[2]))
     for _ in range(3):
         with Session(engine) as session:

@@ -15,7 +15,7 @@ from pgflowq.errors import DatabaseUnavailable
 from tests.faults import flows_app
 from tests.faults.deployment import Deployment
 from tests.support.proxy import Proxy
-from tests.support.servers import ReplicatedPair
+from tests.support.servers import ReplicatedPair, pgbouncer
 from tests.support.waiting import eventually
 
 # docs/explanation/guarantees.md states 6 s and 11 s. The rest is room for a busy machine.
@@ -93,6 +93,22 @@ def test_a_client_gives_up_when_new_connections_are_silent_too(proxied_url, prox
 def test_a_slow_statement_is_not_taken_for_a_dead_peer(database, monkeypatch):
     monkeypatch.setattr(connection, "SILENCE_SECONDS", 2)
     assert database.fetch_once("select 1 from pg_sleep(4)") == [(1,)]
+
+
+def test_nor_is_it_when_the_connection_limit_is_full(url, sql, monkeypatch):
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.1)
+    sql("create role only_once login connection limit 1")
+    with Connection.open(url.replace("postgres@", "only_once@")) as only:
+        assert only.execute("select 1 from pg_sleep(1.5)").fetchall() == [(1,)]
+
+
+def test_nor_when_it_has_the_last_connection_of_a_pooler(cluster, url, monkeypatch):
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.3)
+    with (
+        pgbouncer(cluster, 1) as port,
+        Connection.open(url.replace(f":{cluster.port}/", f":{port}/")) as only,
+    ):
+        assert only.execute("select 1 from pg_sleep(2)").fetchall() == [(1,)]
 
 
 def test_the_locks_of_a_silenced_transaction_are_freed(proxied_url, proxy, sql, monkeypatch):

@@ -18,7 +18,7 @@ RELEASED = Path(__file__).with_name("released")
 # A restored dump is always this old: what was delayed is due, and no result has expired.
 _AGE = timedelta(hours=2)
 
-# A released migration may be reworded only so that it runs where it could not, and only if it leaves
+# A released migration may be reworded so that it runs where it could not, but only if it leaves
 # the very same schema. The dumps, which the former wording made, hold it to that. Each entry has
 # the released checksum, and that of the one wording which may stand in for it.
 _REWORDED = {
