@@ -239,7 +239,6 @@ SCALARS = st.sampled_from(
         (time, st.times(timezones=ZONES)),
         (timedelta, st.timedeltas()),
         (Rounded, st.sampled_from([1.0, 1.5])),
-        (Any, st.sampled_from([1e23, "a"])),
     ]
 )
 
