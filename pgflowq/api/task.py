@@ -182,4 +182,6 @@ class Task(Generic[P, R, F]):
         return [self._client.run(run_id, self._result) for run_id in run_ids]
 
     def _result(self, outputs: dict[str, Any]) -> R:
-        return cast(R, self._definition.typed_outputs(outputs).get(self.name))
+        # A key may have answered the start with a run that has a later name of this task.
+        own = {self.name: next(iter(outputs.values()))} if len(outputs) == 1 else outputs
+        return cast(R, self._definition.typed_outputs(own).get(self.name))

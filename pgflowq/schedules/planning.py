@@ -11,7 +11,7 @@ from pgflowq.client.versions import EnvironmentVersion, current_version, version
 from pgflowq.db.database import Database
 from pgflowq.definitions.environments import with_overrides
 from pgflowq.definitions.selection import selected_steps
-from pgflowq.definitions.workflow import WorkflowDefinition
+from pgflowq.definitions.workflow import WorkflowDefinition, as_json
 from pgflowq.payloads.encoding import JsonText
 from pgflowq.releases import releases
 
@@ -84,12 +84,21 @@ def with_input(client: Client, workflow: WorkflowDefinition, input: object) -> W
     return replace(workflow, input=encoded.decode())
 
 
+def checked_run(
+    database: Database, workflow: WorkflowDefinition, usual_environment: str | None
+) -> dict[str, Any]:
+    """Like `new_run`, but it also refuses the labels and keys that the database would."""
+    run = database.retry(lambda: new_run(database, workflow, usual_environment))
+    database.fetch("select pgflowq.check_tick(%s::jsonb)", [as_json(run)])
+    return run
+
+
 def checked_against_code(client: Client, workflow: WorkflowDefinition) -> WorkflowDefinition:
     """The definition for this app's code. If a release decides what runs, the code has no say."""
     database, flow = client.database, client.app.flows[workflow.flow_name]
     own = replace(workflow, version_id=client.version_of(flow))
     if not workflow.release:
-        run = database.retry(lambda: new_run(database, own, client.app.environment))
+        run = checked_run(database, own, client.app.environment)
         encoded_inputs(
             flow, [JsonText(run["input"])], database.payload_limits, run["selected_steps"]
         )

@@ -14,7 +14,7 @@ from pgflowq.db.transaction import afetch_joined, fetch_joined
 from pgflowq.definitions.options import check_label
 from pgflowq.definitions.workflow import WorkflowDefinition
 from pgflowq.errors import DefinitionError, PayloadError
-from pgflowq.schedules.planning import checked_against_code, new_run, with_input
+from pgflowq.schedules.planning import checked_against_code, checked_run, with_input
 
 _CREATE = "select pgflowq.create_workflow(%s::jsonb, %s)::text"
 _UNSCHEDULE = "select pgflowq.unschedule_workflow(%s)"
@@ -62,7 +62,7 @@ def _checked_row(client: Client, name: str, flow_name: str, options: Mapping[str
         definition = replace(definition, labels=labels or None)
         definition = with_input(client, definition, options.get("input"))
         if flow_name not in client.app.flows or definition.release:
-            database.retry(lambda: new_run(database, definition, None))
+            checked_run(database, definition, None)
         else:
             checked_against_code(client, definition)
     except (DefinitionError, PayloadError) as error:

@@ -70,6 +70,7 @@ class Keys:
     def __init__(self, options):
         self.options = options
         self.runs = []
+        self.run_id_by_idempotency_key = {}
 
     def with_key(self, option, input):
         """The runs to which an option gives the same key as to this input."""
@@ -77,10 +78,20 @@ class Keys:
         return [run for run in self.runs if name and run.input[name] == input[name]]
 
     def rivals(self, option, input):
-        return [run for run in self.with_key(option, input) if run.status == "started"]
+        """The unfinished ones. A start without the field is merged with no other."""
+        return [
+            run
+            for run in self.with_key(option, input)
+            if run.status == "started" and input[self.options[option]] is not None
+        ]
 
-    def start(self, run_id, input, now):
+    def start(self, run_id, input, now, idempotency_key=None):
         """Take note of a start, which the engine has answered with `run_id`."""
+        if earlier := self.run_id_by_idempotency_key.get(idempotency_key):
+            assert run_id == earlier, "a repeated start got another run"
+            return
+        if idempotency_key:
+            self.run_id_by_idempotency_key[idempotency_key] = run_id
         debouncing = [run for run in self.rivals("debounce_by", input) if run.is_debouncing]
         if holders := debouncing or self.rivals("unique_by", input):
             assert [run_id] == [run.id for run in holders], "a start missed the run with its key"

@@ -60,13 +60,18 @@ def random_input(random, serial):
         for number in range(random.randint(0, MOST_ITEMS))
     ]
     keys = {name: random.choice(KEYS) for name in FIELDS}
+    keys["ticket"] = random.choice([None, *KEYS])
     return {"serial": serial, "tokens": random.randint(0, 2), "items": items, **keys}
 
 
 def _random_key_options(random):
     options = {
-        option: random.choice(FIELDS)
-        for option in ("fair_by", "ordered_by", random.choice(["unique_by", "debounce_by"]))
+        option: random.choice(fields)
+        for option, fields in [
+            ("fair_by", FIELDS),
+            ("ordered_by", FIELDS),
+            (random.choice(["unique_by", "debounce_by"]), [*FIELDS, "ticket"]),
+        ]
         if random.random() < 0.5
     }
     if "debounce_by" in options:

@@ -34,7 +34,7 @@ def order(tenant: str, customer: Customer, extra: dict[str, Any], tokens: int = 
         (1, 1.0, True),
         (ID, str(ID), True),
         (True, "true", True),
-        (None, "", True),
+        (None, "", False),
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}, True),
         ({"a": 1}, {"a": 2}, False),
         ("a", "A", False),

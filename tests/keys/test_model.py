@@ -42,9 +42,11 @@ class Trial:
         flow = flow or self.random.choice(self.flows)
         count = self.random.randint(1, 4)
         inputs = [random_input(self.random, next(self.serials)) for _ in range(count)]
-        started = flow.flow.start_many(inputs, priority=self.random.choice([0, 0, 5]))
-        for input, run in zip(inputs, started, strict=True):
-            flow.keys.start(run.id, input, self.now)
+        keys = self.random.choice([None, self.random.choices("abcdefgh", k=count)])
+        priority = self.random.choice([0, 0, 5])
+        started = flow.flow.start_many(inputs, priority=priority, idempotency_keys=keys)
+        for input, run, key in zip(inputs, started, keys or [None] * count, strict=True):
+            flow.keys.start(run.id, input, self.now, key)
         self.runs |= {run.id: (flow, run) for run in flow.keys.runs}
 
     def claim(self):

@@ -23,7 +23,8 @@ declare
     }';
     starting constant name[] := '{
         start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,
-        declare_workflows, create_workflow, unschedule_workflow, start_slots, limit_key, pause_limit, resume_limit,
+        declare_workflows, create_workflow, unschedule_workflow, start_slots, check_tick,
+        limit_key, pause_limit, resume_limit,
         celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,
         celery_exchange_kind, celery_bind, celery_queue_length, celery_restore_tables,
         celery_size_chord, celery_read_results

@@ -73,6 +73,11 @@ begin
     )) with ordinality as charges (charge)
     where step ->> 'limit' is not null;
 
+    insert into pgflowq.flow_orderings
+    select graph ->> 'name', graph #> '{keys, ordered_by}', graph #> '{keys, defaults}'
+    where graph -> 'keys' ? 'ordered_by'
+    on conflict (flow_name, ordered_by) do update set defaults = excluded.defaults;
+
     update pgflowq.queues set has_turns = true
     where not has_turns and queue_name = any ((graph -> 'keys' ->> 'queue') || array(
         select queue_name from pgflowq.steps where version_id = version and lane_keys is not null

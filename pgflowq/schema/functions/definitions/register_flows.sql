@@ -1,6 +1,9 @@
 -- Registers flows in one transaction, and returns their version ids in the same order. In `graphs`,
 -- a subflow must come before the flows that use it. Limits that the database lacks are added.
-create or replace function pgflowq.register_flows(graphs jsonb, limits jsonb default '[]')
+-- `aliases` has the former names of each flow, by its name, if the caller has the code.
+create or replace function pgflowq.register_flows(
+    graphs jsonb, limits jsonb default '[]', aliases jsonb default '{}'
+)
 returns integer[]
 language plpgsql security definer as $$
 declare
@@ -12,6 +15,12 @@ declare
     digest_by_name jsonb := '{}';
 begin
     for given in select jsonb_array_elements(graphs) loop
+        if aliases ? (given ->> 'name') then
+            perform pgflowq.share_key_scope(
+                given ->> 'name', array(select jsonb_array_elements_text(aliases -> (given ->> 'name')))
+            );
+        end if;
+
         -- A change to a subflow is a change to every flow that runs it.
         select encode(sha256(convert_to(
             given::text || coalesce(string_agg(digest_by_name ->> (step ->> 'subflow'), ''), ''),

@@ -56,6 +56,7 @@ begin
         select f.* from unnest(firsts) f,
             lateral (select from pgflowq.runs where run_id = f.run_id for no key update skip locked) r
         where (f.due_at > clock_timestamp()) is not true
+            and (f.other_lanes is null or pgflowq.runs_ahead(f, 1) = '{}')
     ),
     updated as (
         update pgflowq.keyed_runs k
@@ -69,9 +70,10 @@ begin
     select coalesce(array_agg(k), '{}') into begun from updated;
 
     if cardinality(begun) < cardinality(firsts) then
-        perform pgflowq.add_turns(
-            '', array_agg(lane), array_agg(greatest(due_at, clock_timestamp() + interval '50ms'))
-        )
+        -- The end of a run in another lane gives this one no turn, so it looks again now and then.
+        perform pgflowq.add_turns('', array_agg(lane), array_agg(greatest(
+            due_at, clock_timestamp() + case when other_lanes is null then interval '50ms' else '500ms' end
+        )))
         from unnest(firsts) where run_id not in (select run_id from unnest(begun));
     end if;
     perform pgflowq.begin_runs(begun);

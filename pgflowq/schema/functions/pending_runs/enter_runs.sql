@@ -9,7 +9,7 @@ declare
     holders uuid[];
     is_first_try boolean := true;
 begin
-    if (entries[1]).unique_key is null then
+    if not exists (select from unnest(entries) where unique_key is not null) then
         perform pgflowq.insert_keyed_runs(entries);
         return array(select run_id from unnest(entries));
     end if;

@@ -14,11 +14,17 @@ begin
     for entries in
         select array_agg(entry)
         from (select * from pgflowq.runs where run_id = any (run_ids) order by run_id) r,
-            lateral (select s from pgflowq.steps s where version_id = r.version_id limit 1) step (step),
-            pgflowq.entry_for(r.run_id, r.key_fields, null, jsonb_populate_record(step.step, jsonb_build_object(
-                'run_keys', (step.step).run_keys - '{debounce, debounce_max}'::text[]
-            ))) entry
-        where (step.step).run_keys ?| '{ordered_by, unique_by}'
+            lateral (
+                select run_keys from (select run_keys from pgflowq.steps where version_id = r.version_id limit 1) d
+                where run_keys ?| '{ordered_by, unique_by}' offset 0
+            ) step,
+            pgflowq.entry_for(
+                jsonb_populate_record(null::pgflowq.new_run, jsonb_build_object(
+                    'run_id', r.run_id, 'environment', r.environment, 'input', r.input, 'labels', r.labels,
+                    'key_fields', r.key_fields
+                )),
+                step.run_keys - '{debounce, debounce_by}'::text[], pgflowq.key_scope_of(r.flow_name)
+            ) entry
         group by entry.unique_key is null
     loop
         holders := pgflowq.enter_runs(entries);

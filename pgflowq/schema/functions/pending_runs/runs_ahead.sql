@@ -4,13 +4,13 @@ returns uuid[]
 language plpgsql as $$
 begin
     return array(
-        select run_id from (
+        select run_id from unnest(entry.lane || entry.other_lanes) as l (lane), lateral (
             select run_id, 0 as place from pgflowq.stopping_handlers
-            where lane = entry.lane and expires_at > clock_timestamp()
+            where lane = l.lane and expires_at > clock_timestamp()
             union all
             (
                 select run_id, place from pgflowq.keyed_runs
-                where lane = entry.lane and place < entry.place order by place limit most
+                where lane = l.lane and place < entry.place order by place limit most
             )
         ) ahead
         group by run_id order by min(place) limit most

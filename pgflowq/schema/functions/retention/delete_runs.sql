@@ -79,6 +79,7 @@ begin
     perform pgflowq.unindex_labels(with_labels, their_labels);
     perform pgflowq.mark_counts_stale(ended);
     delete from pgflowq.expiring_runs where run_id = any (ended);
+    delete from pgflowq.idempotency_keys where run_id = any (ended);
     delete from pgflowq.checkpoints where run_id = any (ended);
     delete from pgflowq.checkpoint_signals where run_id = any (ended);
     delete from pgflowq.stream_items where run_id = any (ended);

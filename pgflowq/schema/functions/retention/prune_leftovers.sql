@@ -31,6 +31,15 @@ begin
     ));
     get diagnostics limit_slots = row_count;
 
+    -- A run may be deleted before a start that it has answered commits. That start's key is ignored until here.
+    delete from pgflowq.idempotency_keys where ctid = any (array(
+        select ctid from pgflowq.idempotency_keys
+        where run_id < coalesce(
+            (select run_id from pgflowq.runs order by run_id limit 1), 'ffffffff-ffff-ffff-ffff-ffffffffffff'
+        )
+        limit batch_size for update skip locked
+    ));
+
     -- A key's row may be wanted by a claim, which must not wait for this transaction.
     delete from pgflowq.limit_keys where expires_at < now() and limit_name = any (array(
         select limit_name from pgflowq.limits l

@@ -1,7 +1,7 @@
 -- Inserts runs, and returns the steps that depend on no other, for the caller to start. A run of
 -- one plain step has none to return: its task is embedded in it, and is sent here.
 -- The runs share their version, selected steps and expiry, and either all or none have a parent.
--- `step` is any step of that version. A run whose id or idempotency key exists is left out.
+-- `step` is any step of that version. A run whose id exists is left out.
 -- Pending runs are only inserted.
 create or replace function pgflowq.insert_runs(
     new_runs pgflowq.new_run[], step pgflowq.steps, are_pending boolean default false
@@ -14,6 +14,7 @@ declare
     message_ids bigint[];
     inserted uuid[];
     with_labels uuid[];
+    ready pgflowq.step_ref[] := '{}';
 begin
     if cardinality(new_runs) = 0 then
         return '{}';
@@ -86,14 +87,22 @@ begin
             where run_id not in (select unnest(inserted))
         ))
         where message_ids is not null;
-        -- A run that exists may have reached no standby yet, if its own commit was interrupted.
-        -- Only a transaction that writes waits for a synchronous one, and this is the least write.
-        perform from pgflowq.settings for key share;
+        perform pgflowq.wait_for_standby();
+        -- `runs` has room for a key once in each flow, and a run of another environment has that place.
+        -- `idempotency_keys` has both.
+        ready := pgflowq.insert_runs(
+            array(
+                select jsonb_populate_record(r, '{"idempotency_key": null}') from unnest(new_runs) r
+                where r.idempotency_key is not null
+                    and not exists (select from pgflowq.runs where run_id = r.run_id offset 0)
+            ),
+            step, are_pending
+        );
     end if;
     if message_ids is not null or are_pending then
         return '{}';
     end if;
-    return array(
+    return ready || array(
         select (run_id, step_id)::pgflowq.step_ref
         from unnest(inserted) run_id, unnest(flow.first_steps) step_id
     );

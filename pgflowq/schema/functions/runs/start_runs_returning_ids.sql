@@ -32,11 +32,8 @@ begin
             using errcode = 'PQ001', hint =
                 'It was registered after the snapshot was taken. Run the transaction again.';
     end if;
-    if step.run_keys is not null then
-        starts := pgflowq.with_key_fields(starts, step.run_keys);
-    end if;
     if step.run_keys is not null or template.labels is not null then
-        perform pgflowq.check_keys(starts);
+        starts := pgflowq.with_checked_keys(starts, step.run_keys);
     end if;
 
     may_wait := template.idempotency_key is not null or runs -> 0 ? 'idempotency_key'
@@ -45,25 +42,14 @@ begin
     if may_wait and current_setting('pgflowq.autocommit', true) = 'on' then
         perform set_config('pgflowq.autocommit', 'off', true);
     end if;
-    if step.run_keys ?| '{ordered_by, unique_by, debounce}' then
-        select * into run_ids, ready from pgflowq.start_keyed_runs(starts, step);
+    if may_wait or step.run_keys ? 'ordered_by' then
+        select * into run_ids, ready from pgflowq.start_unless_answered(starts, step);
     else
         ready := pgflowq.insert_runs(starts, step);
     end if;
     if cardinality(ready) > 0 then
         perform pgflowq.advance_runs(are_new => true, ready => ready);
     end if;
-    if may_wait is not true then
-        return null;
-    end if;
-
-    run_ids := coalesce(run_ids, array(
-        select pgflowq.run_of_start(run_id, step.flow_name, idempotency_key) from unnest(starts)
-    ));
-    -- A key's holder may have been pruned since it turned us away.
-    if array_position(run_ids, null) is not null then
-        return pgflowq.start_runs_returning_ids(runs, shared);
-    end if;
-    return run_ids;
+    return case when may_wait then run_ids end;
 end
 $$;

@@ -59,8 +59,12 @@ begin
             -- A worker of an earlier release does not know that a workflow has labels.
             run := run || jsonb_build_object('labels', saved.labels);
             begin
-                select 'started', (pgflowq.start_slots(run, array[tick]))[1], null
+                select 'started', (pgflowq.start_slots(run, array[tick], may_merge => true))[1], null
                 into outcome, run_id, reason;
+                if not pgflowq.is_run_of_tick(run_id, workflow, tick) then
+                    outcome := 'skipped';
+                    reason := 'unique_by or debounce answered it with an earlier run';
+                end if;
             exception when sqlstate 'PQ002' then  -- A key in its input is too long.
                 select 'refused', sqlerrm into outcome, reason;
             end;
