@@ -135,9 +135,10 @@ class Client:
         ordered = list(dict.fromkeys(each for flow in flows for each in flow.with_subflows()))
         graphs = [self.app.graph_of(flow) for flow in ordered]
         _create_many_queues(database, graphs)
-        params = [to_json(graphs).decode(), to_json(list(self.app.limits.values())).decode()]
+        limits, aliases = list(self.app.limits.values()), {f.name: f.aliases for f in ordered}
+        params = [to_json(each).decode() for each in (graphs, limits, aliases)]
         ((version_ids,),) = database.fetch_once(
-            "select pgflowq.register_flows(%s::jsonb, %s::jsonb)", params
+            "select pgflowq.register_flows(%s::jsonb, %s::jsonb, %s::jsonb)", params
         )
         return dict(zip(ordered, version_ids, strict=True))
 

@@ -1,0 +1,59 @@
+"""An error that passes, such as a timeout, fails no work."""
+
+import pytest
+
+from pgflowq import App, Context, RunFailed
+from tests.keys.hand import Hand
+from tests.support.celery_site import OURS, CelerySite
+
+app = App()
+
+
+@app.task(max_attempts=1)
+def remember(ctx: Context) -> int:
+    return ctx.checkpoint("answer", lambda: 42)
+
+
+def refuse_inserts(sql, table, error, times=3):
+    sql(f"""
+        create sequence public.tries;
+        create function public.refuse() returns trigger language plpgsql as $$
+        begin if nextval('public.tries') <= {times} then raise {error}; end if; return new; end $$;
+        create trigger refuse before insert on {table} for each row execute function public.refuse()
+    """)
+
+
+def test_a_checkpoint_outlasts_a_statement_timeout(url, sql, start_worker):
+    app.configure(database_url=url)
+    refuse_inserts(sql, "pgflowq.checkpoints", "query_canceled")
+    start_worker(f"{__name__}:app", "-c", 1)
+    assert remember.delay().get(60) == 42
+    app.close()
+
+
+@pytest.mark.parametrize("pool", [OURS, pytest.param("prefork", marks=pytest.mark.slow)])
+def test_a_celery_chain_outlasts_a_lock_timeout(url, sql, tmp_path, pool):
+    with CelerySite(url, tmp_path) as site:
+        result = (site.add.s(1, 2) | site.echo.s()).delay()
+        refuse_inserts(sql, "pgmq.q_celery", "lock_not_available", times=6)
+        site.start_worker(pool=pool)
+        assert result.get(timeout=60) == 3
+
+
+@pytest.mark.parametrize("error", ["deadlock_detected", "out_of_memory", "program_limit_exceeded"])
+def test_a_pending_run_fails_only_for_its_own_data(url, sql, error):
+    own, hand = App(url), Hand(sql)
+    flow = own.flow("ledger", ordered_by="account", queue="default")
+    flow.step(name="first")(lambda: None)
+    flow.step(name="second")(lambda: None)
+    run = flow.start({"account": 1})
+    refuse_inserts(sql, "pgmq.q_default", error)
+    for _ in range(4):
+        hand.drain()
+        hand.pass_time(60)
+    if error == "program_limit_exceeded":
+        with pytest.raises(RunFailed, match="PostgreSQL refused to begin it"):
+            run.get(0)
+    else:
+        assert run.status() == "completed"
+    own.close()
