@@ -104,8 +104,8 @@ class Backend(ConfiguredBackend):
         except ValueError:
             raise TaskResultDoesNotExist(f"{result_id!r:.80} is no result's id.") from None
         with self._set_up_client() as client:
-            _ = client.database.payload_limits  # This creates the schema if there is none yet.
-        if not (run := read_run(self._fetch, run_id)):
+            has_schema = client.database.check_schema(self._fetch)
+        if not has_schema or not (run := read_run(self._fetch, run_id)):
             raise TaskResultDoesNotExist(
                 f"No task has the id {run_id}. It has not been committed, or has been pruned."
             )
@@ -151,7 +151,7 @@ class Backend(ConfiguredBackend):
             _flows[key] = flow_of(client_of(app), task, self.task_options)
         return _flows[key]
 
-    def _fetch(self, statement: str, params: list[str]) -> Rows:
+    def _fetch(self, statement: str, params: list[str] | None = None) -> Rows:
         with connections[self.database_alias].cursor() as cursor:
             cursor.execute(statement, params)
             return list(cursor.fetchall())

@@ -5,6 +5,7 @@ Only the project's code and settings decide what is imported. A name in the data
 
 from __future__ import annotations
 
+import logging
 import pkgutil
 import re
 import sys
@@ -25,6 +26,8 @@ _IMPORTS_THE_API = re.compile(
 )
 _NOT_FOR_WORKERS = re.compile(r"tests?|test_.*|.*_tests?|conftest|migrations|__main__")
 
+logger = logging.getLogger("pgflowq.django")
+
 declared: dict[str, Any] = {}
 """The Django tasks that this process has met, by their dotted paths."""
 
@@ -37,30 +40,47 @@ def import_tasks() -> None:
     packages = {config.name: config.module for config in apps.get_app_configs()}
     if project := (settings.SETTINGS_MODULE or "").partition(".")[0]:
         packages[project] = import_module(project)
+    for module in modules:
+        import_module(module)
     for name, package in packages.items():
         if name.partition(".")[0] not in ("django", "django_tasks"):
             for folder in getattr(package, "__path__", ()):
-                modules += _task_modules(name, Path(folder))
-    for module in modules:
-        import_module(module)
+                _import_task_modules(name, Path(folder))
     # The task of another backend can be sent to ours with `using`, and ours has not seen it.
     for task in _loaded_tasks():
         declared.setdefault(task.module_path, task)
 
 
-def _task_modules(package: str, folder: Path) -> Iterator[str]:
-    """The modules under a package that are called `tasks`, or that import the API."""
+def _import_task_modules(app: str, folder: Path) -> None:
+    """Import an app's modules that import the API or are called `tasks`.
+
+    A package may have optional parts that cannot be imported here, such as its tasks for Celery. So
+    an error is raised only from a module that is surely meant: one of the project's own, which
+    imports the API or is the app's `tasks`.
+    """
+    is_own = {"site-packages", "dist-packages"}.isdisjoint(folder.parts)
+    for name, source in _modules_under(app, folder):
+        is_meant = name == f"{app}.tasks" or (
+            source.is_file() and _IMPORTS_THE_API.search(source.read_bytes())
+        )
+        if is_own and is_meant:
+            import_module(name)
+        elif is_meant or (is_own and name.endswith(".tasks")):
+            try:
+                import_module(name)
+            except Exception as error:
+                logger.warning("cannot import %s, so its tasks are left out: %r", name, error)
+
+
+def _modules_under(package: str, folder: Path) -> Iterator[tuple[str, Path]]:
+    """The name and the source file of each module that a worker might want."""
     for module in pkgutil.iter_modules([str(folder)]):
         if _NOT_FOR_WORKERS.fullmatch(module.name):
             continue
         name, path = f"{package}.{module.name}", folder / module.name
-        source = path / "__init__.py" if module.ispkg else path.with_suffix(".py")
-        if module.name == "tasks" or (
-            source.is_file() and _IMPORTS_THE_API.search(source.read_bytes())
-        ):
-            yield name
+        yield name, path / "__init__.py" if module.ispkg else path.with_suffix(".py")
         if module.ispkg:
-            yield from _task_modules(name, path)
+            yield from _modules_under(name, path)
 
 
 def _loaded_tasks() -> list[Any]:

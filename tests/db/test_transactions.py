@@ -342,7 +342,7 @@ def test_the_database_is_checked_once_for_all_connections_of_an_engine(url):
     for _ in range(3):
         with Session(engine) as session:
             note.apply_async(["counted"], connection=session)
-    assert ["start_runs" in statement for statement in statements] == [False, True, True, True]
+    assert sum("current_database()" in statement for statement in statements) == 1
 
 
 @pytest.mark.parametrize("kind", ["psycopg", "psycopg2", "psycopg2 session"])

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.servers import pgbouncer
+
 PROJECT = Path(__file__).parent / "project"
 
 
@@ -55,6 +57,31 @@ def test_each_call_has_its_own_queue_priority_and_time(url, naive):
 
 def test_a_worker_finds_the_projects_tasks_and_no_others(url):
     run(url, "scenarios.py", "discovery")
+
+
+def test_optional_parts_of_apps_stop_no_worker_but_broken_tasks_do(url, tmp_path):
+    for name, source in {
+        "site-packages/health/tasks.py": "import absent",
+        "site-packages/health/contrib/tasks.py": "raise SystemExit('imported')",
+        "vendored/contrib/tasks.py": "import absent",
+        "mistaken/tasks.py": "import absent",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).with_name("__init__.py").touch()
+        (tmp_path / name).write_text(source)
+    worker = "-m", "pgflowq", "worker", "--burst", "-c1"
+    path = os.pathsep.join([str(tmp_path), str(tmp_path / "site-packages")])
+    log = run(url, *worker, PYTHONPATH=path, SHOP_APPS="health vendored")
+    assert "cannot import health.tasks" in log and "cannot import vendored.contrib.tasks" in log
+    assert "absent" in run(url, *worker, exits=2, PYTHONPATH=path, SHOP_APPS="mistaken")
+
+
+def test_an_assumed_role_enqueues_with_the_last_connection_of_a_pooler(url, cluster, sql):
+    sql("create role assumed; select pgflowq.grant_access('assumed', 'producer')")
+    with pgbouncer(cluster, 1) as port:
+        pooled = url.replace(f":{cluster.port}/", f":{port}/")
+        run(pooled, "scenarios.py", "pooled", SHOP_ROLE="assumed")
+    assert sql("select count(*) from pgflowq.runs") == [(2,)]
 
 
 def test_commands_find_djangos_database(url):

@@ -138,6 +138,14 @@ def results():
     assert signals_of(retried) == [*begun, "started RUNNING", "finished SUCCESSFUL"]
 
 
+def pooled():
+    with transaction.atomic():
+        with raises(exceptions.TaskResultDoesNotExist, "No task has the id"):
+            backend.get_result(str(uuid.uuid4()))
+        assert fresh(tasks.echo.enqueue()).status == "READY"
+    tasks.flaky.enqueue()  # pgflowq's own connection registers this one.
+
+
 def routing():
     work("-Q", "emails")  # No task has been sent there yet.
     emails = tasks.echo.using(queue_name="emails")

@@ -12,11 +12,15 @@ DATABASES = {
         **{name.upper(): _database[name] for name in ("host", "port", "user")},
         "NAME": _database["dbname"],
         "PASSWORD": "s3cret ://@%+",
-        "OPTIONS": {"server_side_binding": bool(os.environ.get("SHOP_NAIVE"))},
+        "OPTIONS": {
+            "server_side_binding": bool(os.environ.get("SHOP_NAIVE")),
+            "assume_role": os.environ.get("SHOP_ROLE"),
+        },
     },
     "lite": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
 }
 INSTALLED_APPS = ["shop", *(["django_tasks"] if PACKAGE == "django_tasks" else [])]
+INSTALLED_APPS += os.environ.get("SHOP_APPS", "").split()
 ROOT_URLCONF = "config.urls"
 SECRET_KEY = "test"
 TIME_ZONE = "Asia/Tokyo"
