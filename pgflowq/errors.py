@@ -38,6 +38,9 @@ class DefinitionError(PgflowqError):
 class PayloadError(PgflowqError):
     """An input, output or signal does not fit its annotation, JSON or a limit on its size."""
 
+    _members: frozenset[object] = frozenset()
+    """The keys of an object under which something did not fit."""
+
 
 class RunNotFound(PgflowqError):
     """No run has that id: it never started, was rolled back or was pruned."""
@@ -93,6 +96,7 @@ class Retry(Exception):
     def __init__(self, after: float | timedelta | datetime | None = None) -> None:
         super().__init__(after)
         self.after = None if after is None else seconds_to_wait(after, "Retry(after=)")
+        self._due_at = after if isinstance(after, datetime) else None
 
     def __str__(self) -> str:
         return "the handler asked for another attempt"
@@ -115,6 +119,7 @@ class Snooze(Exception):
     def __init__(self, seconds: float | timedelta | datetime) -> None:
         super().__init__(seconds)
         self.seconds = seconds_to_wait(seconds, "Snooze()")
+        self._due_at = seconds if isinstance(seconds, datetime) else None
 
 
 class Fail(Exception):

@@ -98,10 +98,11 @@ class Context(Checkpointing):
         flow: The name of the flow or task.
         step: The name of the step.
         task_index: The index of the item in a map, and otherwise 0.
-        attempt: Which attempt this is, counted from 1.
-        is_last_attempt: Whether `max_attempts` allows no more. It cannot know that `retry_on` or
-            `Fail` will end the task sooner, so use `App.on_task_failure` to learn that a task has
-            given up.
+        attempt: Which attempt this is, counted from 1. It can pass `max_attempts`, which counts
+            only the attempts since the last stored checkpoint.
+        is_last_attempt: Whether `max_attempts` allows no more, unless this one stores a checkpoint.
+            It cannot know that `retry_on` or `Fail` will end the task sooner, so use
+            `App.on_task_failure` to learn that a task has given up.
         queue_name: The queue of the task's PGMQ message.
         message_id: The id of that message.
         worker: The settings of the worker that runs it.

@@ -102,13 +102,13 @@ def decode(adapter: TypeAdapter[Any], encoded: str | bytes, what: str) -> Any:
 
 
 def _misfit(what: str, error: ValidationError) -> PayloadError:
-    problems = [
-        _describe(what, problem)
-        for problem in error.errors(include_url=False, include_input=False)[:_SHOWN_PROBLEMS]
-    ]
+    details = error.errors(include_url=False, include_input=False)
+    problems = [_describe(what, problem) for problem in details[:_SHOWN_PROBLEMS]]
     if (unshown := error.error_count() - len(problems)) > 0:
         problems.append(f"and {unshown} more")
-    return PayloadError("; ".join(problems))
+    misfit = PayloadError("; ".join(problems))
+    misfit._members = frozenset(problem["loc"][0] for problem in details if problem["loc"])
+    return misfit
 
 
 def _describe(what: str, problem: ErrorDetails) -> str:

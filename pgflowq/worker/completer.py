@@ -197,7 +197,8 @@ def _encode_report(task: InFlightTask) -> bytes:
         details = b'"outcome":"%b","output":%b' % (result.outcome.encode(), result.output)
     else:
         fields = {"outcome": result.outcome, "error": result.error, "delay": result.delay}
-        details = json.dumps(fields | {"traceback": result.traceback})[1:-1].encode()
+        more = {"traceback": result.traceback, "misfits": result.misfits, "due_at": result.due_at}
+        details = json.dumps(fields | more)[1:-1].encode()
     if task.limits:
         details += b',"held_slot":true'  # The engine then frees the limit's permit.
     values = claimed.run_id.encode(), claimed.step_id, claimed.task_index, claimed.token, details
@@ -213,7 +214,7 @@ def _log(batch: Batch, statuses: dict[int, tuple[str, float]]) -> None:
     for task in batch:
         claimed, result, spec = task.claimed, task.result, task.step.spec
         name = task.step.label + (f"[{claimed.task_index}]" if spec["kind"] == "map" else "")
-        tries = f"attempt {claimed.attempt}/{spec['max_attempts']}"
+        tries = f"attempt {claimed.attempt}/{claimed.last_attempt(spec['max_attempts'])}"
         fields: dict[str, object] = {"run_id": claimed.run_id}
         status, retry_in = statuses.get(claimed.token, (None, 0.0))
         if result.outcome == "completed":

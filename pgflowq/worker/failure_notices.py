@@ -123,7 +123,7 @@ class FailureNotices:
 
 def _seems_last(task: InFlightTask) -> bool:
     """What the engine will have decided, as far as a worker can tell."""
-    is_exhausted = task.claimed.attempt >= task.step.spec["max_attempts"]
+    is_exhausted = task.claimed.attempt >= task.claimed.last_attempt(task.step.spec["max_attempts"])
     return task.result.outcome == "fatal" or (task.result.outcome == "failed" and is_exhausted)
 
 

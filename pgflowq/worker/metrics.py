@@ -32,7 +32,9 @@ def serve_metrics(
     def count(tasks: Batch) -> None:
         for task in tasks:
             spec, outcome = task.step.spec, task.result.outcome
-            if outcome == "failed" and task.claimed.attempt < spec["max_attempts"]:
+            if outcome == "failed" and task.claimed.attempt < task.claimed.last_attempt(
+                spec["max_attempts"]
+            ):
                 outcome = "retried"
             elif outcome == "waiting":
                 outcome = "snoozed"

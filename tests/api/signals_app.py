@@ -73,6 +73,17 @@ handed_on = waiting_flow("handed_on")
 handed_on.subflow(filing, input="decision")
 
 
+dotted = app.flow("shop.filing")
+dotted.subflow(filing)
+handed_down = waiting_flow("handed_down")
+handed_down.subflow(dotted, name="inner", input="decision")
+
+to_a_task = waiting_flow("to_a_task")
+to_a_task.subflow(
+    app.task(lambda approved: approved, name="shop.approve").flow, name="approve", input="decision"
+)
+
+
 class Shipment(BaseModel):
     address: str
 

@@ -51,6 +51,16 @@ def letters(ctx: Context, enrich=None):
 
 optional.map(name="shouted", over=letters)(lambda word: word.upper())
 
+prices = app.flow("prices")
+prices.step(names)
+prices.step(name="rate", when_exhausted="skip")(enrich)
+prices.map(name="priced", over="names", depends_on=["rate"])(lambda name, rate=None: rate)
+shop = app.flow("shop")
+shop.subflow(prices)
+
+asked = app.flow("asked", max_attempts=1)
+asked.map(name="scaled", depends_on=[asked.wait_for("factor")])(lambda item, factor: item / factor)
+
 outer = app.flow("outer")
 outer.subflow(lenient)
 outer.step(name="last", depends_on=["lenient"])(lambda lenient: lenient["joined"])

@@ -13,7 +13,7 @@ APP = "tests.api.steering_app"
 
 @pytest.fixture(scope="module", autouse=True)
 def _worker(serve):
-    with serve("-c", 2):
+    with serve("-c", 1):
         yield
 
 
@@ -85,6 +85,28 @@ def test_skipped_runs_only_the_items_that_failed_even_in_a_subflow(journal, flow
     run.retry(skipped=True)
     assert run.get(30) == {leaf: ["a", "bad", "c"]}
     assert calls(journal) == {"a": 1, "bad": 3, "c": 1}
+
+
+@pytest.mark.parametrize("flow", [deployed.prices, deployed.shop])
+def test_a_map_gets_the_new_output_of_a_dependency_that_ran_again(journal, flow):
+    def priced():
+        outputs = run.get(30)
+        return outputs.get("prices", outputs)["priced"]
+
+    run = flow.start({"journal": journal.name, "names": ["a", "b"]})
+    assert priced() == [None, None]
+    journal.write("mended")
+    run.retry(skipped=True)
+    assert priced() == ["bad enrich"] * 2
+
+
+def test_a_map_gets_the_signal_that_was_asked_for_again():
+    run = deployed.asked.start([2, 4])
+    run.signal("factor", 0)
+    assert run.wait(30) == "failed"
+    run.retry(ask_again=True)
+    run.signal("factor", 2)
+    assert run.get(30) == {"scaled": [1, 2]}
 
 
 def test_the_async_forms_do_what_the_others_do(earlier):

@@ -21,9 +21,11 @@ from tests.api.signals_app import (
     expense,
     gated,
     guarded,
+    handed_down,
     handed_on,
     mapped,
     nested,
+    to_a_task,
     untyped,
 )
 
@@ -103,6 +105,8 @@ def test_a_run_from_before_a_deploy_takes_the_payload_of_the_new_code(url):
         (mapped, 3, [3], {"double": [6]}),
         (mapped, [1, "two"], [5, 6, 7], {"double": [10, 12, 14]}),
         (handed_on, {}, {"approved": True, "by": "me"}, {"filing": {"file": "me"}}),
+        (handed_down, {}, {"approved": True}, {"inner": {"filing": {"file": "somebody"}}}),
+        (to_a_task, {"aproved": 1}, {"approved": 1}, {"approve": {"shop.approve": 1}}),
     ],
 )
 def test_a_retry_asks_again_if_the_payload_was_the_cause(sql, flow, bad, good, output):

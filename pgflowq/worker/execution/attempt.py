@@ -125,6 +125,7 @@ class Attempt:
         self._execution = execution
         self._facts = facts
         self._is_bound = False
+        self._part_being_read = ""
         self._may_block = True
         self._fetched_input: str | None = None
         self._batch_length: int | None = None
@@ -169,13 +170,15 @@ class Attempt:
         if isinstance(error, PayloadUnavailable):
             return Result(self.claimed.token, "snoozed", delay=1.0)
         if isinstance(error, Snooze):
-            return Result(self.claimed.token, "snoozed", delay=error.seconds)
+            return Result(self.claimed.token, "snoozed", delay=error.seconds, due_at=_due_at(error))
         if isinstance(error, Retry):
-            return self._result("failed", error)._replace(delay=error.after)
+            return self._result("failed", error)._replace(delay=error.after, due_at=_due_at(error))
         if isinstance(error, PayloadError) and not self._is_bound and self._facts.may_decline:
             return Result(self.claimed.token, "declined")  # A worker of another release can run it.
         outcome = "failed" if self._is_worth_retrying(error) else "fatal"
-        return self._result(outcome, error, "exception" if self._is_bound else "input")
+        if self._is_bound:
+            return self._result(outcome, error)
+        return self._result(outcome, error, "input")._replace(misfits=self._misfits(error))
 
     @cached_property
     def context(self) -> Context:
@@ -188,7 +191,7 @@ class Attempt:
             step=facts.step_name,
             task_index=claimed.task_index,
             attempt=claimed.attempt,
-            is_last_attempt=claimed.attempt >= facts.max_attempts,
+            is_last_attempt=claimed.attempt >= claimed.last_attempt(facts.max_attempts),
             queue_name=claimed.queue_name,
             message_id=claimed.message_id,
             worker=self._execution.settings,
@@ -201,17 +204,20 @@ class Attempt:
         )
 
     def item(self, decoder: Decoder) -> Any:
+        self._part_being_read = "item"
         encoded = self.claimed.item or self._fetch("item", [])
         if "batch" in self.step.spec:  # Its annotation may make a set of it, with fewer members.
             self._batch_length = len(from_json(encoded))
         return decoder(encoded)
 
     def run_input(self, decoder: Decoder) -> Any:
+        self._part_being_read = "input"
         if encoded := self.claimed.input or self._fetched_input:
             return decoder(encoded)
         return self._fetched("input", [], decoder)
 
     def outputs(self, decoder: Decoder, names: list[str] | None) -> Any:
+        self._part_being_read = "outputs"
         if former_names := self._facts.former_names:
             decoder = _RenamingDecoder(decoder, tuple(former_names.items()))
         if self.claimed.outputs:
@@ -239,7 +245,8 @@ class Attempt:
     def _fetched(self, part: str, names: list[str], decoder: Decoder) -> Any:
         if self.step.spec["kind"] != "map":
             return decoder(self._fetch(part, names))
-        key = self.claimed.run_id, self.claimed.step_id, decoder
+        claimed = self.claimed  # A retry may have run the map's dependencies again.
+        key = claimed.run_id, claimed.detail("retried_at"), claimed.step_id, part, decoder
         return self._execution.map_payload(key, lambda: self._fetch(part, names), decoder)
 
     def _fetch(self, part: str, names: list[str]) -> str:
@@ -286,6 +293,15 @@ class Attempt:
     def _remember_variables(self) -> None:
         self._variables = copy_context()
 
+    def _misfits(self, error: BaseException) -> list[str] | None:
+        """The payloads that are to blame for an error in building the handler's arguments."""
+        if not isinstance(error, PayloadError):
+            return None
+        if self._part_being_read != "outputs":
+            return [self._part_being_read]
+        names = [name for name in self._facts.depends_on if name in error._members]
+        return [f"outputs.{self._facts.former_names.get(name, name)}" for name in names]
+
     def _is_worth_retrying(self, error: BaseException) -> bool:
         if isinstance(error, Fail) or (isinstance(error, PayloadError) and not self._is_bound):
             return False
@@ -322,6 +338,10 @@ def _users_traceback(error: BaseException) -> str:
             link.stack[:] = frames
         chain += filter(None, [link.__cause__, link.__context__, *(link.exceptions or [])])
     return "".join(whole.format())
+
+
+def _due_at(error: Retry | Snooze) -> str | None:
+    return error._due_at.astimezone(UTC).isoformat() if error._due_at else None
 
 
 def _describe(error: BaseException) -> str:

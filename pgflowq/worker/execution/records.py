@@ -39,6 +39,10 @@ class ClaimedTask(NamedTuple):
         """One member of a task's `details`, or None."""
         return from_json(self.details).get(name) if self.details else None
 
+    def last_attempt(self, max_attempts: int) -> int:
+        """The number of the task's last attempt, unless it stores another checkpoint first."""
+        return max_attempts + int(self.detail("forgiven_attempts") or 0)
+
 
 CLAIM_COLUMNS = ", ".join(ClaimedTask._fields)
 """The select list of every claim. With the columns named, the schema may add or reorder some."""
@@ -77,3 +81,7 @@ class Result(NamedTuple):
     seconds: float = 0.0
     cause: Cause | None = None
     """Set if the attempt has failed, for the `on_task_failure` hooks."""
+    misfits: list[str] | None = None
+    """The payloads that the handler could not take, as `failed_attempts.misfits` names them."""
+    due_at: str | None = None
+    """In place of `delay`: a time, in ISO format, that the database's clock must reach."""

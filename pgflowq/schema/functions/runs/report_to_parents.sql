@@ -15,7 +15,7 @@ declare
                     format('subflow "%s" failed at "%s": %s', r.flow_name, r.failed_step, r.error)
                 when 'cancelled' then format('subflow "%s" was cancelled', r.flow_name)
             end,
-            r.traceback, null, false
+            r.traceback, null, false, null, null
         )::pgflowq.report
         from pgflowq.runs r, lateral (
             select * from pgflowq.run_tasks

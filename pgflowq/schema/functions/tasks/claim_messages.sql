@@ -55,7 +55,7 @@ begin
         from pair
         where t.ctid = pair.task_row
         returning t.message_id, pair.lease_token, t.run_id, t.task_index, t.token, t.attempts,
-            t.lost_leases, pgflowq.small_text(t.input) as item
+            t.forgiven_attempts, t.lost_leases, pgflowq.small_text(t.input) as item
     )
     select claimed || array(
         select (
@@ -65,8 +65,11 @@ begin
             case when step.kind <> 'map' and step.depends_on <> '{}'
                 then (select * from pgflowq.small_text_of_outputs(t.run_id, step.depends_on))
             end,
-            pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
-                r.failed_step, r.error, r.traceback)
+            pgflowq.with_retry_details(
+                pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
+                    r.failed_step, r.error, r.traceback),
+                r.retried_at, t.forgiven_attempts
+            )
         )::pgflowq.claim_row
         from started t, lateral (select * from pgflowq.runs where run_id = t.run_id offset 0) r
     ) into claimed;

@@ -26,8 +26,11 @@ begin
     return query
     select lost.run_id::text, lost.step_id, lost.task_index, lost.token, t.attempts + 1,
         t.queue_name, t.message_id,
-        pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
-            r.failed_step, r.error, r.traceback),
+        pgflowq.with_retry_details(
+            pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status,
+                r.failed_step, r.error, r.traceback),
+            r.retried_at, t.forgiven_attempts
+        ),
         coalesce(t.error, lost.error), statuses ->> lost.token::text <> 'queued'
     from jsonb_populate_recordset(null::pgflowq.report, reports) lost,
         lateral (

@@ -94,7 +94,7 @@ begin
 
     -- A handler that was left running when its run stopped must not start again.
     perform pgflowq.apply_reports(array_agg(
-        (m.run_id, m.step_id, m.task_index, t.token, 'released', null, null, null, null, false)
+        (m.run_id, m.step_id, m.task_index, t.token, 'released', null, null, null, null, false, null, null)
         ::pgflowq.report
     ))
     from unnest(missing) m, lateral (
