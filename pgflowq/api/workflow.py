@@ -57,7 +57,8 @@ class Workflow:
 
         Raises:
             DefinitionError: The workflow has no schedule, a time has no zone, `end` is before
-                `start`, or there are over 10,000 ticks.
+                `start`, there are over 10,000 ticks, or `unique_by` or `debounce` would merge a
+                tick with another run.
         """
         client = self._client
         definition = self._declared()

@@ -85,7 +85,7 @@ class FlowOptions(TypedDict, total=False):
     unique_by: Key | None
     """While a run with the key is unfinished, a start returns that run and changes nothing."""
     debounce: Duration | None
-    """A run waits until no start has come for this long. Each start replaces its input."""
+    """A run waits until no start has come for this long. The last one's input and options hold."""
     debounce_by: Key | None
     """Debounces each key apart. By default, all starts share one."""
     debounce_max: Duration | None
