@@ -201,7 +201,7 @@ class Dispatcher:
                 reply = partial(child.answer_coroutine, message[1])
                 self.checkpointer.add(Request._make(message[2]), reply)
             elif token == "began":
-                child.overlapping[message[1]].began_at = time.monotonic()
+                (child.overlapping.get(message[1]) or child.queued[0]).note_began()
             elif self._failures and token == "noticed":
                 self._failures.on_noticed(message[1])
             else:

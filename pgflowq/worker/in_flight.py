@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import Any, Literal
 
 from pgflowq.broker.leases import Lease
@@ -54,6 +55,10 @@ class PoolTask:
     def for_child(self) -> tuple[Any, ...]:
         """What a child needs to run it, as plain data."""
         raise NotImplementedError
+
+    def note_began(self) -> None:
+        """Its child has said that it begins only now."""
+        self.began_at = time.monotonic()
 
     def released(self) -> Result:
         """The result that gives the task back to its queue without using up an attempt."""

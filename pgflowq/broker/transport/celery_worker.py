@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from celery import signals
@@ -15,21 +15,23 @@ from kombu.utils.imports import symbol_by_name
 from pgflowq.broker.celery.settings import WORKER_SETTINGS
 from pgflowq.broker.transport.channel import Message
 from pgflowq.broker.transport.heartbeat import Heartbeat
+from pgflowq.broker.transport.start_gate import StartGate, give_back
 
 Mingle.compatible_transports.add("pgflowq")
 Gossip.compatible_transports.add("pgflowq")
 
 
 class PgflowqConsumer(Consumer):
-    """Celery's consumer, with four changes.
+    """Celery's consumer, with five changes.
 
     A message that Celery would discard becomes a dead letter. Revokes that are stored in the
-    database are obeyed. At shutdown, prefetched tasks return to their queues at once. A
-    heartbeat shows the worker to operators.
+    database are obeyed. A task without `acks_late` is marked before it begins. At a pause or a
+    shutdown, prefetched tasks return to their queues at once. A heartbeat shows the worker to
+    operators.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._requests: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._gate = StartGate(self)
         self._heartbeat = Heartbeat(self)
         super().__init__(*args, **kwargs)
         WORKER_SETTINGS.warn_of_ignored_in(self.app.conf)
@@ -40,6 +42,8 @@ class PgflowqConsumer(Consumer):
 
     def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Message], None]:
         handle = super().create_task_handler(*args, **kwargs)
+        self._gate.guard_children()
+        self.task_consumer.channel.call_on_pause(lambda: self.call_soon(self._give_back_paused))
 
         def on_task_received(message: Message) -> None:
             try:
@@ -70,7 +74,7 @@ class PgflowqConsumer(Consumer):
 
     def on_request(self, request: Any) -> None:
         message = request.message
-        self._requests[message.delivery_tag] = request
+        self.guard(request)
         # A copy, since `inspect` reports the original and Celery fixes its keys.
         request.request_dict["delivery_info"] = request.delivery_info | {
             name: message.delivery_info[name] for name in ("queue_name", "message_id")
@@ -82,30 +86,37 @@ class PgflowqConsumer(Consumer):
                 # one may not have told its chord yet, which would then wait for ever.
                 request._success_was_stored = lambda: False
 
+    def guard(self, request: Any) -> None:
+        """Have a task looked at again just before it starts."""
+        self._gate.add(request)
+
+    def give_back_unstarted(self, is_unwanted: Callable[[Any], bool]) -> None:
+        """Give back chosen tasks that wait for their turn in the pool."""
+        self._gate.give_back(is_unwanted)
+
+    def give_back_rate_limited(self, is_unwanted: Callable[[Any], bool] = bool) -> None:
+        for bucket in filter(None, self.task_buckets.values()):
+            for request, tokens in [bucket.pop() for _ in range(len(bucket.contents))]:
+                if is_unwanted(request):
+                    give_back(request)
+                else:
+                    bucket.add((request, tokens))
+
+    def _give_back_paused(self) -> None:
+        is_paused = attrgetter("message.must_go_back")
+        self.give_back_rate_limited(is_paused)
+        self.give_back_unstarted(is_paused)
+
     def stop(self) -> None:
         """Give back the tasks that will not start, before the wait for those that have."""
-        channel = self.task_consumer and self.task_consumer.channel
-        requests = dict(self._requests)
         super().stop()
-        if executor := getattr(self.pool, "executor", None):  # Threads queue what they prefetch.
-            executor.shutdown(wait=False, cancel_futures=True)
-        if channel:
-            tags = [tag for tag in channel.unsettled() if _never_starts(requests.get(tag))]
-            channel.settle(tags, "released")
+        self._gate.give_back(bool)
 
     def shutdown(self) -> None:
         """Send the last acks of a gevent worker. Celery 5.3 drops them, and the tasks run again."""
         self.perform_pending_operations()
         self._heartbeat.stop()
         super().shutdown()
-
-
-def _never_starts(request: Any) -> bool:
-    """Whether no pool has the request. One that is None has ended, and its ack is on the way."""
-    if request is None or request.acknowledged or request.time_start:
-        return False
-    job = request._apply_result and request._apply_result()
-    return job is None
 
 
 def _count_lost_children(request: Any) -> None:
@@ -123,6 +134,8 @@ def _count_lost_children(request: Any) -> None:
 def adapt_worker(worker: Any) -> None:
     """Mix `PgflowqConsumer` into the consumer of a worker that is starting."""
     chosen = symbol_by_name(worker.consumer_cls)
+    if issubclass(chosen, PgflowqConsumer):
+        return
     bases = (PgflowqConsumer,) if chosen is Consumer else (PgflowqConsumer, chosen)
     worker.consumer_cls = type(chosen.__name__, bases, {})
 

@@ -58,6 +58,22 @@ class Message(base.Message):
         )
         self.is_revoked = delivery.is_revoked
         self.killed_its_worker = False
+        self._delivery = delivery
+
+    @property
+    def must_go_back(self) -> bool:
+        """Whether its task may not start, since its queue was paused or its channel has closed."""
+        return self._delivery.is_paused or self.channel.closed
+
+    @property
+    def address(self) -> tuple[str, str, int, int]:
+        """Its database's URL and its lease, for a process that marks it as begun by itself."""
+        return (self.channel._connection.database_url, *self._delivery.lease)
+
+    def mark_begun(self) -> bool:
+        """See that it is never delivered again, and return whether its task may now begin."""
+        is_marked: bool = self.channel._connection.consumer_thread.mark_begun(self._delivery)
+        return is_marked
 
     def reject(self, requeue: bool = False) -> None:
         if requeue and self.killed_its_worker:
@@ -219,6 +235,10 @@ class Channel(base.StdChannel):
     ) -> None:
         self._connection.consumer_thread.resize(self._window, prefetch_count or 0)
 
+    def call_on_pause(self, on_pause: Callable[[], object]) -> None:
+        """Call this, on another thread, when a pause has made some messages `must_go_back`."""
+        self._window.on_pause = on_pause
+
     def reserve(self, places: int) -> None:
         """Keep so many places of the prefetch count for tasks that run after their ack."""
         self._connection.consumer_thread.reserve(self._window, places)
@@ -263,7 +283,7 @@ class Channel(base.StdChannel):
         self.settle([delivery_tag], "released" if requeue else "done")
 
     def basic_recover(self, requeue: bool = False) -> None:
-        self.settle(self.unsettled(), "released")
+        self.settle(self.unsettled(), "abandoned")
 
     def unsettled(self) -> list[int]:
         """The tags of the messages that consumers have been handed and have not settled."""

@@ -84,6 +84,11 @@ class Connection:
             return self._consumer_thread
 
     @property
+    def database_url(self) -> str:
+        """With it, `CeleryDatabase.acquire` gives another process the same database."""
+        return str(self._database.given_url)
+
+    @property
     def _failure(self) -> Exception | None:
         """Why the consumer thread's last round trip failed, if it did."""
         return self._consumer_thread.failure if self._consumer_thread else None

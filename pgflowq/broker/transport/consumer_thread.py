@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.celery.settings import warn_once
-from pgflowq.broker.transport.deliveries import Delivery, DeliveryTracker, Outcome
+from pgflowq.broker.transport.deliveries import Delivery, DeliveryTracker, Outcome, mark_begun
 from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.subscriptions import PrefetchWindow, Subscription
 from pgflowq.broker.transport.topology import Queue, Topology
 from pgflowq.broker.transport.turns import Turns
 from pgflowq.db.connection import reconnect_delays
+from pgflowq.db.statements import array_literal
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
 
 logger = logging.getLogger("pgflowq.broker")
@@ -28,6 +29,7 @@ _LINGER_SECONDS = 0.005
 _READ_AHEAD_EXPIRY_SECONDS = 0.25
 """How long messages that were read ahead wait for a consumer that has slowed down."""
 
+_PAUSES_CHANNEL = "pgflowq_pauses"
 _SECONDS_PER_POLLED_QUEUE = 0.05
 _CLOSE_TIMEOUT_SECONDS = 10.0
 _LAST_CHORE_SECONDS = 2.0
@@ -68,6 +70,8 @@ class ConsumerThread:
         self._chore: Chore | None = None
         self._chore_at = math.inf
         self._stop_listening: Callable[[], object] = bool
+        self._check_pauses_at = math.inf
+        self._stop_listening_for_pauses: Callable[[], object] | None = None
         self._thread = threading.Thread(target=self._run, name="pgflowq-consumer", daemon=True)
         self._thread.start()
 
@@ -81,6 +85,7 @@ class ConsumerThread:
         queue = subscription.queue
         if not queue.transient:
             self._log_priority_order(queue)
+            self._listen_for_pauses()
         subscription.stop_listening = self._database.listener.subscribe(queue.channel, wake)
         with self._changed:
             queue.consumers += 1
@@ -222,6 +227,10 @@ class ConsumerThread:
             if is_sooner or is_awaited or not all(s.is_over_half_full for s in busy):
                 self._changed.notify_all()
 
+    def mark_begun(self, delivery: Delivery) -> bool:
+        """Mark a delivery on the caller's thread, which does not wait on a known outage."""
+        return not self.failure and mark_begun(self._database, delivery.lease)
+
     def flush(self) -> None:
         """Send the outcomes that are waiting, on the caller's thread."""
         with self._round_trip_lock:
@@ -230,10 +239,22 @@ class ConsumerThread:
     def close(self) -> None:
         """Stop. Outcomes that cannot be sent now are tried for as long as their leases last."""
         self._stop_listening()
+        if self._stop_listening_for_pauses:
+            self._stop_listening_for_pauses()
         with self._changed:
             self._closed_at = time.monotonic()
             self._changed.notify_all()
         self._thread.join(0 if self.failure else _CLOSE_TIMEOUT_SECONDS)
+
+    def _listen_for_pauses(self) -> None:
+        def wake() -> None:
+            with self._changed:
+                self._check_pauses_at = 0.0
+                self._changed.notify_all()
+
+        if not self._stop_listening_for_pauses:
+            listener = self._database.listener
+            self._stop_listening_for_pauses = listener.subscribe(_PAUSES_CHANNEL, wake)
 
     def _log_priority_order(self, queue: Queue) -> None:
         is_highest_first = self._tracker.serves_highest_first(queue)
@@ -271,6 +292,7 @@ class ConsumerThread:
         while self._wait_for_work():
             try:
                 with self._round_trip_lock:
+                    self._check_pauses()
                     self._maintain()
                     self._exchange()
             except Exception as error:  # Consumers would wait for ever on a thread that ended.
@@ -280,7 +302,8 @@ class ConsumerThread:
                     exc_info=not isinstance(error, PgflowqError),
                 )  # fmt: skip
                 with self._changed:
-                    self.failure, self._settle_at, self._maintain_at = error, 0.0, 0.0
+                    self.failure = error
+                    self._settle_at = self._maintain_at = self._check_pauses_at = 0.0
                     for subscription in self._subscriptions:
                         subscription.fetch_at = 0.0
                     self._wake_all()
@@ -295,7 +318,7 @@ class ConsumerThread:
         """Sleep until a round trip is due. Returns False when the thread is to end."""
         with self._changed:
             while self._closed_at is None:
-                due_at = min(self._settle_at, self._maintain_at)
+                due_at = min(self._settle_at, self._maintain_at, self._check_pauses_at)
                 for subscription in self._subscriptions:
                     due_at = min(due_at, self._take_at(subscription), self._stale_at(subscription))
                 if (wait := due_at - time.monotonic()) <= 0:
@@ -330,6 +353,30 @@ class ConsumerThread:
     def _poll_at(self, due_in: float) -> float:
         """The time `due_in` seconds from now, or that of the next poll if it comes sooner."""
         return time.monotonic() + min(max(due_in, _LINGER_SECONDS), self._poll_seconds)
+
+    def _check_pauses(self) -> None:
+        """Release what was read ahead from paused queues, and flag what consumers have of them.
+
+        It comes between takes, so it also finds what a take from before the pause has brought.
+        """
+        with self._changed:
+            if self._check_pauses_at or self._closed_at:
+                return
+            self._check_pauses_at = math.inf
+            busy = [s for s in self._subscriptions if s.ready or s.window.held]
+        if not (names := [each.queue.name for each in busy if not each.queue.transient]):
+            return
+        if not (paused := self._database.call("paused_queues", array_literal(names))):
+            return
+        with self._changed:
+            for subscription in busy:
+                if subscription.queue.name in paused:
+                    self._release_buffered(subscription)
+            for window in {each.window for each in busy}:
+                for delivery in window.held.values():
+                    delivery.is_paused |= delivery.queue_name in paused
+                window.on_pause()
+            self._wake_all()
 
     def _maintain(self) -> None:
         """Renew transient queues, put back what lost consumers held, sweep, and do the chore."""

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import psycopg
+
 from pgflowq.broker.bookmarks import Bookmarks
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.leases import Lease, LeaseKeeper
@@ -20,12 +22,15 @@ from pgflowq.broker.transport.options import Options
 from pgflowq.broker.transport.topology import Queue
 from pgflowq.db.database import Rows
 from pgflowq.db.statements import Prepared, array_literal
-from pgflowq.errors import DatabaseUnavailable, PayloadError
+from pgflowq.errors import DatabaseUnavailable, PayloadError, PgflowqError
 
 logger = logging.getLogger("pgflowq.broker")
 
-Outcome = Literal["done", "released", "set_aside", "lost"]
-"""How a delivery ends, as celery_settle spells it. "set_aside" makes it a dead letter."""
+Outcome = Literal["done", "released", "abandoned", "set_aside", "lost"]
+"""How a delivery ends, as celery_settle spells it.
+
+"set_aside" makes it a dead letter. "abandoned" releases it, unless its task is marked as begun.
+"""
 
 _TAKE = Prepared("""
     select queue, store, message_id, lease_token, lost_leases, body, priority, expired, revoked,
@@ -33,6 +38,9 @@ _TAKE = Prepared("""
     from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s, %s)
 """)
 _SETTLE = Prepared("select pgflowq.celery_settle(%s)")
+_MARK_BEGUN = Prepared("select pgflowq.celery_mark_begun(%s, %s, %s)")
+_MARK_RETRY_SECONDS = 0.1
+"""Time to replace a stale connection. In an outage, a task goes back rather than wait."""
 
 _SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
 _DRAINED_SECONDS = 0.03
@@ -57,6 +65,8 @@ class Delivery:
     """Whether it may be what kills its workers. A channel holds one such message at a time."""
     is_revoked: bool
     tag: int = field(default_factory=_tags.__next__)
+    is_paused: bool = False
+    """Whether its queue has been paused since it was taken."""
 
 
 class Taken(NamedTuple):
@@ -65,6 +75,23 @@ class Taken(NamedTuple):
     deliveries: list[Delivery]
     more_in: float
     """The seconds until there may be more."""
+
+
+def mark_begun(database: CeleryDatabase, lease: Lease, backoff_seconds: float = 0.0) -> bool:
+    """See that a message is never delivered again, and return whether its task may now begin.
+
+    Acks go in batches, so a lost worker would repeat all the tasks of its last batch. This takes a
+    round trip for each task instead. After False, release the message: that undoes a mark which
+    was made though its answer was lost. A caller waits `backoff_seconds` if the database fails.
+    """
+    try:
+        return bool(database.fetch(_MARK_BEGUN, lease, _MARK_RETRY_SECONDS)[0][0])
+    except (PgflowqError, psycopg.Error) as error:
+        logger.warning(
+            "cannot mark a task as begun, so it goes back to its queue: %s", error
+        )
+        time.sleep(backoff_seconds)
+        return False
 
 
 class DeliveryTracker:

@@ -30,6 +30,8 @@ class PrefetchWindow:
     """The one message that the channel may hold of those whose workers keep being lost."""
     ahead: int = 0
     """How many messages to take beyond the limit."""
+    on_pause: Callable[[], object] = bool
+    """Called on the consumer thread, once some of `held` have become `is_paused`."""
 
     _sample_size: int = 0
     _sampled_at: float = field(default_factory=time.monotonic)

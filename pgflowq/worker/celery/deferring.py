@@ -1,7 +1,8 @@
 """Batches the writes that follow a task: its result, and the tasks that come after it.
 
 A child collects them in place of making them. The supervisor writes those of many tasks in one
-transaction, before any of those tasks is acknowledged.
+transaction, before any of those tasks is acknowledged. So this is only for tasks with `acks_late`:
+any other is not run again, and what it had deferred would be lost with its worker.
 """
 
 from __future__ import annotations
@@ -66,7 +67,7 @@ class Deferrer:
             self._task = None
             value = original(task, *args, **kwargs)
             # A chord's member has to learn at once whether it is the last.
-            if not task.request.chord and not _is_watched(task):
+            if task.acks_late and not task.request.chord and not _is_watched(task):
                 deferring = self._database.deferring(task.request.id)
                 self._collected = self._collecting.enter_context(deferring)
             return value

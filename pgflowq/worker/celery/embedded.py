@@ -11,18 +11,25 @@ from celery.apps.worker import Worker
 from celery.exceptions import ImproperlyConfigured
 from celery.utils.nodenames import default_nodename, host_format
 from celery.worker import control, state
-from celery.worker.consumer import Consumer
 
+from pgflowq.broker.transport.celery_worker import PgflowqConsumer
+from pgflowq.broker.transport.start_gate import give_back
 from pgflowq.errors import ConfigurationError
 from pgflowq.worker.celery import support
-from pgflowq.worker.celery.prefork import SharedPool, give_back
+from pgflowq.worker.celery.prefork import SharedPool
 from pgflowq.worker.celery.runner import CeleryRunner
 
 
-class EmbeddedConsumer(Consumer):
+class EmbeddedConsumer(PgflowqConsumer):
+    def guard(self, request: Any) -> None:
+        """The pool needs no gate: it can take back any task that has not started."""
+
+    def give_back_unstarted(self, is_unwanted: Callable[[Any], bool]) -> None:
+        self.pool.withdraw(lambda job: is_unwanted(job.request))
+
     def reset_rate_limits(self) -> None:
         """Celery would forget the tasks in the buckets that it replaces, with their messages."""
-        self._give_back_rate_limited()
+        self.give_back_rate_limited()
         super().reset_rate_limits()
         self.buckets_in_use = [bucket for bucket in self.task_buckets.values() if bucket]
 
@@ -34,16 +41,11 @@ class EmbeddedConsumer(Consumer):
         """Give back the tasks that wait for an ETA or a rate. Remote control goes on working."""
         if self.task_consumer:
             self.task_consumer.cancel()
-        self._give_back_rate_limited()
+        self.give_back_rate_limited()
         for waiting in list(self.timer.queue):
             if waiting.entry.fun in (self.apply_eta_task, self._limit_post_eta):
                 self.timer.cancel(waiting.entry)
                 give_back(waiting.entry.args[0])
-
-    def _give_back_rate_limited(self) -> None:
-        for bucket in filter(None, self.task_buckets.values()):
-            while bucket.contents:
-                give_back(bucket.pop()[0])
 
 
 class EmbeddedWorker(Worker):

@@ -25,7 +25,7 @@ class Job(PoolTask):
 
     __slots__ = (
         *("__weakref__", "call", "has_soft_timed_out", "is_accepted", "on_terminate", "options"),
-        *("request", "soft_timeout"),
+        *("awaits_mark", "request", "soft_timeout"),
     )
 
     def __init__(
@@ -37,11 +37,13 @@ class Job(PoolTask):
         on_terminate: Callable[[Job, int], None],
     ) -> None:
         token = next(_tokens)
-        lease, timeout = Lease("", token, 0), options["timeout"]
+        self.request = options["accept_callback"].__self__
+        self.awaits_mark = not self.request.task.acks_late
+        """Whether its child has yet to mark its message as begun. Until then, it has not run."""
+        lease, timeout = Lease("", token, 0), None if self.awaits_mark else options["timeout"]
         super().__init__(token, 0, lease, stopwatch, timeout, tier, time.monotonic())
         self.call = call
         self.options = options
-        self.request = options["accept_callback"].__self__
         self.soft_timeout: float | None = options["soft_timeout"]
         self.has_soft_timed_out = False
         self.is_accepted = False
@@ -54,7 +56,13 @@ class Job(PoolTask):
         return expires is not None and datetime.now(expires.tzinfo) > expires
 
     def for_child(self) -> tuple[Any, ...]:
-        return (self.token, self.call), None
+        address = self.request.message.address if self.awaits_mark else None
+        return (self.token, self.call, address), None
+
+    def note_began(self) -> None:
+        """The time limit counts from here, so that a slow database does not use it up."""
+        super().note_began()
+        self.awaits_mark, self.timeout = False, self.options["timeout"]
 
     def terminate(self, signal: int) -> None:
         """Celery calls this for `revoke(terminate=True)`, and again if it then accepts the job."""

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from billiard.einfo import ExceptionInfo
 from celery.concurrency.base import BasePool
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
-from celery.worker import state
 
+from pgflowq.broker.transport.start_gate import give_back
 from pgflowq.db.wakeup import Wakeup
 from pgflowq.errors import ConfigurationError
 from pgflowq.worker.celery.deferring import DeferredWrites
@@ -63,7 +63,11 @@ class SharedPool(BasePool):
     def register_with_event_loop(self, hub: Any) -> None:
         hub.add_reader(self._wakeup.fileno(), self._on_wakeup)
 
-    def apply_async(self, target: Any, args: Any = (), **options: Any) -> Job:
+    def apply_async(self, target: Any, args: Any = (), **options: Any) -> Job | None:
+        request = options["accept_callback"].__self__
+        if request.message.must_go_back:  # As when a pause has come while it waited for its ETA.
+            give_back(request)
+            return None
         # Before Celery 5.7, `task_time_limit` and `task_soft_time_limit` reach only the pool.
         for limit in ("timeout", "soft_timeout"):
             options[limit] = options[limit] or self.options[limit]
@@ -162,26 +166,20 @@ class SharedPool(BasePool):
     def _end_without_result(self, job: Job) -> None:
         request = job.request
         has_begun = job.began_at is not None or job.result.outcome != "released"
-        if not has_begun:
+        if job.awaits_mark or not has_begun:
             if not request.revoked():
                 give_back(request)
         elif job.stop_reason == "shutdown":
-            if request.acknowledged:
-                request.cancel(self)
-            else:
+            if request.task.acks_late and not request.acknowledged:
                 give_back(request)
+            else:
+                self._accept(job)
+                request.cancel(self)
         else:
             self._accept(job)
             job.options["error_callback"](_exception_info(_cause_of_end(job)))
             if job.stop_reason == "timeout":
                 job.options["timeout_callback"](soft=False, timeout=job.timeout)
-
-
-def give_back(request: Any) -> None:
-    """Return a task's message to its place in its queue. This is no rejection, so has no event."""
-    state.task_ready(request)
-    request.acknowledged = True
-    request.message.channel.settle([request.message.delivery_tag], "released")
 
 
 def _log_fault(job: Job) -> None:

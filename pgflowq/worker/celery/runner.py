@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import pickle
 import sys
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import billiard
@@ -17,8 +17,14 @@ from celery.concurrency.prefork import process_destructor, process_initializer
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.fixups.django import DjangoFixup
 
+from pgflowq.broker.celery.database import CeleryDatabase
+from pgflowq.broker.leases import Lease
+from pgflowq.broker.transport.deliveries import mark_begun
 from pgflowq.worker.celery.deferring import Deferrer
 from pgflowq.worker.celery.log_sharing import share_log
+
+_BACKOFF_SECONDS = 1.0
+"""Without it, a child that cannot connect would take and give back tasks as fast as it can."""
 
 
 class CeleryRunner:
@@ -28,6 +34,7 @@ class CeleryRunner:
         self._app = app
         self.hostname = hostname
         self._deferrer = Deferrer(app)
+        self._database_at = cache(CeleryDatabase.acquire)
 
     def catch_up(self, log_level: str, log_format: str) -> None:
         """Do in a spawned child what a forked one inherits from the supervisor."""
@@ -54,6 +61,10 @@ class CeleryRunner:
         # Sentry does this as the loop of Celery's own pool ends, and a child skips `atexit`.
         if sentry := sys.modules.get("sentry_sdk"):
             sentry.flush()
+
+    def mark_begun(self, url: str, store: str, message_id: int, token: int) -> bool:
+        """Mark the message at a `Message.address`, and return whether its task may begin."""
+        return mark_begun(self._database_at(url), Lease(store, message_id, token), _BACKOFF_SECONDS)
 
     def run(self, call: bytes) -> bytes:
         """Returns, pickled: whether the call returned, its value or error, and deferred writes."""

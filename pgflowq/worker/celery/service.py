@@ -187,7 +187,7 @@ class CeleryService:
         now = time.monotonic()
         for child, job in self._running():
             # An ack may follow, so the child must really have begun.
-            if job not in self._announced and child.has_begun(job):
+            if job not in self._announced and not job.awaits_mark and child.has_begun(job):
                 self._announced.add(job)
                 self._pool.call(self._announce, job)
             is_late = job.soft_timeout and now > (job.began_at or now) + job.soft_timeout

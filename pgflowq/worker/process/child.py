@@ -71,6 +71,7 @@ class CeleryTasks(Protocol):
     soft_timeout_error: type[Exception]
 
     def start(self, index: int) -> None: ...
+    def mark_begun(self, url: str, store: str, message_id: int, token: int) -> bool: ...
     def run(self, call: bytes) -> bytes: ...
     def stop(self) -> None: ...
 
@@ -201,7 +202,7 @@ class _Child:
             return attempt.failed(error)
         return attempt.succeeded(value)
 
-    def _run_celery_task(self, token: int, call: bytes) -> Result:
+    def _run_celery_task(self, token: int, call: bytes, address: tuple[Any, ...] | None) -> Result:
         assert self._celery
         self._subprocesses[token] = Subprocesses()
         began_at = time.perf_counter()
@@ -209,6 +210,10 @@ class _Child:
             try:
                 self._running = token
                 self._interrupt_if_requested()
+                if address:
+                    if not self._celery.mark_begun(*address):
+                        return Result(token, "released", seconds=time.perf_counter() - began_at)
+                    self._work.send(("began", token))
                 output = self._celery.run(call)
             finally:
                 self._running = None

@@ -12,7 +12,8 @@ Each child has four sockets, and a pipe that only tells it when the supervisor h
   answer to `("payload", arguments)`, or to `("ask", request)` for a checkpoint or a stream.
 
 A Celery task is a sync one, with no facts. `("soft timeout", token)` on `control` raises Celery's
-exception in it.
+exception in it. One without `acks_late` comes with its message's address. The child marks that
+message as begun, and sends `("began", token)` on `work` before it runs the task.
 
 A child that wants to be replaced sends `("retire",)` just before a result or a `noticed`.
 

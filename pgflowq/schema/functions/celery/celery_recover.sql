@@ -1,5 +1,6 @@
 -- Puts back the messages whose leases ran out, and returns the seconds until the next one does,
--- or `poll_seconds` if that is sooner. After a dear search it asks for a longer pause instead.
+-- or `poll_seconds` if that is sooner. After an expensive search it asks for a longer pause instead.
+-- A message whose task is marked as begun is deleted, since that task must not run again.
 --
 -- When a message kills its worker, the other messages that the worker had prefetched lose their
 -- leases too. So after two losses a message waits in the lane "suspect", from which a consumer takes
@@ -27,6 +28,7 @@ begin
             from pgflowq.lease_expired(store, 1000, interval '1 minute')
             group by 1
         loop
+            perform pgflowq.celery_delete_begun(store, batch.ids, batch.tokens);
             if batch.is_exhausted then
                 perform pgflowq.move_to_dead_letters(store, batch.ids, batch.tokens, batch.reasons);
             else

@@ -1,6 +1,6 @@
 -- Ends leases, given as an array of [store, message id, lease token, outcome, reason]. One that
 -- is no longer the caller's is skipped, so this is safe to repeat. The outcome 'set_aside' makes a
--- message a dead letter.
+-- message a dead letter. 'abandoned' releases it, unless its task is marked as begun.
 create or replace function pgflowq.celery_settle(settlements jsonb)
 returns void
 language plpgsql security definer as $$
@@ -17,6 +17,9 @@ begin
             when 'done' then
                 perform pgflowq.delete_messages(batch.store, batch.ids, batch.tokens);
             when 'released' then
+                perform pgflowq.release_messages(batch.store, batch.ids, batch.tokens, null, null);
+            when 'abandoned' then
+                perform pgflowq.celery_delete_begun(batch.store, batch.ids, batch.tokens);
                 perform pgflowq.release_messages(batch.store, batch.ids, batch.tokens, null, null);
             when 'set_aside' then
                 perform pgflowq.move_to_dead_letters(

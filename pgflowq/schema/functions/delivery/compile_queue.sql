@@ -154,6 +154,16 @@ begin
         end
         $$;
 
+        create or replace function pgflowq_queues.mark_%1$s(message_id bigint, lease_token integer)
+        returns boolean
+        language plpgsql set search_path = pg_catalog, pg_temp as $$
+        begin
+            update pgmq.q_%1$s set headers = headers || '{"leased": "begun"}'
+            where msg_id = message_id and read_ct = lease_token;
+            return found;
+        end
+        $$;
+
         create or replace function pgflowq_queues.peek_%1$s(
             lanes text[], most integer[], due_by timestamptz
         )
@@ -235,7 +245,7 @@ begin
         revoke all on function pgflowq_queues.send_%1$s, pgflowq_queues.lanes_%1$s,
             pgflowq_queues.lease_%1$s, pgflowq_queues.delete_%1$s, pgflowq_queues.end_%1$s,
             pgflowq_queues.replace_%1$s, pgflowq_queues.resume_%1$s, pgflowq_queues.peek_%1$s,
-            pgflowq_queues.pick_%1$s, pgflowq_queues.hold_%1$s from public;
+            pgflowq_queues.pick_%1$s, pgflowq_queues.hold_%1$s, pgflowq_queues.mark_%1$s from public;
         $functions$,
         short_name,
         format(leasing, short_name, format(
