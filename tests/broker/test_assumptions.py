@@ -17,7 +17,9 @@ from billiard.pool import MaybeEncodingError
 from celery import Celery, Task, signals
 from celery.app import trace
 from celery.app.defaults import DEFAULTS
-from celery.concurrency.base import BasePool
+from celery.concurrency import prefork
+from celery.concurrency.asynpool import AsynPool
+from celery.concurrency.base import BasePool, apply_target
 from celery.exceptions import Terminated, WorkerLostError
 from celery.utils import uuid
 from celery.utils.dispatch import Signal
@@ -174,6 +176,23 @@ def test_the_django_fix_up_knows_a_forking_pool_by_its_module():
     assert DjangoWorkerFixup._is_prefork(Mock(worker=Mock(pool_cls=SharedPool)))
 
 
+# start_gate.py
+
+
+def test_a_prefork_pool_takes_each_childs_next_job_from_its_buffer():
+    source = inspect.getsource(AsynPool._create_write_handlers)
+    assert "outbound = self.outbound_buffer" in source
+    assert "pop_message = outbound.popleft" in source
+    assert (prefork.TaskPool.uses_semaphore, BasePool.uses_semaphore) == (True, False)
+
+
+def test_a_task_in_this_process_does_not_run_if_its_acceptance_raises():
+    target = Mock()
+    with pytest.raises(KeyError):
+        apply_target(target, callback=Mock(), accept_callback=Mock(side_effect=KeyError))
+    assert not target.called
+
+
 # embedded.py, prefetching.py and service.py
 
 
@@ -193,6 +212,7 @@ def test_tasks_wait_in_the_timer_and_in_buckets_where_we_look(task):
 
     Consumer._limit_task(consumer, "request", bucket, 1)
     assert (len(bucket.contents), bucket.pop()[0]) == (1, "request")
+    consumer._schedule_bucket_request.assert_called_once_with(bucket)
 
 
 def test_resetting_rate_limits_replaces_the_buckets(task):

@@ -87,9 +87,7 @@ def mark_begun(database: CeleryDatabase, lease: Lease, backoff_seconds: float = 
     try:
         return bool(database.fetch(_MARK_BEGUN, lease, _MARK_RETRY_SECONDS)[0][0])
     except (PgflowqError, psycopg.Error) as error:
-        logger.warning(
-            "cannot mark a task as begun, so it goes back to its queue: %s", error
-        )
+        logger.warning("cannot mark a task as begun, so it goes back to its queue: %s", error)
         time.sleep(backoff_seconds)
         return False
 

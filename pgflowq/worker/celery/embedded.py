@@ -33,6 +33,11 @@ class EmbeddedConsumer(PgflowqConsumer):
         super().reset_rate_limits()
         self.buckets_in_use = [bucket for bucket in self.task_buckets.values() if bucket]
 
+    def _schedule_bucket_request(self, bucket: Any) -> None:
+        """A task that waits for its rate must not keep an idle worker from taking others."""
+        super()._schedule_bucket_request(bucket)
+        self.pool.prefetch.adjust()
+
     def call_soon_ack(self, settle: Callable[..., object], *args: Any) -> None:
         """An ack only joins the next batch, so it need not wait for a turn of the event loop."""
         settle(*args)
