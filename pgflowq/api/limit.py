@@ -24,9 +24,10 @@ class Limit:
         self._per = definition["per"] or []
 
     def pause(self, seconds: Duration, key: object = None) -> None:
-        """Let no worker claim a task under this limit for a while, as after an HTTP 429.
+        """Let no task start under this limit for a while, as after an HTTP 429.
 
-        Tasks that have been claimed go on. A pause never shortens the one in force.
+        Running tasks go on, and workers give back those that they have prefetched. A pause never
+        shortens the one in force.
 
         Args:
             seconds: How long, in seconds or as a timedelta.
@@ -64,7 +65,8 @@ class Limit:
             key: As for `pause`. The default ends every pause of the limit and of its keys.
 
         Returns:
-            Whether anything was paused.
+            Whether that lets tasks start. It is false if nothing was paused, and for a key while
+            the whole limit is paused, though the key's own pause has then ended.
         """
         stored_key = self._stored_key(key)
         return pauses.resume_limit(self._client.database, self.name, stored_key)

@@ -10,7 +10,7 @@ from rich.text import Text
 from pgflowq.cli.groups import ListingGroup
 from pgflowq.cli.options import json_option, with_database
 from pgflowq.cli.output import print_json, print_table, remark, say, text
-from pgflowq.client.pauses import pause_limit, resume_limit
+from pgflowq.client.pauses import pause_limit
 from pgflowq.db.database import Database
 from pgflowq.errors import seconds
 from pgflowq.operations.limits import (
@@ -18,6 +18,7 @@ from pgflowq.operations.limits import (
     LimitStats,
     is_endless,
     list_limits,
+    resume,
     stored_key,
     subject,
 )
@@ -45,9 +46,10 @@ def limits() -> None:
     show_default=True,
     help="How many of each limit's busiest keys, and of its paused keys.",
 )
+@click.option("--search", default="", metavar="TEXT", help="Only the keys that contain this.")
 @json_option
 @with_database
-def list_(database: Database, most_keys: int, as_json: bool) -> None:
+def list_(database: Database, most_keys: int, search: str, as_json: bool) -> None:
     """List the limits, and the busiest and the paused keys of each. This is the default.
 
     \b
@@ -58,7 +60,7 @@ def list_(database: Database, most_keys: int, as_json: bool) -> None:
     tasks end in +, and --json has "is_capped": true. In JSON, a pause without an end lasts a
     hundred years.
     """
-    found = list_limits(database, most_keys)
+    found = list_limits(database, most_keys, search)
     if as_json:
         print_json(found)
         return
@@ -96,25 +98,28 @@ def list_(database: Database, most_keys: int, as_json: bool) -> None:
 def pause(database: Database, name: str, key: str | None, written: str | None) -> None:
     """Let no task start under a limit, or under one of its keys.
 
-    Tasks that workers hold go on, and new work still queues. A pause never shortens the one in
-    force: resume first.
+    Running tasks go on, prefetched ones go back, and new work still queues. A pause never shortens
+    the one in force: resume first.
     """
     key = stored_key(database, name, key)
     length = None if written is None else seconds(parse_age(database, written, "--for"), "--for")
     say(subject(name, key), " is ", _state(pause_limit(database, name, length, key)), ".")
 
 
-@limits.command()
+@limits.command("resume")
 @click.argument("name")
 @_key_option
 @with_database
-def resume(database: Database, name: str, key: str | None) -> None:
+def resume_(database: Database, name: str, key: str | None) -> None:
     """End the pause of a key, or else every pause of a limit and of its keys."""
     key = stored_key(database, name, key)
-    was_paused = resume_limit(database, name, key)
-    say(subject(name, key), " is resumed." if was_paused else " was not paused.")
-    if key is not None and any(e.name == name and e.paused_until for e in list_limits(database, 0)):
-        say("The whole limit is still paused. Leave --key out to resume it.")
+    outcome = resume(database, name, key)
+    if outcome == "still paused":
+        raise click.ClickException(
+            f"{subject(name, key)} is still paused, because the whole limit is. "
+            "Leave --key out to resume the limit."
+        )
+    say(subject(name, key), " is resumed." if outcome == "resumed" else " was not paused.")
 
 
 def _waiting(count: int, limit: LimitStats) -> int | str:

@@ -70,12 +70,10 @@ def list_(database: Database, as_json: bool) -> None:
 def pause(database: Database, queue: str) -> None:
     """Stop workers from taking more from a queue.
 
-    They finish what they hold, including what Celery workers have prefetched. New work still
-    queues.
+    They finish the tasks that are running, and give back those that they have prefetched. New work
+    still queues.
     """
     say(f'"{queue}" ', "is paused." if pause_queue(database, queue) else "was paused already.")
-    if queue_kind(database, queue) == "celery":
-        say("Tasks that Celery workers have prefetched will still start.")
 
 
 @queues.command()

@@ -22,5 +22,5 @@ def pause_limit(database: Database, name: str, seconds: float | None, key: str |
 
 
 def resume_limit(database: Database, name: str, key: str | None) -> bool:
-    """End the pause of a key, or else every pause of the limit. Return whether there was any."""
+    """End the pause of a key, or else every pause of the limit. Return whether that had effect."""
     return bool(database.fetch("select pgflowq.resume_limit(%s, %s)", [name, key])[0][0])

@@ -6,9 +6,9 @@ import json
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
-from pgflowq.client.pauses import key_of
+from pgflowq.client.pauses import key_of, resume_limit
 from pgflowq.db.database import Database
 from pgflowq.errors import DefinitionError
 from pgflowq.suggestions import choices
@@ -20,7 +20,7 @@ _LIST = """
     select name, concurrency, rate_count, rate_seconds, burst, per,
         case when paused_until > now() then paused_until end,
         in_use, waiting, is_capped, paused_keys, keys
-    from pgflowq.limit_figures(%s, %s) join pgflowq.limits on limit_name = name
+    from pgflowq.limit_figures(%s, %s, %s) join pgflowq.limits on limit_name = name
     order by name"""
 
 # The database stores a pause without an end as a hundred years.
@@ -58,8 +58,33 @@ class LimitStats:
     """The busiest keys, and those that are paused for longest."""
 
 
-def list_limits(database: Database, most_keys: int = 10) -> list[LimitStats]:
-    return [_limit(row) for row in database.fetch(_LIST, [most_keys, MOST_MESSAGES])]
+def list_limits(database: Database, most_keys: int = 10, search: str = "") -> list[LimitStats]:
+    """Every limit, with those of its keys that contain `search`.
+
+    The key that equals `search` is listed even if it is idle, so that it can be paused.
+    """
+    found = [_limit(row) for row in database.fetch(_LIST, [most_keys, MOST_MESSAGES, search])]
+    for limit in found:
+        is_missing = search and most_keys and all(key.key != search for key in limit.keys)
+        if is_missing and limit.per and _is_key(database, limit.name, search):
+            limit.keys.insert(0, KeyStats(search, limit.concurrency and 0, 0, None))
+    return found
+
+
+def paused_limits(database: Database) -> list[LimitStats]:
+    """The limits that are paused or have paused keys. No queue is read, so `waiting` is 0."""
+    found = map(_limit, database.fetch(_LIST, [0, 0, ""]))
+    return [limit for limit in found if limit.paused_until or limit.paused_keys]
+
+
+def resume(
+    database: Database, name: str, key: str | None
+) -> Literal["resumed", "not paused", "still paused"]:
+    """End a pause, and say what came of it. A key is still paused while its whole limit is."""
+    if resume_limit(database, name, key):
+        return "resumed"
+    is_paused = any(each.name == name and each.paused_until for each in paused_limits(database))
+    return "still paused" if is_paused else "not paused"
 
 
 def stored_key(database: Database, name: str, written: str | None) -> str | None:
@@ -100,6 +125,13 @@ def subject(name: str, key: str | None) -> str:
     if key is None:
         return f'Limit "{name}"'
     return f'Key {json.dumps(key, ensure_ascii=False)} of limit "{name}"'
+
+
+def _is_key(database: Database, name: str, written: str) -> bool:
+    try:
+        return stored_key(database, name, written) == written
+    except DefinitionError:
+        return False
 
 
 def _limit(row: tuple[Any, ...]) -> LimitStats:

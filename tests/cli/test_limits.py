@@ -43,10 +43,28 @@ def test_a_key_is_listed_paused_and_resumed(cli, call):
     assert [(each["key"], bool(each["paused_until"])) for each in listed["keys"]] == [(key, True)]
 
     assert cli("limits", "pause", "pair").stdout == 'Limit "pair" is paused until it is resumed.\n'
-    resumed = cli("limits", "resume", "pair", "--key", key).stdout
-    assert "is resumed.\nThe whole limit is still paused." in resumed
+    refused = cli("limits", "resume", "pair", "--key", key, exits=1)
+    assert "is still paused, because the whole limit is" in refused.stderr
+    assert not refused.stdout
     assert cli("limits", "resume", "pair").stdout == 'Limit "pair" is resumed.\n'
     assert cli("limits", "resume", "pair").stdout == 'Limit "pair" was not paused.\n'
+
+
+def test_a_key_outside_the_busiest_is_found_by_a_part_of_it(cli, call):
+    call.delay_many([(f"busy{number}", 1) for number in range(10)] * 2 + [("quiet", 1)])
+    assert "quiet" not in cli("limits").stdout
+    assert lines(cli("limits", "list", "--search", "qui"))[-2:] == [
+        "Limit Key In use Waiting State",
+        'pair ["quiet","1"] 0 1 open',
+    ]
+
+
+def test_resuming_a_key_under_a_paused_limit_reports_no_effect(app):
+    limit = app.limit("each", concurrency=1, per="tenant")
+    limit.pause(3600, key="acme")
+    limit.pause(3600)
+    assert limit.resume(key="acme") is False
+    assert limit.resume() is True
 
 
 def test_a_mistaken_pause_is_refused(cli, call):

@@ -118,10 +118,6 @@ def test_a_double_click_on_resume_does_not_pause_again(page, home, database):
     click_again(page)
     assert page.questions == ['Resume queue "mail"?']
 
-    page.get_by_role("button", name="Pause: mail").click()
-    expect(page.locator("#notice")).to_contain_text("prefetched will still start")
-    assert "prefetched will still start" in page.questions[-1]
-
 
 def test_the_focus_stays_with_its_queue_when_another_appears(page, home, database):
     ensure_queue(database, "mail", "celery")

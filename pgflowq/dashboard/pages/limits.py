@@ -5,9 +5,19 @@ from __future__ import annotations
 from pydantic import BaseModel, Json
 from starlette.responses import Response
 
-from pgflowq.client.pauses import pause_limit, resume_limit
+from pgflowq.client.pauses import pause_limit
 from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.operations import limits
+
+_NOTICES = {
+    "resumed": "resume-limit",
+    "not paused": "resume-limit-late",
+    "still paused": "resume-key-of-paused-limit",
+}
+
+
+class _Page(BaseModel):
+    search: str | None = None
 
 
 class _Target(BaseModel):
@@ -17,8 +27,10 @@ class _Target(BaseModel):
 
 
 def show(ctx: RequestContext) -> Response:
+    search = ctx.fields(_Page).search or ""
     context = {
-        "limits": limits.list_limits(ctx.database),
+        "limits": limits.list_limits(ctx.database, search=search),
+        "search": search,
         "most_messages": limits.MOST_MESSAGES,
         "is_endless": limits.is_endless,
         "subject": limits.subject,
@@ -29,13 +41,17 @@ def show(ctx: RequestContext) -> Response:
 def pause(ctx: RequestContext) -> Response:
     name, key = _target(ctx)
     pause_limit(ctx.database, name, None, key)
-    return ctx.redirect("/limits", done="pause-limit", target=limits.subject(name, key))
+    return _back_to_list(ctx, "pause-limit", limits.subject(name, key))
 
 
 def resume(ctx: RequestContext) -> Response:
     name, key = _target(ctx)
-    resume_limit(ctx.database, name, key)
-    return ctx.redirect("/limits", done="resume-limit", target=limits.subject(name, key))
+    outcome = limits.resume(ctx.database, name, key)
+    return _back_to_list(ctx, _NOTICES[outcome], limits.subject(name, key))
+
+
+def _back_to_list(ctx: RequestContext, done: str, target: str) -> Response:
+    return ctx.redirect("/limits", search=ctx.fields(_Page).search, done=done, target=target)
 
 
 def _target(ctx: RequestContext) -> tuple[str, str | None]:

@@ -13,6 +13,7 @@ from pgflowq.dashboard import charts, formats
 from pgflowq.dashboard.pages import queues
 from pgflowq.dashboard.request_context import RequestContext
 from pgflowq.db.statements import statements
+from pgflowq.operations.limits import paused_limits
 from pgflowq.schedules import stored
 
 SQL = statements(__file__)
@@ -54,6 +55,7 @@ def show(ctx: RequestContext) -> Response:
             "failures": read(SQL["latest_failures"], since=bounds[0]),
             "oldest": read(SQL["oldest_unfinished"]),
         }
+    context["paused_limits"] = paused_limits(ctx.database)
     context["workflows"] = stored.with_warnings(ctx.database)
     return ctx.render("overview.html", context | _charts(buckets) | queues.queue_context(ctx))
 

@@ -66,9 +66,7 @@ def show_dead_letters(ctx: RequestContext) -> Response:
 def pause(ctx: RequestContext) -> Response:
     name = ctx.fields(_Queue).queue
     queues.pause_queue(ctx.database, name)
-    is_celery = queues.queue_kind(ctx.database, name) == "celery"
-    done = "pause-celery-queue" if is_celery else "pause-queue"
-    return ctx.redirect("/queues", done=done, target=name)
+    return ctx.redirect("/queues", done="pause-queue", target=name)
 
 
 def resume(ctx: RequestContext) -> Response:

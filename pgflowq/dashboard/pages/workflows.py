@@ -56,7 +56,8 @@ def resume(ctx: RequestContext) -> Response:
 
 
 def _back_to_list(ctx: RequestContext, name: str, done: str) -> Response:
-    """Show a list that has the workflow in it, which the first page of a long one may not."""
-    is_on_first_page = name in stored.names(ctx.database, limit=_PAGE_SIZE)
-    search = None if is_on_first_page else name
-    return ctx.redirect("/workflows", search=search, done=done, target=name)
+    """Show the list that the button was in, or else one that has the workflow in it."""
+    page = ctx.fields(_Page)
+    if not (page.search or page.after or name in stored.names(ctx.database, limit=_PAGE_SIZE)):
+        page.search = name
+    return ctx.redirect("/workflows", **page.model_dump(), done=done, target=name)

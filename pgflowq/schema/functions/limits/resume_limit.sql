@@ -1,5 +1,5 @@
 -- Ends the pause of one of a limit's keys, or else every pause of the limit and of its keys.
--- Returns whether there was any.
+-- Returns whether that lets tasks start: not if nothing was paused, nor for a key whose whole limit still is.
 create or replace function pgflowq.resume_limit(limit_name text, key text default null)
 returns boolean
 language plpgsql security definer as $$
@@ -29,6 +29,8 @@ begin
     was_paused := was_paused or found;
 
     perform pgflowq.reconsider_limit(limit_name, key);
-    return was_paused;
+    return was_paused and not exists (
+        select from pgflowq.limits l where l.limit_name = limit_name and l.paused_until > clock_timestamp()
+    );
 end
 $$;
