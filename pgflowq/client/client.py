@@ -136,9 +136,10 @@ class Client:
         graphs = [self.app.graph_of(flow) for flow in ordered]
         _create_many_queues(database, graphs)
         limits, aliases = list(self.app.limits.values()), {f.name: f.aliases for f in ordered}
-        params = [to_json(each).decode() for each in (graphs, limits, aliases)]
+        step_aliases = {f.name: f.new_step_names for f in ordered if f.new_step_names}
+        params = [to_json(each).decode() for each in (graphs, limits, aliases, step_aliases)]
         ((version_ids,),) = database.fetch_once(
-            "select pgflowq.register_flows(%s::jsonb, %s::jsonb, %s::jsonb)", params
+            "select pgflowq.register_flows(%s::jsonb, %s::jsonb, %s::jsonb, %s::jsonb)", params
         )
         return dict(zip(ordered, version_ids, strict=True))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, cast
 
 from pydantic_core import to_json
@@ -15,6 +15,10 @@ from pgflowq.definitions.keys import with_lanes
 _VERSIONS_IN_USE = """
     select distinct version_id, environment from pgflowq.runs
     where run_id = any (%(ids)s::uuid[]) or root_run_id = any (%(ids)s::uuid[])
+"""
+_DEPLOYED = """
+    select version_id, step_aliases from pgflowq.flow_versions
+    where version_id = (select pgflowq.deployed_version(%s))
 """
 # The other options decide which steps run and with what, which a run that is under way has settled.
 _OPTIONS = (
@@ -57,19 +61,22 @@ def _with_deployed_options(database: Database, version_id: int, environment: str
     family = versions.graphs_with_subflows(database, version_id)
     derived = []
     for graph in family:
-        current = versions.current_version(database, graph["name"])
+        ((current, step_aliases),) = database.fetch(_DEPLOYED, [graph["name"]])
         deployed = versions.version_in_environment(database, current, environment).graph
-        derived.append(_derived(graph, deployed))
+        derived.append(_derived(graph, deployed, step_aliases))
     return versions.register_if_changed(database, version_id, family, derived)
 
 
-def _derived(graph: Graph, deployed: Graph) -> Graph:
+def _derived(graph: Graph, deployed: Graph, step_aliases: Mapping[str, str]) -> Graph:
     # A run keeps the values of only those fields that its own version names.
     has_fields = {*deployed.get("keys", {}).get("fields", ())} <= {
         *graph.get("keys", {}).get("fields", ())
     }
     options = _OPTIONS + _LIMIT_OPTIONS if has_fields else _OPTIONS
     by_name = {step["name"]: step for step in deployed["steps"]}
+    own_names = {step["name"] for step in graph["steps"]}
+    renamed = {a: by_name[name] for a, name in step_aliases.items() if name not in own_names}
+    by_name = renamed | by_name
     steps = [_changed(step, by_name.get(step["name"], step), options) for step in graph["steps"]]
     derived: Graph = {**graph, "steps": steps, "environment": graph.get("environment", "")}
     derived.pop("environments", None)
@@ -77,7 +84,7 @@ def _derived(graph: Graph, deployed: Graph) -> Graph:
 
 
 def _changed(step: StepSpec, deployed: StepSpec, options: Sequence[str]) -> StepSpec:
-    if (step["kind"], step["subflow"]) != (deployed["kind"], deployed["subflow"]):
+    if (step["kind"], bool(step["subflow"])) != (deployed["kind"], bool(deployed["subflow"])):
         return step
     kept = {name: value for name, value in step.items() if name not in options}
     return cast(StepSpec, kept | {name: v for name, v in deployed.items() if name in options})

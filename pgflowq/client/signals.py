@@ -34,8 +34,10 @@ def send(
     flow: FlowDefinition | None,
 ) -> bool:
     """Send a signal, and return whether it changed anything."""
+    # This goes first, so that a new process learns the payload limits on the caller's connection.
+    wait = {"run_id": run_id, "name": name}
+    _refuse_typo(name, fetch_joined(database, connection, SQL["other_waits"], wait))
     signal = _signal(database, run_id, name, payload, flow)
-    _refuse_typo(name, fetch_joined(database, connection, SQL["other_waits"], signal))
     _check_payload(signal, fetch_joined(database, connection, SQL["schemas"], signal))
     return bool(found(fetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])
 
@@ -48,8 +50,9 @@ async def asend(
     payload: Any,
     flow: FlowDefinition | None,
 ) -> bool:
+    wait = {"run_id": run_id, "name": name}
+    _refuse_typo(name, await afetch_joined(database, connection, SQL["other_waits"], wait))
     signal = await asyncio.to_thread(_signal, database, run_id, name, payload, flow)
-    _refuse_typo(name, await afetch_joined(database, connection, SQL["other_waits"], signal))
     versions = await afetch_joined(database, connection, SQL["schemas"], signal)
     await asyncio.to_thread(_check_payload, signal, versions)
     return bool(found(await afetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])

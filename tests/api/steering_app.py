@@ -73,7 +73,9 @@ def third_time_lucky(ctx: Context, journal: str):
     return ctx.queue_name
 
 
-stubborn = app.task(name="stubborn", max_attempts=3, base_delay=0, queue="new")(third_time_lucky)
+patient = {"max_attempts": 3, "base_delay": 0, "queue": "new"}
+app.task(name="stubborn", **patient)(third_time_lucky)
+app.task(name="renamed", aliases=["former"], **patient)(third_time_lucky)
 
 
 def lucky_item(ctx: Context, number: int):
@@ -91,6 +93,10 @@ def nested(app, attempts):
 
 
 nested(app, attempts=2).step(name="added")(lambda: "a step that the runs do not have")
+
+
+lottery = app.flow("lottery", aliases=["raffle"], base_delay=0)
+lottery.map(name="draw", aliases=["pick"], max_attempts=2)(lucky_item)
 
 
 @app.task(aliases=["plus"])

@@ -58,6 +58,17 @@ def test_latest_reaches_subflows_and_leaves_the_run_its_own_steps(earlier):
     assert run.get(30) == {"child": {"lucky_item": [0, 1]}}
 
 
+def test_latest_follows_the_aliases_of_a_task_a_flow_and_a_step(earlier, journal):
+    task = earlier.task(name="former", max_attempts=1)(deployed.third_time_lucky)
+    flow = earlier.flow("raffle", max_attempts=1)
+    flow.map(name="pick")(deployed.lucky_item)
+    runs = task.delay(journal.name), flow.start([1])
+    for run in runs:
+        assert run.wait(30) == "failed"
+        run.retry(latest=True)  # This process has never seen the new names.
+    assert [run.get(30) for run in runs] == ["new", {"pick": [1]}]
+
+
 def test_skipped_runs_a_skipped_step_and_all_after_it_again(journal):
     run = deployed.optional.start({"journal": journal.name})
     assert run.get(30) == {"shouted": ["NONE"]}

@@ -8,3 +8,6 @@ alter table pgflowq.failed_attempts add column misfits text[];
 
 -- `due_at` takes the place of `delay` if the handler has named a time.
 alter type pgflowq.report add attribute misfits text[], add attribute due_at timestamptz;
+
+-- The name that each step has in this version, by each of its aliases. They are no part of its digest.
+alter table pgflowq.flow_versions add column step_aliases jsonb not null default '{}';

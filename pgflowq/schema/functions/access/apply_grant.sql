@@ -30,7 +30,7 @@ declare
         celery_size_chord, celery_read_results
     }';
     steering constant name[] := '{
-        cancel_run, cancel_batch, signal, retry_run, retry_and_ask_again, try_to_retry, retry_batch
+        cancel_run, cancel_batch, signal, retry_run, retry_and_ask_again, try_to_retry, retry_batch, deployed_version
     }';
     operating constant name[] := '{
         drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,

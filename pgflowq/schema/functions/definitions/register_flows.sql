@@ -1,8 +1,9 @@
 -- Registers flows in one transaction, and returns their version ids in the same order. In `graphs`,
 -- a subflow must come before the flows that use it. Limits that the database lacks are added.
 -- `aliases` has the former names of each flow, by its name, if the caller has the code.
+-- `step_aliases` has the column of that name in the same way.
 create or replace function pgflowq.register_flows(
-    graphs jsonb, limits jsonb default '[]', aliases jsonb default '{}'
+    graphs jsonb, limits jsonb default '[]', aliases jsonb default '{}', step_aliases jsonb default '{}'
 )
 returns integer[]
 language plpgsql security definer as $$
@@ -13,6 +14,7 @@ declare
     versions integer[] := '{}';
     version_by_name jsonb := '{}';
     digest_by_name jsonb := '{}';
+    renamed jsonb;
 begin
     for given in select jsonb_array_elements(graphs) loop
         if aliases ? (given ->> 'name') then
@@ -46,6 +48,11 @@ begin
         where queue is not null;
 
         version := coalesce(version, pgflowq.create_version(given, graph_digest, version_by_name));
+        renamed := step_aliases -> (given ->> 'name');
+        if renamed is not null then
+            update pgflowq.flow_versions v set step_aliases = v.step_aliases || renamed
+            where version_id = version and not v.step_aliases @> renamed;
+        end if;
         versions := versions || version;
         version_by_name := version_by_name || jsonb_build_object(given ->> 'name', version);
         digest_by_name := digest_by_name || jsonb_build_object(given ->> 'name', graph_digest);
