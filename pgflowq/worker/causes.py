@@ -10,6 +10,9 @@ from pgflowq.errors import PayloadError, PgflowqError
 _DATA_SQLSTATES = ("22", "54", "XX000")
 # A lock, a deadlock, no memory, a full or failing disk, a dropped table: no fault of the write.
 _TRANSIENT_SQLSTATES = ("55", "40", "53", "58", "42")
+_STATEMENT_TIMEOUT = "57014"
+# An output of this size can be the items of a map that is too wide to start in time.
+_SLOW_TO_WRITE_BYTES = 65_536
 
 
 def is_about_data(error: PgflowqError) -> bool:
@@ -17,8 +20,10 @@ def is_about_data(error: PgflowqError) -> bool:
     return is_bad_value or _sqlstate(error).startswith(_DATA_SQLSTATES)
 
 
-def is_transient(error: PgflowqError) -> bool:
+def is_transient(error: PgflowqError, output_bytes: int = 0) -> bool:
     """Whether the cause lies outside the write, so that it can be stored once that is gone."""
+    if _sqlstate(error) == _STATEMENT_TIMEOUT:
+        return output_bytes < _SLOW_TO_WRITE_BYTES
     return not _sqlstate(error) or _sqlstate(error).startswith(_TRANSIENT_SQLSTATES)
 
 

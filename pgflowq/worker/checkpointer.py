@@ -6,8 +6,6 @@ import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from psycopg.errors import QueryCanceled
-
 from pgflowq.broker.leases import Lease
 from pgflowq.errors import DatabaseUnavailable, DefinitionError, PgflowqError
 from pgflowq.worker.causes import cause_of, is_about_data, is_transient
@@ -71,9 +69,7 @@ class Checkpointer:
                 for asked in batch:
                     await self._answer([asked])
                 return
-            # A checkpoint's size has a limit, so it is not to blame for a statement's timeout.
-            is_timeout = isinstance(error, QueryCanceled)
-            may_pass = is_timeout or (is_transient(error) and not is_about_data(error))
+            may_pass = is_transient(error) and not is_about_data(error)
             is_worth_trying = may_pass and not isinstance(error, DefinitionError)
             answers = [("busy" if is_worth_trying else "error", cause_of(error))]
         for asked, answer in zip(batch, answers, strict=True):

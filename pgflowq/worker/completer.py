@@ -145,7 +145,8 @@ class Completer:
         cause = cause_of(error)
         tries = self.backlog.count_failure(task, cause)
         is_permanent = is_about_data(error) or (
-            tries >= _TRIES_BEFORE_FAILING and not is_transient(error)
+            tries >= _TRIES_BEFORE_FAILING
+            and not is_transient(error, len(task.result.output or b""))
         )
         if is_permanent and await self._fail(connection, task, cause):
             return

@@ -14,18 +14,21 @@ def remember(ctx: Context) -> int:
     return ctx.checkpoint("answer", lambda: 42)
 
 
-def refuse_inserts(sql, table, error, times=3):
+def refuse_writes(sql, table, error, times=3, write="insert", when="true"):
+    name = f"public.refuse_{table.partition('.')[2]}"
     sql(f"""
-        create sequence public.tries;
-        create function public.refuse() returns trigger language plpgsql as $$
-        begin if nextval('public.tries') <= {times} then raise {error}; end if; return new; end $$;
-        create trigger refuse before insert on {table} for each row execute function public.refuse()
+        create sequence {name};
+        create function {name}() returns trigger language plpgsql as $$
+        begin if nextval('{name}') <= {times} then raise {error}; end if; return new; end $$;
+        create trigger refuse before {write} on {table}
+        for each row when ({when}) execute function {name}()
     """)
 
 
-def test_a_checkpoint_outlasts_a_statement_timeout(url, sql, start_worker):
+def test_a_checkpoint_and_a_result_outlast_statement_timeouts(url, sql, start_worker):
     app.configure(database_url=url)
-    refuse_inserts(sql, "pgflowq.checkpoints", "query_canceled")
+    refuse_writes(sql, "pgflowq.checkpoints", "query_canceled")
+    refuse_writes(sql, "pgflowq.runs", "query_canceled", 4, "update", "new.status = 'completed'")
     start_worker(f"{__name__}:app", "-c", 1)
     assert remember.delay().get(60) == 42
     app.close()
@@ -35,7 +38,7 @@ def test_a_checkpoint_outlasts_a_statement_timeout(url, sql, start_worker):
 def test_a_celery_chain_outlasts_a_lock_timeout(url, sql, tmp_path, pool):
     with CelerySite(url, tmp_path) as site:
         result = (site.add.s(1, 2) | site.echo.s()).delay()
-        refuse_inserts(sql, "pgmq.q_celery", "lock_not_available", times=6)
+        refuse_writes(sql, "pgmq.q_celery", "lock_not_available", times=6)
         site.start_worker(pool=pool)
         assert result.get(timeout=60) == 3
 
@@ -47,7 +50,7 @@ def test_a_pending_run_fails_only_for_its_own_data(url, sql, error):
     flow.step(name="first")(lambda: None)
     flow.step(name="second")(lambda: None)
     run = flow.start({"account": 1})
-    refuse_inserts(sql, "pgmq.q_default", error)
+    refuse_writes(sql, "pgmq.q_default", error)
     for _ in range(4):
         hand.drain()
         hand.pass_time(60)
