@@ -15,6 +15,10 @@ _JSON_TOKEN = re.compile(
     r'|(?P<colon>: ?)|(?P<literal>[^,\]}"]+)'
 )
 _RUN_ID = re.compile(r"(?<=\brun )([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_LEADING_WORKER_FRAMES = re.compile(
+    r"(?<=\(most recent call last\):\n)"
+    r'(?:  File "[^"\n]*/(?:celery/app|pgflowq/worker)/[^\n]*\n(?:    [^\n]*\n)*)+(?=  File )'
+)
 _CELL = re.compile(r"<td([^>]*)>(.*?)</td>", re.DOTALL)
 _LONGEST_SINGLE_LINE = 60
 
@@ -60,6 +64,11 @@ def with_code(text: str) -> Markup:
 def split_at_run_ids(text: str) -> list[str]:
     """The pieces of a text, of which every second one is the id of a run that it names."""
     return _RUN_ID.split(text)
+
+
+def from_users_frame(traceback: str) -> str:
+    """A Celery task's traceback, without the frames through which the worker called it."""
+    return _LEADING_WORKER_FRAMES.sub("", traceback)
 
 
 def with_headings(row: Markup, headings: Iterable[str]) -> Markup:

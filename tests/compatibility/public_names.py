@@ -154,7 +154,7 @@ def command_names(command=main, path="pgflowq"):
 
 
 def route_names():
-    for route in create_app().routes:
+    for route in create_app(behind_login=True).routes:
         for method in getattr(route, "methods", ["GET"]):
             yield f"{method} {re.sub(r'{[^}]*}', '{}', route.path)}", None
 

@@ -266,6 +266,7 @@ def test_tasks_are_followed_to_their_end_and_revoked(client, url, tmp_path, star
         assert "Result 42" in words(page_of(client, added.id))
         failure = words(page_of(client, failed.id))
         assert "Arguments (masked,) Result ValueError: <oops> Traceback" in failure
+        assert re.search(r'last\): File "[^"]*/tests/', failure)
 
         # The worker takes a task at once if its ETA has no time zone, and holds it until then.
         held = site.note.apply_async(["held"], headers={"eta": "2999-01-01T00:00:00"})
