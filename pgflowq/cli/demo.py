@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sysconfig
 import tempfile
 import time
@@ -16,6 +15,7 @@ from pgflowq.api.internals import client_of
 from pgflowq.cli.exits import Failure
 from pgflowq.cli.output import console, say, text
 from pgflowq.cli.progress import follow
+from pgflowq.cli.worker_apps import usable_cores
 from pgflowq.db.cluster import temporary_cluster
 from pgflowq.db.url import URL_VARIABLE
 from pgflowq.local import demo as flow
@@ -73,7 +73,7 @@ def demo(directory: Path, database_url: str | None) -> None:
 @contextmanager
 def _workers(url: str) -> Iterator[Callable[[], None]]:
     """Two ready workers, and a function that fails if one has exited."""
-    children = {"code_census": 2, "parsing": min(os.cpu_count() or 1, 4)}
+    children = {"code_census": 2, "parsing": min(usable_cores(), 4)}
     with tempfile.NamedTemporaryFile("a") as log, ExitStack() as running:
         workers = []
         for queue, count in children.items():

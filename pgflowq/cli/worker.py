@@ -15,7 +15,7 @@ from pgflowq.cli.options import (
     open_database_app,
 )
 from pgflowq.cli.selection import environment_option, use_environment
-from pgflowq.cli.worker_apps import embed_celery, load_apps
+from pgflowq.cli.worker_apps import embed_celery, load_apps, usable_cores
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.releases import releases
@@ -50,8 +50,8 @@ _NO_SETTINGS = ("log_level", "log_format", "hostname", "task_events")
     "-c",
     "--concurrency",
     type=_COUNT,
-    default=os.cpu_count() or 1,
-    show_default="one for each core",
+    default=usable_cores,
+    show_default="one for each core that it may use",
     help="The number of child processes.",
 )
 @click.option(

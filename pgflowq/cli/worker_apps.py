@@ -69,7 +69,9 @@ def embed_celery(
     worker = EmbeddedWorker(
         app,
         queues=[queue for queue in queues if queue not in of_flows],
-        concurrency=settings["concurrency"] if _is_given("concurrency") else None,
+        concurrency=settings["concurrency"]
+        if _is_given("concurrency") or not app.conf.worker_concurrency
+        else None,
         hostname=options["hostname"],
         # Below this, Celery logs two lines for each task.
         log_level=options["log_level"] if _is_given("log_level") else "warning",
@@ -89,6 +91,13 @@ def embed_celery(
     grace = settings["grace"] if _is_given("grace") else math.inf
     is_alone = not (flow_queues if queues else client.app.flows)
     return CeleryPart(worker, grace, is_alone), flow_queues
+
+
+def usable_cores() -> int:
+    """How many cores this process may use, given its affinity and its container's CPU limit."""
+    from loky import cpu_count  # It takes a while to import, and few commands need it.
+
+    return int(cpu_count())
 
 
 def _flow_queues(client: Client) -> set[str | None]:
