@@ -7,13 +7,14 @@ from operator import attrgetter
 from typing import Any
 
 from celery import signals
-from celery.exceptions import WorkerLostError
+from celery.exceptions import InvalidTaskError, NotRegistered, WorkerLostError
 from celery.worker import state
 from celery.worker.consumer import Consumer, Gossip, Mingle
 from kombu.utils.imports import symbol_by_name
 
 from pgflowq.broker.celery.settings import WORKER_SETTINGS
 from pgflowq.broker.transport.channel import Message
+from pgflowq.broker.transport.dead_tasks import fail_and_dead_letter
 from pgflowq.broker.transport.heartbeat import Heartbeat
 from pgflowq.broker.transport.start_gate import StartGate, give_back
 
@@ -24,10 +25,10 @@ Gossip.compatible_transports.add("pgflowq")
 class PgflowqConsumer(Consumer):
     """Celery's consumer, with five changes.
 
-    A message that Celery would discard becomes a dead letter. Revokes that are stored in the
-    database are obeyed. A task without `acks_late` is marked before it begins. At a pause or a
-    shutdown, prefetched tasks return to their queues at once. A heartbeat shows the worker to
-    operators.
+    A message that Celery would discard becomes a dead letter, and its task fails. Revokes that are
+    stored in the database are obeyed. A task without `acks_late` is marked before it begins. At a
+    pause or a shutdown, prefetched tasks return to their queues at once. A heartbeat shows the
+    worker to operators.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -44,20 +45,25 @@ class PgflowqConsumer(Consumer):
         handle = super().create_task_handler(*args, **kwargs)
         self._gate.guard_children()
         self.task_consumer.channel.call_on_pause(lambda: self.call_soon(self._give_back_paused))
+        self.task_consumer.channel.delivers_exhausted = True
 
         def on_task_received(message: Message) -> None:
+            if message.is_exhausted and not message.is_revoked:
+                reason = f"Its worker was lost {message.lost_leases} times."
+                fail_and_dead_letter(self, message, reason, WorkerLostError(reason))
+                return
             try:
                 if message.is_revoked:
                     state.revoked.add(message.headers.get("id") or message.payload["id"])
                 handle(message)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 # Celery takes a task message's shape on trust, and would exit.
-                message.dead_letter(f"It is no valid task message: {error!r}.")
+                self._reject_invalid(message, error)
 
         return on_task_received
 
     def on_decode_error(self, message: Message, exc: Exception) -> None:
-        message.dead_letter(f"Its body cannot be decoded: {exc!r}.")
+        fail_and_dead_letter(self, message, f"Its body cannot be decoded: {exc!r}.", exc)
         super().on_decode_error(message, exc)
 
     def on_unknown_message(self, body: Any, message: Message) -> None:
@@ -65,12 +71,17 @@ class PgflowqConsumer(Consumer):
         super().on_unknown_message(body, message)
 
     def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
-        message.dead_letter(f"The worker has no task named {exc}.")
+        reason = f"The worker has no task named {exc}."
+        fail_and_dead_letter(self, message, reason, NotRegistered(*exc.args))
         super().on_unknown_task(body, message, exc)
 
     def on_invalid_task(self, body: Any, message: Message, exc: Exception) -> None:
-        message.dead_letter(f"It is no valid task message: {exc!r}.")
+        self._reject_invalid(message, exc)
         super().on_invalid_task(body, message, exc)
+
+    def _reject_invalid(self, message: Message, error: Exception) -> None:
+        reason = f"It is no valid task message: {error!r}."
+        fail_and_dead_letter(self, message, reason, InvalidTaskError(reason))
 
     def on_request(self, request: Any) -> None:
         message = request.message

@@ -57,6 +57,8 @@ class Message(base.Message):
             postencode="utf-8",
         )
         self.is_revoked = delivery.is_revoked
+        self.lost_leases = delivery.lost_leases
+        self.is_exhausted = self.lost_leases >= channel._connection.options.max_lost_leases
         self.killed_its_worker = False
         self._delivery = delivery
 
@@ -95,6 +97,9 @@ class Channel(base.StdChannel):
     def __init__(self, connection: Connection) -> None:
         self.connection: Connection | None = connection
         self.channel_id = next(connection.channel_ids)
+        self.delivers_exhausted = False
+        """Whether its consumers get a message that has lost too many leases, and themselves make
+        it a dead letter. Otherwise the database does that."""
         self._connection = connection
         self._prefix = connection.options.key_prefix
         self._window = PrefetchWindow()
@@ -254,8 +259,10 @@ class Channel(base.StdChannel):
     ) -> str:
         tag = consumer_tag or str(uuid.uuid4())
         self.basic_cancel(tag)
+        source = self._topology.require_queue(self._prefix + queue)
+        source.delivers_exhausted = self.delivers_exhausted
         self._consumers[tag] = Subscription(
-            self._topology.require_queue(self._prefix + queue),
+            source,
             self._window,
             bool(no_ack),
             deliver=lambda delivery: callback(Message(self, delivery)),

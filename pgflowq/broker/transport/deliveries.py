@@ -43,6 +43,8 @@ _MARK_RETRY_SECONDS = 0.1
 """Time to replace a stale connection. In an outage, a task goes back rather than wait."""
 
 _SUSPECT_AFTER_LOSSES = 2  # As in celery_recover.
+_EXHAUSTED_DELIVERIES = 3
+"""How often an exhausted message is delivered at most, since even reading it may kill a worker."""
 _DRAINED_SECONDS = 0.03
 """When to look at a drained lane again, for delayed messages. New ones are announced."""
 _ADOPTION_BATCH = 500
@@ -64,6 +66,7 @@ class Delivery:
     is_suspect: bool
     """Whether it may be what kills its workers. A channel holds one such message at a time."""
     is_revoked: bool
+    lost_leases: int
     tag: int = field(default_factory=_tags.__next__)
     is_paused: bool = False
     """Whether its queue has been paused since it was taken."""
@@ -154,7 +157,8 @@ class DeliveryTracker:
             elif envelope := self._unpack(lease, stored):
                 rank = 0 if highest_first else priority
                 suspect = losses >= _SUSPECT_AFTER_LOSSES and store == name
-                deliveries[name].append(Delivery(name, lease, envelope, rank, suspect, revoked))
+                delivery = Delivery(name, lease, envelope, rank, suspect, revoked, losses)
+                deliveries[name].append(delivery)
         return [Taken(deliveries[name], more_in[name]) for name in names]
 
     def flush(self) -> None:
@@ -168,6 +172,8 @@ class DeliveryTracker:
         if self._options.key_prefix and not queue.transient and self._adopt(queue):
             return 0.0
         most_losses = self._options.max_lost_leases
+        if queue.delivers_exhausted:
+            most_losses += _EXHAUSTED_DELIVERIES
         return float(self._database.call("celery_recover", queue.name, most_losses, poll_seconds))
 
     def close(self) -> None:

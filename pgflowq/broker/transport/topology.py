@@ -45,6 +45,8 @@ class Queue:
     bindings: set[tuple[str, str]] = field(default_factory=set)
     consumers: int = 0
     was_consumed: bool = False
+    delivers_exhausted: bool = False
+    """As on the channel that consumes from it."""
     held_at: float = -math.inf
 
     @property
