@@ -1,5 +1,6 @@
 """Every exception that pgflowq raises, and those that a handler raises to control its retries."""
 
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 
@@ -134,6 +135,33 @@ class Fail(Exception):
 
 class Suspended(BaseException):
     """Unwinds a handler that has to wait. `except Exception` does not catch it."""
+
+
+def leaves_of(error: BaseException) -> list[BaseException]:
+    """The exceptions in a group, however deeply they are nested, or else the error itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in leaves_of(member)]
+    return [error]
+
+
+def decisive_error(error: BaseException, fatal: Collection[BaseException] = ()) -> BaseException:
+    """The exception in a group that says what becomes of the task, or else the error itself.
+
+    A stop by the worker comes first, and then `Fail` or one of the `fatal` errors. `Retry` comes
+    next. `Snooze` counts only if nothing else has gone wrong. Of several waits, the longest holds.
+    """
+    leaves = leaves_of(error)
+    stops = [each for each in leaves if not isinstance(each, Exception)]
+    failures = [each for each in leaves if isinstance(each, Fail) or each in fatal]
+    retries = [each for each in leaves if isinstance(each, Retry)]
+    snoozes = [each for each in leaves if isinstance(each, Snooze)]
+    if stops or failures:
+        return (stops or failures)[0]
+    if retries:
+        return max(retries, key=lambda retry: retry.after or 0)
+    if len(snoozes) == len(leaves):
+        return max(snoozes, key=lambda snooze: snooze.seconds)
+    return error
 
 
 # Retry and Snooze check their waits, and the check raises DefinitionError. So it lives here, since

@@ -74,7 +74,7 @@ select r.finished_at is not null and not exists (
         select from pgflowq.step_states where run_id = %(run_id)s and finished_at is null
     ),
     i.item_id, (select step_name from pgflowq.steps where step_id = i.step_id), i.task_index, i.attempt,
-    i.value
+    i.value, i.checkpoint, i.is_first
 from pgflowq.runs r left join (
     select * from pgflowq.stream_items where run_id = %(run_id)s and item_id > %(after)s
     order by item_id limit %(most)s

@@ -171,6 +171,9 @@ class StreamItem:
         task_index: The index of that task's item in a map, and otherwise 0.
         attempt: The attempt that emitted it, counted from 1.
         value: The value, as plain JSON.
+        checkpoint: The name of the checkpoint whose function emitted it, if one did.
+        is_first: Whether it is the first item of a call of that function. A function that is cut
+            short is called again, so this is where a reader drops its earlier items.
     """
 
     id: int
@@ -178,3 +181,5 @@ class StreamItem:
     task_index: int
     attempt: int
     value: Any
+    checkpoint: str | None = None
+    is_first: bool = False

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from pgflowq.definitions.context import Context, trace_context_of
 from pgflowq.definitions.options import full_step_name
-from pgflowq.errors import Snooze, Suspended
+from pgflowq.errors import Snooze, Suspended, decisive_error
 
 _OPT_OUT_VARIABLE = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 _FLUSH_MILLISECONDS = 2000
@@ -74,15 +74,15 @@ def attempt_span(task: Context) -> Iterator[None]:
         ) as span:
             try:
                 yield
-            except Snooze:
-                span.set_attribute("pgflowq.snoozed", True)
-                raise
-            except Suspended:
-                span.set_attribute("pgflowq.waiting", True)
-                raise
             except BaseException as error:  # A timeout or a cancel is no Exception.
-                span.record_exception(error)
-                span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+                match decisive_error(error):
+                    case Snooze():
+                        span.set_attribute("pgflowq.snoozed", True)
+                    case Suspended():
+                        span.set_attribute("pgflowq.waiting", True)
+                    case _:
+                        span.record_exception(error)
+                        span.set_status(trace.StatusCode.ERROR, type(error).__name__)
                 raise
     finally:
         context.detach(restore)

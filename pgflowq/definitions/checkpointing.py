@@ -22,12 +22,13 @@ class FlowOrTask(Protocol[R_co]):
 
 
 class Sleep(NamedTuple):
-    seconds: float
+    end: float | datetime
+    """Seconds from the call, or a time that the database's clock must reach."""
     kind: str = "sleep"
 
 
 class Signal(NamedTuple):
-    seconds: float | None
+    end: float | datetime | None
     """The timeout."""
     kind: str = "signal"
 
@@ -35,6 +36,7 @@ class Signal(NamedTuple):
 class ChildRuns(NamedTuple):
     flow_or_task: FlowOrTask[Any]
     inputs: Iterable[Any]
+    is_many: bool
     kind: str = "runs"
 
 
@@ -58,6 +60,7 @@ class Checkpointing:
 
     A call that has finished in an earlier pass returns what it stored, and all other code runs
     again. Each call has a name of up to 200 characters, which one pass may use only once.
+    Calls that overlap return in the same order in every pass, so a race always has the same winner.
     """
 
     _pass: Callable[[], Pass]
@@ -122,9 +125,10 @@ class Checkpointing:
 
         Args:
             name: As for `checkpoint`.
-            seconds: Seconds, a timedelta, or a datetime with a time zone.
+            seconds: Seconds, a timedelta, or a datetime with a time zone, which the database's
+                clock must reach.
         """
-        self._pass().wait(name, Sleep(seconds_to_wait(seconds, "sleep()")))
+        self._pass().wait(name, Sleep(_end(seconds, "sleep()")))
 
     async def asleep(self, name: str, seconds: float | timedelta | datetime) -> None:
         """`sleep` for an async handler.
@@ -133,7 +137,7 @@ class Checkpointing:
             name: As for `checkpoint`.
             seconds: How long.
         """
-        await self._pass().await_(name, Sleep(seconds_to_wait(seconds, "asleep()")))
+        await self._pass().await_(name, Sleep(_end(seconds, "asleep()")))
 
     def wait_for(self, name: str, timeout: float | timedelta | None = None) -> Any:
         """Wait, as `sleep` does, for `run.signal(name, payload)`. An earlier signal counts too.
@@ -152,6 +156,8 @@ class Checkpointing:
 
     async def await_for(self, name: str, timeout: float | timedelta | None = None) -> Any:
         """`wait_for` for an async handler.
+
+        Waits can race, as in `asyncio.wait`, and `asyncio.timeout` lasts from pass to pass.
 
         Args:
             name: The signal's name.
@@ -181,7 +187,8 @@ class Checkpointing:
             RunCancelled: The child was cancelled.
             PayloadError: The input does not fit the child, or a limit is passed.
         """
-        return self.run_many(name, flow_or_task, [input])[0]
+        results: list[R] = self._pass().wait(name, ChildRuns(flow_or_task, [input], is_many=False))
+        return results[0]
 
     async def arun(self, name: str, flow_or_task: FlowOrTask[R], input: Any = None) -> R:
         """`run` for an async handler. Several can wait together in `asyncio.gather`.
@@ -194,7 +201,9 @@ class Checkpointing:
         Returns:
             What the child's `get` would return.
         """
-        return (await self.arun_many(name, flow_or_task, [input]))[0]
+        runs = ChildRuns(flow_or_task, [input], is_many=False)
+        results: list[R] = await self._pass().await_(name, runs)
+        return results[0]
 
     def run_many(self, name: str, flow_or_task: FlowOrTask[R], inputs: Iterable[Any]) -> list[R]:
         """`run` for many inputs at once. If one child fails, the others are cancelled.
@@ -207,7 +216,7 @@ class Checkpointing:
         Returns:
             The children's results, in the order of their inputs.
         """
-        results: list[R] = self._pass().wait(name, ChildRuns(flow_or_task, inputs))
+        results: list[R] = self._pass().wait(name, ChildRuns(flow_or_task, inputs, is_many=True))
         return results
 
     async def arun_many(
@@ -223,7 +232,8 @@ class Checkpointing:
         Returns:
             The children's results, in the order of their inputs.
         """
-        results: list[R] = await self._pass().await_(name, ChildRuns(flow_or_task, inputs))
+        runs = ChildRuns(flow_or_task, inputs, is_many=True)
+        results: list[R] = await self._pass().await_(name, runs)
         return results
 
     def emit(self, value: object) -> None:
@@ -231,6 +241,8 @@ class Checkpointing:
 
         A later pass does not repeat the items that came before a stored checkpoint. After a failed
         attempt, those that came after the last one are emitted again, under the new attempt.
+        When a checkpoint's function is called again, all that it emits is stored again, and
+        `StreamItem.is_first` tells a reader where that begins.
 
         In a branch of `asyncio.gather`, or on another thread, a later pass knows an item by its
         value. If that differs from pass to pass, as a time does, emit it inside a checkpoint.
@@ -253,4 +265,9 @@ class Checkpointing:
 
 
 def _signal(timeout: float | timedelta | None) -> Signal:
-    return Signal(None if timeout is None else seconds_to_wait(timeout, "timeout="))
+    return Signal(None if timeout is None else _end(timeout, "timeout="))
+
+
+def _end(wait: float | timedelta | datetime, what: str) -> float | datetime:
+    seconds = seconds_to_wait(wait, what)
+    return wait if isinstance(wait, datetime) else seconds

@@ -21,7 +21,14 @@ from pgflowq.db.statements import statements
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.definitions.flow import FlowDefinition, Outputs
 from pgflowq.definitions.step import Step
-from pgflowq.errors import DefinitionError, RunFailed, RunStateError, Suspended
+from pgflowq.errors import (
+    DefinitionError,
+    RunFailed,
+    RunStateError,
+    Suspended,
+    decisive_error,
+    leaves_of,
+)
 from pgflowq.testing.awaiting import awaited
 from pgflowq.testing.hooks import FailureHooks, call_start_hooks
 from pgflowq.testing.link import DirectLink
@@ -31,8 +38,8 @@ from pgflowq.testing.waiting import Waits
 from pgflowq.worker.catalog import Catalog
 from pgflowq.worker.completer import encode_reports
 from pgflowq.worker.execution.attempt import Attempt, ExecutionContext, fetch_payload
-from pgflowq.worker.execution.handler_pass import LeaseLost
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask, Result, StepFacts
+from pgflowq.worker.execution.store import LeaseLost
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE
 from pgflowq.worker.process.child import Interrupted
@@ -212,6 +219,8 @@ class _Driver:
                 self._count_snooze(task.claimed, step)
             elif result.traceback and not task.stop_reason:
                 # A child run's exception comes out of its parent, as a subflow's does.
+                of_children = [each for each in leaves_of(error) if isinstance(each, RunFailed)]
+                error = decisive_error(error, of_children)
                 of_child = isinstance(error, RunFailed) and self._errors.get(error.traceback)
                 self._errors[result.traceback] = of_child or error
             return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,6 +17,7 @@ from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.testing.awaiting import awaited
 from pgflowq.testing.mocks import NO_MOCK, mock_handler
 from pgflowq.worker.execution import waits
+from pgflowq.worker.execution.branches import FunctionThreads
 from pgflowq.worker.execution.replay import Replay, Stored
 from pgflowq.worker.execution.values import encode_value, read_value
 
@@ -32,13 +32,14 @@ class PlainPass:
         self._mocks = mocks
         self._stream = stream
         self._names = Replay([])
+        self._threads = FunctionThreads()
 
     def checkpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         self._names.reach(name, "value")
         try:
             value = function(*args, **kwargs)
         except BaseException:
-            self._names.forget(name)
+            self._names.give_up(name)
             raise
         if inspect.iscoroutine(value):
             value.close()
@@ -50,10 +51,9 @@ class PlainPass:
     async def acheckpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         self._names.reach(name, "value")
         try:
-            value = await asyncio.to_thread(function, *args, **kwargs)
-            value = await value if inspect.isawaitable(value) else value
+            value = await self._threads.call(function, args, kwargs)
         except BaseException:
-            self._names.forget(name)
+            self._names.give_up(name)
             raise
         return _read_back(name, function, value)
 
@@ -75,12 +75,12 @@ class PlainPass:
     def _signal(self, name: str, signal: Signal) -> Any:
         if name in self._mocks:
             return _as_json(self._mocks[name], "payload")
-        if signal.seconds is None:
+        if signal.end is None:
             raise RunStateError(
                 f'The handler waits for the signal "{name}", and has no timeout. Give it its '
                 f'payload with context(mocks={{"{name}": ...}}).'
             )
-        return waits.result_of(name, signal, Stored(signal.kind, "failed", None))
+        return waits.result_of(signal, Stored(name, signal.kind, "failed"))
 
     def _child_results(self, name: str, runs: ChildRuns) -> list[Any]:
         child: Any = runs.flow_or_task
@@ -114,7 +114,7 @@ def _child_result(child: Any, mock: Any, input: Any) -> Any:
         else _as_json(output, "the mock's result")
         for name, output in ({child.name: result} if is_task else result).items()
     }
-    return waits.child_result(child, outputs)
+    return waits.child_result(child.name, child, outputs)
 
 
 def _read_back(name: str, function: Any, value: object) -> Any:

@@ -12,7 +12,7 @@ from (
         c.kind = 'signal', c.due_at
     from family r join pgflowq.checkpoints c using (run_id)
         join pgflowq.step_tasks t using (run_id, step_id, task_index)
-    where c.status = 'started' and c.kind in ('sleep', 'signal') and t.status = 'queued'
+    where c.status = 'started' and c.kind in ('sleep', 'signal', 'timeout') and t.status = 'queued'
 ) wait
 order by ends_at nulls last, run_id, step_id, task_index, name;
 
@@ -23,7 +23,7 @@ update pgflowq.run_steps set expires_at = now() where run_id = %(run_id)s and st
 select pgflowq.expire_waits();
 
 -- name: skip_handlers_wait
--- Ends it as pgflowq.read_checkpoints does once it is due.
+-- Ends it as pgflowq.place_ended_waits does once it is due.
 with ended as (
     update pgflowq.checkpoints
     set status = case kind when 'sleep' then 'completed' else 'failed' end, due_at = now(), finished_at = now()

@@ -101,6 +101,8 @@ def test_a_none_that_is_sent_again_after_a_lost_answer_is_returned_as_json(journ
     ((step_id, message_id, token),) = database.fetch(
         "select step_id, message_id, token from pgflowq.step_tasks where run_id = %s", [run.id]
     )
-    request = Request("write", "default", run.id, step_id, 0, message_id, 1, token, 1, "name")
+    task = "default", run.id, step_id, 0, message_id, 1, token, 1
+    request = Request("write", *task, "value", "name")
     answers = [database.fetch(*statement_for([request], is_resent)) for is_resent in (False, True)]
-    assert answers == [[], [(0, "exists", "null")]]
+    place = answers[0][0][-1]
+    assert answers == [[(0, "completed", None, place)], [(0, "completed", "null", place)]]

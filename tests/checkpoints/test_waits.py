@@ -230,7 +230,8 @@ def test_an_item_that_is_sent_again_after_a_lost_answer_is_stored_once(journal, 
     ((step_id, message_id, token),) = database.fetch(
         "select step_id, message_id, token from pgflowq.step_tasks where run_id = %s", [run.id]
     )
-    request = Request("write", "default", run.id, step_id, 0, message_id, 1, token, 1, value=b"7")
+    task = "default", run.id, step_id, 0, message_id, 1, token, 1
+    request = Request("write", *task, "item", value=b"7")
     for is_resent in (False, True):
         assert database.fetch(*statement_for([request], is_resent)) == []
     assert streamed(run) == [7]

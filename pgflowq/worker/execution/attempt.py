@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import os
 import threading
 import time
@@ -30,16 +31,18 @@ from pgflowq.definitions.binding import Arguments, Decoder
 from pgflowq.definitions.context import Context, RunError, WorkerSettings
 from pgflowq.definitions.failure import Cause
 from pgflowq.definitions.step import Step
-from pgflowq.errors import Fail, PayloadError, Retry, Snooze
+from pgflowq.errors import Fail, PayloadError, Retry, Snooze, decisive_error, leaves_of
 from pgflowq.payloads.encoding import storable_text
 from pgflowq.payloads.limits import PayloadLimits
-from pgflowq.worker.execution.branches import Branches
-from pgflowq.worker.execution.handler_pass import HandlerPass, LeaseLost
+from pgflowq.worker.execution.branches import Branches, FunctionThreads
+from pgflowq.worker.execution.handler_pass import HandlerPass
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
 from pgflowq.worker.execution.requests import Link
+from pgflowq.worker.execution.store import LeaseLost, Store
 
 _REMEMBERED_PAYLOADS = 16
 _SHARED_FROM_BYTES = 16_384
+_LONGEST_PATIENCE = 5.0
 _NO_HOOKS = nullcontext()
 _FIRST_CALL = threading.Lock()
 _PACKAGE_DIRECTORY = f"{Path(__file__).parents[2]}{os.sep}"
@@ -136,9 +139,17 @@ class Attempt:
     def call(self) -> Any:
         args, kwargs = self._arguments()
         with self._hooks():
-            value = self.handler.function(*args, **kwargs)
-            # An async handler under a sync decorator has not run yet.
-            return self._wait_for(value) if type(value) is CoroutineType else value
+            try:
+                value = self.handler.function(*args, **kwargs)
+            except BaseException as error:
+                if self._pass:
+                    self._pass.end(error)
+                raise
+            if type(value) is CoroutineType:  # An async handler under a sync decorator.
+                return self._wait_for(self._in_pass(value))
+            if self._pass:
+                self._pass.end(None)
+            return value
 
     async def acall(self) -> Any:
         self._trunk = asyncio.current_task()
@@ -147,11 +158,11 @@ class Attempt:
             arguments = await asyncio.wrap_future(fetching)
         args, kwargs = arguments
         with self._hooks():
-            return await self.handler.function(*args, **kwargs)
+            return await self._in_pass(self.handler.function(*args, **kwargs))
 
     def succeeded(self, value: object) -> Result:
-        if self._pass and self._pass.calls:
-            return self._waiting(self._pass.calls)
+        if self._pass and self._pass.waits:
+            return self._waiting(self._pass)
         try:
             output = self.step.encode_result(value, self._execution.payload_limits)
             if self._batch_length is not None:
@@ -163,8 +174,9 @@ class Attempt:
         return Result(self.claimed.token, "completed", output, None, None, None, seconds)
 
     def failed(self, error: BaseException) -> Result:
-        if self._pass and self._pass.calls:
-            return self._waiting(self._pass.calls)
+        if self._pass and self._pass.waits:
+            return self._waiting(self._pass)
+        raised, error = error, decisive_error(error, self._pass.final_errors if self._pass else [])
         if isinstance(error, LeaseLost):
             return Result(self.claimed.token, "released")
         if isinstance(error, PayloadUnavailable):
@@ -172,12 +184,14 @@ class Attempt:
         if isinstance(error, Snooze):
             return Result(self.claimed.token, "snoozed", delay=error.seconds, due_at=_due_at(error))
         if isinstance(error, Retry):
-            return self._result("failed", error)._replace(delay=error.after, due_at=_due_at(error))
+            return self._result("failed", error, raised=raised)._replace(
+                delay=error.after, due_at=_due_at(error)
+            )
         if isinstance(error, PayloadError) and not self._is_bound and self._facts.may_decline:
             return Result(self.claimed.token, "declined")  # A worker of another release can run it.
         outcome = "failed" if self._is_worth_retrying(error) else "fatal"
         if self._is_bound:
-            return self._result(outcome, error)
+            return self._result(outcome, error, raised=raised)
         return self._result(outcome, error, "input")._replace(misfits=self._misfits(error))
 
     @cached_property
@@ -234,13 +248,27 @@ class Attempt:
             if self._pass is None:
                 execution, app = self._execution, self._execution.client.app
                 flow, limits = app.flows[self._facts.flow_name], execution.payload_limits
-                branches = Branches(self._trunk)
-                self._pass = HandlerPass(execution.link, self.claimed, app, flow, limits, branches)
+                self._pass = HandlerPass(
+                    Store(execution.link, self.claimed),
+                    app,
+                    flow,
+                    limits,
+                    Branches(self._trunk),
+                    FunctionThreads(self._clean_up_thread),
+                    patience=min(_LONGEST_PATIENCE, (self.step.spec["timeout"] or math.inf) / 4),
+                )
             return self._pass
 
-    def _waiting(self, calls: list[bytes]) -> Result:
+    def _in_pass(self, handler: Coroutine[Any, Any, Any]) -> Coroutine[Any, Any, Any]:
+        """A pass must see an async handler from its top, but one without a context needs none."""
+        return self._handler_pass().await_handler(handler) if "context" in vars(self) else handler
+
+    def _clean_up_thread(self) -> None:
+        """Called on the thread of a checkpoint's sync function, once that has ended."""
+
+    def _waiting(self, ended: HandlerPass) -> Result:
         seconds = time.perf_counter() - self._began_at
-        return Result(self.claimed.token, "waiting", b"[%b]" % b",".join(calls), seconds=seconds)
+        return Result(self.claimed.token, "waiting", ended.encode_waits(), seconds=seconds)
 
     def _fetched(self, part: str, names: list[str], decoder: Decoder) -> Any:
         if self.step.spec["kind"] != "map":
@@ -308,12 +336,21 @@ class Attempt:
         if self._pass and error in self._pass.final_errors:
             return False
         try:
-            return self.step.retry_on is None or bool(self.step.retry_on(error))
+            if (retry_on := self.step.retry_on) is None or retry_on(error):
+                return True
+            return isinstance(error, BaseExceptionGroup) and all(map(retry_on, leaves_of(error)))
         except Exception as retry_on_error:
             error.add_note(f"The step's retry_on function failed too: {retry_on_error!r}")
             return True
 
-    def _result(self, outcome: str, error: BaseException, cause: Cause = "exception") -> Result:
+    def _result(
+        self,
+        outcome: str,
+        error: BaseException,
+        cause: Cause = "exception",
+        raised: BaseException | None = None,
+    ) -> Result:
+        """`raised` is the group in which the `error` came, if it came in one."""
         if keep_error := self._execution.keep_error:
             keep_error(self.claimed.token, error, self._variables or copy_context())
         longest = self._execution.payload_limits.max_error_length
@@ -321,7 +358,7 @@ class Attempt:
             self.claimed.token,
             outcome,
             error=storable_text(_describe(error), longest),
-            traceback=storable_text(_users_traceback(error), longest),
+            traceback=storable_text(_users_traceback(raised or error), longest),
             seconds=time.perf_counter() - self._began_at,
             cause=cause,
         )
@@ -345,6 +382,8 @@ def _due_at(error: Retry | Snooze) -> str | None:
 
 
 def _describe(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):  # A task group's own message says nothing.
+        return f"{type(error).__name__}: {error}: {_describe(leaves_of(error)[0])}"
     try:
         text = str(error)
     except BaseException:

@@ -51,6 +51,9 @@ class _DjangoAttempt(Attempt):
         async with self._fresh_async_connections():
             return await super().acall()
 
+    def _clean_up_thread(self) -> None:
+        close_connections_of_thread()
+
     def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         async def with_fresh_connections() -> Any:
             async with self._fresh_async_connections():

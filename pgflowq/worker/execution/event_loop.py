@@ -1,13 +1,26 @@
 """The event loop that all the async handlers of a process share."""
 
+from __future__ import annotations
+
 import asyncio
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
+from typing import Any
+
+# An ending takes two or three turns of the loop to pass through each `gather` or task group.
+_MOST_TURNS_TO_SETTLE = 32
+# Those of `timeout`, `wait_for`, `wait` and `as_completed`. The timer of `sleep` is in another.
+_MODULES_WITH_TIMEOUTS = {"asyncio.timeouts", "asyncio.tasks"}
+
+new_timeouts: ContextVar[list[Timeout] | None] = ContextVar("new_timeouts", default=None)
+"""Where the loop lists the timeouts that the running code sets, for a pass to take them over."""
 
 
 def start_event_loop() -> asyncio.AbstractEventLoop:
     """Run a new loop on a thread of its own, for as long as the process lives."""
-    loop = asyncio.new_event_loop()
+    loop = _HandlersLoop()
 
     def run() -> None:
         asyncio.set_event_loop(loop)
@@ -18,3 +31,65 @@ def start_event_loop() -> asyncio.AbstractEventLoop:
 
     threading.Thread(target=run, name="pgflowq-async", daemon=True).start()
     return loop
+
+
+async def settle() -> None:
+    """Let every task act on what has happened so far, as by cancelling the losers of a race."""
+    loop = asyncio.get_running_loop()
+    for _ in range(_MOST_TURNS_TO_SETTLE):
+        if isinstance(loop, _HandlersLoop):
+            only_this_task = loop.callbacks_scheduled + 1
+            await asyncio.sleep(0)
+            if loop.callbacks_scheduled == only_this_task:
+                return
+        else:  # A sync handler runs a loop of its own.
+            await asyncio.sleep(0)
+
+
+class Timeout:
+    """The timer of one of asyncio's timeouts. Whoever replaces `on_due` decides when it expires."""
+
+    timer: asyncio.TimerHandle
+
+    def __init__(self, callback: Callable[..., object], args: Any, context: Context) -> None:
+        self._callback = callback
+        self._args = args
+        self._context = context
+        self.on_due: Callable[[], object] = self.expire
+
+    @property
+    def is_set(self) -> bool:
+        """False once it has expired, or the code that it guards has ended."""
+        return not self.timer.cancelled()
+
+    def expire(self) -> None:
+        if self.is_set:
+            self.timer.cancel()
+            self._context.copy().run(self._callback, *self._args)
+
+
+class _HandlersLoop(asyncio.SelectorEventLoop):
+    callbacks_scheduled = 0
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        self.callbacks_scheduled += 1
+        return super().call_soon(callback, *args, context=context)
+
+    def call_at(  # type: ignore[override]
+        self,
+        when: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: Context | None = None,
+    ) -> asyncio.TimerHandle:
+        listed = new_timeouts.get()
+        if listed is None or getattr(callback, "__module__", None) not in _MODULES_WITH_TIMEOUTS:
+            return super().call_at(when, callback, *args, context=context)
+        timeout = Timeout(callback, args, context or copy_context())
+        timeout.timer = super().call_at(when, lambda: timeout.on_due())
+        if len(listed).bit_count() == 1:  # Seldom enough to cost each timeout the same.
+            listed[:] = [each for each in listed if each.is_set]
+        listed.append(timeout)
+        return timeout.timer

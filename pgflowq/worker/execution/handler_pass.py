@@ -4,265 +4,343 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import itertools
-from collections.abc import Generator
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pydantic_core import to_json
 
 from pgflowq.definitions.app import AppDefinition
 from pgflowq.definitions.checkpointing import ChildRuns, Signal, Wait
 from pgflowq.definitions.flow import FlowDefinition
-from pgflowq.errors import DefinitionError, PayloadError, PgflowqError, Suspended
+from pgflowq.errors import DefinitionError, PayloadError, PgflowqError, Suspended, leaves_of
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.execution import waits
-from pgflowq.worker.execution.branches import Branches, enclosing_checkpoints
-from pgflowq.worker.execution.records import ClaimedTask
-from pgflowq.worker.execution.replay import Replay, Stored
-from pgflowq.worker.execution.requests import Answer, Link, Request
+from pgflowq.worker.execution.branches import Branches, FunctionThreads, names_of
+from pgflowq.worker.execution.event_loop import new_timeouts
+from pgflowq.worker.execution.replay import Stored
+from pgflowq.worker.execution.requests import Answer, Request
+from pgflowq.worker.execution.scheduler import Scheduler
+from pgflowq.worker.execution.store import LeaseLost, Store
 from pgflowq.worker.execution.values import encode_value, read_value
-
-T = TypeVar("T")
-Dialogue = Generator[Request, Answer, T]
-"""Work that yields its requests and is sent their answers, and so serves sync and async calls."""
+from pgflowq.worker.execution.waits import OpenWait
+from pgflowq.worker.logs import logger
 
 _MOST_BYTES_IN_AN_ITEM = 256_000
-# An error takes two or three turns of the event loop to pass through each `gather` or task group.
-_TURNS_FOR_AN_ERROR = 32
-
-
-class LeaseLost(BaseException):
-    """The task is no longer this worker's, so its handler must stop."""
+_MOST_NAMES_LOGGED = 5
 
 
 class HandlerPass:
-    """Does the work of the calls that `Checkpointing` describes."""
+    """Does the work of the calls that `Checkpointing` describes.
+
+    `patience` is how many seconds a branch gets to reach the stored call that comes next.
+    """
 
     def __init__(
         self,
-        link: Link,
-        claimed: ClaimedTask,
+        store: Store,
         app: AppDefinition,
         flow: FlowDefinition,
         limits: PayloadLimits,
         branches: Branches,
+        threads: FunctionThreads,
+        patience: float,
     ) -> None:
-        self.calls: list[bytes] = []
+        self.waits: list[OpenWait] = []
         """What the handler has stopped to wait for. If there is any, its own result is void."""
         self.final_errors: list[BaseException] = []
         """Those that it was given and that another attempt would only meet again."""
-        self._link = link
-        self._claimed = claimed
+        self._store = store
         self._app = app
         self._flow = flow
         self._limits = limits
         self._branches = branches
-        self._replay: Replay
-        self._is_read = False
-        self._serials = itertools.count(1)
-        self._reading = asyncio.Lock()
-        self._under_way: set[object] = set()
-        """The async calls that should finish before the handler is unwound."""
-        self._has_progressed = asyncio.Event()
+        self._threads = threads
+        self._patience = patience
+        self._schedulers: dict[asyncio.AbstractEventLoop, Scheduler] = {}
+        self._timeouts_of_functions: list[BaseException] = []
 
     def checkpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        if stored := self._run(self._reach_function(name, function)):
-            return self._run(self._value(name, function, stored=stored))
-        try:
-            with self._branches.checkpoint(name):
+        self._store.read()
+        if not (stored := self._reach_function(name, function)):
+            with self._attempting(name), self._branches.checkpoint(name):
                 value = function(*args, **kwargs)
-        except BaseException:
-            self._replay.forget(name)
-            raise
-        return self._run(self._value(name, function, value))
+            encoded, value = self._encode(name, function, value)
+            request = self._store.value_request(name, self._inside(), encoded)
+            if self._in_turn(stored := self._store.write(request)).value is encoded:
+                return value
+        else:
+            self._in_turn(stored)
+        return self._value(function, stored)
 
     async def acheckpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        if stored := await self._arun(self._reach_function(name, function)):
-            return self._run(self._value(name, function, stored=stored))
-        self._under_way.add(name)
-        try:
-            try:
-                with self._branches.checkpoint(name):
-                    value = await _called(function, args, kwargs)
-            except BaseException:
-                self._replay.forget(name)
-                raise
-            return await self._arun(self._value(name, function, value))
-        finally:
-            self._finish(name)
+        scheduler = self._scheduler()
+        await scheduler.begin(name)
+        if stored := self._reach_function(name, function):
+            with self._attempting(name):
+                await scheduler.turn_of(stored)
+            return self._value(function, stored)
+        with self._attempting(name):
+            await scheduler.turn_to_start(name)
+            with self._branches.checkpoint(name) as call, scheduler.running(call):
+                value = await self._threads.call(function, args, kwargs)
+        encoded, value = self._encode(name, function, value)
+        with self._attempting(name):
+            stored = await scheduler.store(name, encoded)
+        return value if stored.value is encoded else self._value(function, stored)
 
     def wait(self, name: str, wait: Wait) -> Any:
-        call, result = self._run(self._call_or_result(name, wait))
-        return result if call is None else self._suspend(call)
-
-    async def await_(self, name: str, wait: Wait) -> Any:
-        call, result = await self._arun(self._call_or_result(name, wait))
-        if call is None:
-            return result
-        for enclosing in enclosing_checkpoints.get():
-            self._finish(enclosing)
-        await self._let_other_branches_go_first()
-        return self._suspend(call)
-
-    def emit(self, value: object) -> None:
-        self._run(self._emit(value))
-
-    async def aemit(self, value: object) -> None:
-        await self._arun(self._emit(value))
-
-    async def _let_other_branches_go_first(self) -> None:
-        """The work of the calls that `gather` makes beside a wait would otherwise be lost.
-
-        So would the error of one that has failed, until this wait too had ended.
-        """
-        quiet_turns = 0
-        while quiet_turns < (_TURNS_FOR_AN_ERROR if self.final_errors else 1):
-            await asyncio.sleep(0)
-            quiet_turns += 1
-            while self._under_way:
-                quiet_turns = 1
-                self._has_progressed.clear()
-                await self._has_progressed.wait()
-
-    def _suspend(self, call: bytes) -> NoReturn:
-        self.calls.append(call)
+        self._store.read()
+        if not isinstance(reached := self._reach_wait(name, wait), OpenWait):
+            return self._result(wait, self._in_turn(reached)) if reached else []
+        if request := self._version_request(wait, reached):
+            reached.runs["version_id"] = self._store.ask(request)[1]
+        elif reached.is_new and reached.kind == "signal" and self._store.is_sent(name):
+            request = self._store.ending_request(name, reached.inside, reached.kind)
+            return self._result(wait, self._in_turn(self._store.write(request)))
+        self.waits.append(reached)
         raise Suspended
 
-    def _finish(self, call: object) -> None:
-        self._under_way.discard(call)
-        self._has_progressed.set()
+    async def await_(self, name: str, wait: Wait) -> Any:
+        scheduler = self._scheduler()
+        await scheduler.begin(name)
+        if not (reached := self._reach_wait(name, wait)):
+            return []
+        with self._attempting(name):
+            if isinstance(reached, Stored):
+                stored = await scheduler.turn_of(reached)
+            else:
+                if request := self._version_request(wait, reached):
+                    with scheduler.requesting():
+                        reached.runs["version_id"] = (await self._store.aask(request))[1]
+                stored = await scheduler.end_of(reached)
+        return self._result(wait, stored)
 
-    def _run(self, dialogue: Dialogue[T]) -> T:
-        if not self._is_read:
-            self._take_stored(self._link.ask(self._request("read")))
-        answer: Any = None
-        while True:
-            is_done, step = self._advance(dialogue, answer)
-            if is_done:
-                return step  # type: ignore[no-any-return]
-            answer = self._link.ask(step)
+    def emit(self, value: object) -> None:
+        self._store.read()
+        if request := self._item_request(value):
+            self._check_emitted(self._store.ask(request))
 
-    async def _arun(self, dialogue: Dialogue[T]) -> T:
-        self._under_way.add(dialogue)
+    async def aemit(self, value: object) -> None:
+        scheduler = self._scheduler()
+        await scheduler.read()
+        if request := self._item_request(value):
+            with scheduler.requesting():
+                self._check_emitted(await self._store.aask(request))
+
+    async def await_handler(self, handler: Coroutine[Any, Any, Any]) -> Any:
+        """Run an async handler, and end the pass after it."""
+        scheduler = self._scheduler()
+        scheduler.handler_task = asyncio.current_task()
+        outside = new_timeouts.set(scheduler.new_timeouts)
+        error = None
         try:
-            if not self._is_read:
-                async with self._reading:
-                    if not self._is_read:
-                        self._take_stored(await self._link.aask(self._request("read")))
-            answer: Any = None
-            while True:
-                is_done, step = self._advance(dialogue, answer)
-                if is_done:
-                    return step  # type: ignore[no-any-return]
-                answer = await self._link.aask(step)
+            return await handler
+        except BaseException as raised:
+            if self.waits:
+                raise Suspended from None
+            error = raised
+            raise
         finally:
-            self._finish(dialogue)
+            new_timeouts.reset(outside)
+            self._threads.close()
+            if (storing := scheduler.close()) and not _is_stop(error):
+                await storing
+            if review := self._review(error, self._taken_back(scheduler, error)):
+                with suppress(LeaseLost, PgflowqError):
+                    await self._store.aask(review)
 
-    def _advance(self, dialogue: Dialogue[Any], answer: Answer | None) -> tuple[bool, Any]:
-        """Whether a dialogue is done, and then its result or else its next request."""
-        if answer:
-            _raise_failure(answer)
+    def end(self, error: BaseException | None) -> None:
+        """End the pass of a sync handler, which has returned or else raised `error`."""
+        self._threads.close()
+        if review := self._review(None if self.waits else error, []):
+            with suppress(LeaseLost, PgflowqError):
+                self._store.ask(review)
+
+    def encode_waits(self) -> bytes:
+        """The output of a report with the outcome `waiting`."""
+        dropped = self._store.replay.dropped_waits() - {wait.name for wait in self.waits}
+        calls = [*self.waits, *(OpenWait(name, "dropped", None) for name in dropped)]
+        return b"[%b]" % b",".join(call.encode() for call in calls)
+
+    def _scheduler(self) -> Scheduler:
+        """A sync handler may run several event loops of its own."""
+        if (loop := asyncio.get_running_loop()) not in self._schedulers:
+            parts = self._store, self._branches, self._patience, self.waits.extend
+            self._schedulers[loop] = Scheduler(*parts)
+        return self._schedulers[loop]
+
+    def _inside(self) -> list[str] | None:
+        return names_of(self._branches.enclosing())
+
+    def _in_turn(self, stored: Stored) -> Stored:
+        """What `Scheduler.turn_of` does, for a sync call."""
+        if self._branches.is_in_thread():
+            self._store.replay.wait_for_turn(stored, self._patience)
+        self._store.replay.take(stored)
+        return stored
+
+    @contextmanager
+    def _attempting(self, name: str) -> Iterator[None]:
+        """Encloses a part of a call that can raise or be cancelled, and then frees its name."""
         try:
-            return False, dialogue.send(answer)  # type: ignore[arg-type]
-        except StopIteration as end:
-            return True, end.value
+            yield
+        except BaseException as error:
+            if self.waits and isinstance(error, asyncio.CancelledError | Suspended):
+                raise Suspended from None
+            if isinstance(error, TimeoutError):
+                self._timeouts_of_functions.append(error)
+            self._store.replay.give_up(name)
+            raise
+
+    @contextmanager
+    def _errors_are_final(self) -> Iterator[None]:
+        try:
+            yield
         except PgflowqError as error:
             self.final_errors.append(error)
             raise
 
-    def _take_stored(self, answer: Answer) -> None:
-        _raise_failure(answer)
-        if not self._is_read:  # Another of the handler's threads may have been quicker.
-            self._replay, self._is_read = Replay(answer[1]), True
-
-    def _request(self, action: Any, *more: Any) -> Request:
-        task = self._claimed
-        place = task.queue_name, task.run_id, task.step_id, task.task_index
-        return Request(
-            action, *place, task.message_id, task.lease_token, task.token, task.attempt, *more
-        )
-
-    def _reach(self, name: str, kind: str) -> Dialogue[Stored | None]:
-        yield from ()
-        if self.calls:  # The handler is being unwound, and this is a `finally` or an `except`.
+    def _go_on(self) -> None:
+        if self.waits:  # The handler is being unwound, or has swallowed a wait.
             raise Suspended
-        return self._replay.reach(name, kind)
 
-    def _reach_function(self, name: str, function: object) -> Dialogue[Stored | None]:
-        stored = yield from self._reach(name, "value")
-        if not callable(function):
-            raise DefinitionError(
-                f'"{name}" takes a function, not a {type(function).__name__}. Write '
-                "ctx.checkpoint(name, function, argument), and do not call the function yourself."
+    def _reach_function(self, name: str, function: object) -> Stored | None:
+        self._go_on()
+        with self._errors_are_final():
+            stored = self._store.replay.reach(name, "value")
+            if not callable(function):
+                raise DefinitionError(
+                    f'"{name}" takes a function, not a {type(function).__name__}. Write '
+                    "ctx.checkpoint(name, function, argument), and do not call the function "
+                    "yourself."
+                )
+            return stored
+
+    def _encode(self, name: str, function: Any, value: object) -> tuple[bytes, Any]:
+        """A function's value as JSON, and as it is read back from that."""
+        with self._errors_are_final():
+            if inspect.iscoroutine(value):
+                value.close()
+                raise DefinitionError(
+                    f'The function of "{name}" is async. Use `await ctx.acheckpoint`.'
+                )
+            self._go_on()
+            encoded = encode_value(name, function, value, self._limits)
+            self._store.replay.count_bytes(name, encoded)
+            return encoded, read_value(name, function, encoded)
+
+    def _value(self, function: Any, stored: Stored) -> Any:
+        with self._errors_are_final():
+            return read_value(stored.name, function, stored.value or "null")
+
+    def _reach_wait(self, name: str, wait: Wait) -> Stored | OpenWait | None:
+        """The wait's ending if it has one, and None for `run_many` without any inputs."""
+        self._go_on()
+        with self._errors_are_final():
+            stored = self._store.replay.reach(name, wait.kind)
+            if stored and isinstance(wait, ChildRuns):
+                waits.check_same_call(wait, stored)
+            if stored and stored.has_ended:
+                return stored
+            if isinstance(wait, Signal) and name in self._flow.steps:
+                raise DefinitionError(
+                    f'The flow has a step "{name}". Give the signal another name.'
+                )
+            opened = waits.open_wait(name, wait, self._inside(), stored)
+            # A call that a retry has reopened may have been refused before it had any children.
+            if opened.is_new and isinstance(wait, ChildRuns):
+                flow = waits.child_flow(name, wait, self._app)
+                opened.inputs = waits.child_inputs(name, flow, wait, self._limits)
+                opened.runs["levels"] = flow.subflow_depth()
+            return None if opened.inputs == [] else opened
+
+    def _version_request(self, wait: Wait, opened: OpenWait) -> Request | None:
+        if not (isinstance(wait, ChildRuns) and opened.inputs):
+            return None
+        environment = (self._store.claimed.detail("environment") or "").encode()
+        return self._store.request("version", name=wait.flow_or_task.name, value=environment)
+
+    def _result(self, wait: Wait, stored: Stored) -> Any:
+        with self._errors_are_final():
+            return waits.result_of(wait, stored)
+
+    def _item_request(self, value: object) -> Request | None:
+        """None if an earlier pass has emitted the item."""
+        self._go_on()
+        with self._errors_are_final():
+            encoded = encode(value, "the item", self._limits)
+            if len(encoded) > _MOST_BYTES_IN_AN_ITEM:
+                raise PayloadError(
+                    f"The item has {len(encoded):,} bytes as JSON, and the limit is "
+                    f"{_MOST_BYTES_IN_AN_ITEM:,}. Emit it in parts."
+                )
+        store = self._store
+        if inside := self._branches.enclosing():
+            is_first, inside[-1].has_emitted = not inside[-1].has_emitted, True
+            return store.item_request(encoded, inside=names_of(inside), is_first=is_first)
+        if self._branches.is_in_trunk():
+            return None if store.replay.was_emitted(encoded) else store.item_request(encoded)
+        if store.replay.was_emitted_by_a_branch(encoded):
+            return None
+        return store.item_request(encoded, is_from_branch=True)
+
+    def _check_emitted(self, answer: Answer) -> None:
+        if answer[0] == "full":
+            with self._errors_are_final():
+                raise PayloadError("The run's stream has a million items, which is the limit.")
+
+    def _taken_back(self, scheduler: Scheduler, error: BaseException | None) -> list[str]:
+        """The timeouts of functions that this error comes from, for the next attempt to try again.
+
+        That of a wait stands, and like a `WaitTimeout`, fails the task at once if it is not caught.
+        """
+        if not (error and scheduler.expiries):
+            return []
+        escaped = [
+            each
+            for each in leaves_of(error)
+            if type(each) is TimeoutError
+            and isinstance(each.__context__, asyncio.CancelledError)
+            and each not in self._timeouts_of_functions
+        ]
+        last = scheduler.expiries[-1]
+        has_gone_on = last.releases < scheduler.releases or self._store.replay.is_replaying
+        if has_gone_on and not escaped:
+            return []
+        if last.cancelled_waits < scheduler.cancelled_waits:
+            self.final_errors += escaped
+            return []
+        return [each.name for each in scheduler.expiries if each.releases == last.releases]
+
+    def _review(self, error: BaseException | None, taken_back: list[str]) -> Request | None:
+        """The write for pgflowq.review_pass, if it has anything to record."""
+        if not self._store.is_read or _is_stop(error):
+            return None
+        replay = self._store.replay
+        # A pass that fails before it stores anything has only been cut short.
+        unreached = replay.newly_unreached() if not error or self._store.has_written else []
+        if names := [f'"{each.name}"' for each in unreached if each.kind != "timeout"]:
+            more = len(names) - _MOST_NAMES_LOGGED
+            logger.warning(
+                "a pass of %s ended without reaching what it had stored as %s%s. If a deploy has "
+                "renamed a call, that call was made again",
+                self._flow.name,
+                ", ".join(names[:_MOST_NAMES_LOGGED]),
+                f" and {more:,} more" if more > 0 else "",
+                extra={"run_id": self._store.claimed.run_id},
             )
-        return stored
-
-    def _value(
-        self, name: str, function: Any, new: object = None, stored: Stored | None = None
-    ) -> Dialogue[Any]:
-        if stored:
-            return read_value(name, function, stored.value or "null")
-        if inspect.iscoroutine(new):
-            new.close()
-            raise DefinitionError(
-                f'The function of "{name}" is async. Use `await ctx.acheckpoint`.'
-            )
-        if self.calls and name not in self._under_way:  # The function has swallowed a wait.
-            raise Suspended
-        encoded = encode_value(name, function, new, self._limits)
-        value = read_value(name, function, encoded)
-        self._replay.count_bytes(name, encoded)
-        outcome, earlier = yield self._request("write", name, 0, encoded)
-        return read_value(name, function, earlier) if outcome == "exists" else value
-
-    def _call_or_result(self, name: str, wait: Wait) -> Dialogue[tuple[bytes | None, Any]]:
-        stored = yield from self._reach(name, wait.kind)
-        if stored and stored.has_ended:
-            return None, waits.result_of(name, wait, stored)
-        if isinstance(wait, Signal) and name in self._flow.steps:
-            raise DefinitionError(f'The flow has a step "{name}". Give the signal another name.')
-        # A call that a retry has reopened may have been refused before it had any children.
-        if (stored and stored.status == "started") or not isinstance(wait, ChildRuns):
-            return waits.encode_call(name, wait), None
-        flow = waits.child_flow(name, wait, self._app)
-        if not (inputs := waits.child_inputs(name, flow, wait, self._limits)):
-            return None, []
-        environment = (self._claimed.detail("environment") or "").encode()
-        _, version_id = yield self._request("version", flow.name, 0, environment)
-        levels = flow.subflow_depth()
-        return waits.encode_call(name, wait, inputs, version_id=version_id, levels=levels), None
-
-    def _emit(self, value: object) -> Dialogue[None]:
-        if self.calls:
-            raise Suspended
-        encoded = encode(value, "the item", self._limits)
-        if len(encoded) > _MOST_BYTES_IN_AN_ITEM:
-            raise PayloadError(
-                f"The item has {len(encoded):,} bytes as JSON, and the limit is "
-                f"{_MOST_BYTES_IN_AN_ITEM:,}. Emit it in parts."
-            )
-        serial, is_in_trunk = next(self._serials), self._branches.is_in_trunk()
-        if is_in_trunk or self._branches.is_in_checkpoint():
-            if self._replay.was_emitted(encoded, is_in_order=is_in_trunk):
-                return
-        elif self._replay.was_emitted_by_a_branch(encoded):
-            return
-        else:
-            serial = -serial  # This marks it for pgflowq.emitted_items.
-        outcome, _ = yield self._request("write", None, serial, encoded)
-        if outcome == "full":
-            raise PayloadError("The run's stream has a million items, which is the limit.")
+        review = {
+            "unreached": [each.name for each in unreached],
+            "reached": replay.newly_reached(),
+            "taken_back": taken_back,
+        }
+        if not any(review.values()):
+            return None
+        return self._store.request("write", kind="review", value=to_json(review))
 
 
-async def _called(function: Any, args: Any, kwargs: Any) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    value = await asyncio.to_thread(function, *args, **kwargs)
-    return await value if inspect.isawaitable(value) else value
-
-
-def _raise_failure(answer: Answer) -> None:
-    outcome, cause = answer
-    if outcome == "lost":
-        raise LeaseLost
-    if outcome == "error":
-        raise PgflowqError(f"PostgreSQL refused a checkpoint or an item: {cause}")
+def _is_stop(error: BaseException | None) -> bool:
+    """Whether the worker has stopped the handler, which must then end without delay."""
+    return not isinstance(error, Exception | None)

@@ -25,8 +25,9 @@ begin
         )
     ),
     inserted as (
-        insert into pgflowq.stream_items (run_id, item_id, step_id, task_index, attempt, token, serial, value)
-        select run_id, item_id, step_id, task_index, attempt, token, serial,
+        insert into pgflowq.stream_items
+            (run_id, item_id, step_id, task_index, attempt, token, serial, checkpoint, is_first, value)
+        select run_id, item_id, step_id, task_index, attempt, token, serial, inside[cardinality(inside)], is_first,
             coalesce(value, 'null')
         from numbered where is_locked and item_id <= most_items
     )

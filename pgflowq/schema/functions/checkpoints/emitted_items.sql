@@ -1,6 +1,6 @@
--- Digests of the items that a task's next pass may be about to emit again. Of the kind `items` are those
--- of this attempt since the checkpoint `latest`. Of the kind `branch_items` are all that the handler's
--- concurrent branches have emitted outside checkpoints, which have a negative `serial`.
+-- Digests of the items from outside checkpoints that a task's next pass may be about to emit again. Of the
+-- kind `items` are those of this attempt since the checkpoint `latest`. Of the kind `branch_items` are all
+-- that the handler's concurrent branches have emitted, which have a negative `serial`.
 create or replace function pgflowq.emitted_items(task pgflowq.handler_write, latest bigint)
 returns table (kind text, digests text)
 language plpgsql stable as $$
@@ -16,7 +16,7 @@ begin
     from (
         select 'items', event_id, value from pgflowq.stream_items
         where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
-            and event_id > latest and serial > 0
+            and event_id > latest and serial > 0 and checkpoint is null
         union all
         select 'branch_items', event_id, value from pgflowq.stream_items
         where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index

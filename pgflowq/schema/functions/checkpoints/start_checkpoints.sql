@@ -2,8 +2,9 @@
 -- century, and the caller holds their runs' locks. So does whoever sends a signal or ends a child run,
 -- which is why neither can be missed.
 --
--- A report's output is an array of calls. Each has a `name` and a `kind`, which is `sleep` or `signal`
--- with `seconds`, or `runs` with what create_child_runs needs.
+-- A report's output is an array of calls. Each has a `name` and a `kind`, which is `runs` with what
+-- create_child_runs needs, or that of another wait with `seconds` or `until`. The kind `dropped` names a wait
+-- that the handler has given up, such as the loser of a race.
 create or replace function pgflowq.start_checkpoints(reports pgflowq.report[])
 returns void
 language plpgsql as $$
@@ -13,20 +14,38 @@ declare
     tasks pgflowq.task_ref[];
     due_at timestamptz[];
     ready pgflowq.step_ref[] := '{}';
+    children pgflowq.run_stop[];
 begin
+    with dropped as (
+        update pgflowq.checkpoints c set status = 'cancelled', finished_at = clock_timestamp()
+        from unnest(reports) r, jsonb_to_recordset(r.output) as called (name text, kind text)
+        where called.kind = 'dropped' and c.run_id = any (array[r.run_id]) and c.step_id = r.step_id
+            and c.task_index = r.task_index and c.name = any (array[called.name collate "C"])
+            and c.status = 'started'
+        returning c.child_run_ids
+    )
+    select array_agg((child, 'cancelled', null, null, null)::pgflowq.run_stop) into children
+    from dropped, unnest(child_run_ids) child;
+    if children is not null then
+        perform pgflowq.stop_runs(children);
+    end if;
+
     for call in
         select r.run_id, r.step_id, r.task_index, c.*
-        from unnest(reports) r, jsonb_to_recordset(r.output)
-            as c (name text, kind text, seconds float8, version_id integer, levels integer, inputs jsonb)
+        from unnest(reports) r, jsonb_to_recordset(r.output) as c (
+            name text, kind text, inside text[], seconds float8, until timestamptz,
+            is_many boolean, version_id integer, levels integer, inputs jsonb
+        )
+        where c.kind <> 'dropped'
     loop
-        insert into pgflowq.checkpoints as c (run_id, step_id, task_index, name, kind, status, due_at)
+        insert into pgflowq.checkpoints as c (run_id, step_id, task_index, name, kind, inside, is_many, status, due_at)
         values (
-            call.run_id, call.step_id, call.task_index, call.name, call.kind, 'started',
-            clock_timestamp() + call.seconds * interval '1s'
+            call.run_id, call.step_id, call.task_index, call.name, call.kind, call.inside, call.is_many, 'started',
+            coalesce(call.until, clock_timestamp() + call.seconds * interval '1s')
         )
         -- After a retry, a sleep ends when it would have, and a timeout is counted anew.
         on conflict (run_id, step_id, task_index, name) do update
-        set status = 'started', finished_at = null, value = null,
+        set status = 'started', finished_at = null, ended_event = null, value = null,
             due_at = case c.kind when 'sleep' then c.due_at else excluded.due_at end
         where c.status = 'cancelled'
         returning * into checkpoint;
@@ -45,13 +64,14 @@ begin
     select array_agg((r.run_id, r.step_id, r.task_index)::pgflowq.task_ref), array_agg(first_end.due_at)
     into tasks, due_at
     from unnest(reports) r, lateral (
-        select min(case c.status when 'started' then c.due_at else now() end) as due_at
-        from jsonb_to_recordset(r.output) as called (name text), lateral (
+        select min(case when c.status <> 'started' or c.due_at < now() then now() else c.due_at end) as due_at
+        from jsonb_to_recordset(r.output) as called (name text, kind text), lateral (
             select * from pgflowq.checkpoints
             where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index
                 and name = called.name collate "C"
             offset 0
         ) c
+        where called.kind <> 'dropped'
     ) first_end
     where first_end.due_at is not null;
     perform pgflowq.wake_tasks(tasks, due_at);

@@ -1,0 +1,409 @@
+"""Decides when each of an async handler's calls returns, so that every pass takes the same path.
+
+An ending is stored before the handler is given it, and so has a place in an order. The scheduler
+releases one at a time in that order, and lets the handler act on each before the next. New work
+starts only once no stored ending is left to release, by which time a race's losers are cancelled.
+When nothing is left but waits, it ends the pass.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import Context
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pgflowq.errors import Suspended
+from pgflowq.worker.execution.branches import Branches, FunctionCall, names_of
+from pgflowq.worker.execution.event_loop import Timeout, settle
+from pgflowq.worker.execution.replay import Stored
+from pgflowq.worker.execution.requests import Request
+from pgflowq.worker.execution.store import Store
+from pgflowq.worker.execution.waits import OpenWait
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+"""How often a pass that has work under way looks for the signals that it also waits for."""
+_LONGEST_NAME_IN_A_TIMEOUTS = 170
+
+
+class Expiry(NamedTuple):
+    """One of asyncio's timeouts that has expired in this pass."""
+
+    name: str
+    releases: int
+    """How many calls had returned by then."""
+    cancelled_waits: int
+    """How many waits the handler had cancelled by then."""
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    """A call that has yet to return, or a `timeout` that has yet to expire."""
+
+    name: str
+    inside: tuple[FunctionCall, ...]
+    timeout: Timeout | None = None
+    task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
+    result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.timeout.is_set if self.timeout else not self.result.done()
+
+
+class Scheduler:
+    """Serves one pass on one event loop.
+
+    `patience` is how many seconds it holds calls back for a branch to reach one that ended earlier.
+    `suspend` is told what the pass ends to wait for.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        branches: Branches,
+        patience: float,
+        suspend: Callable[[list[OpenWait]], None],
+    ) -> None:
+        self.handler_task: asyncio.Task[Any] | None = None
+        self.new_timeouts: list[Timeout] = []
+        """Those that the handler has set outside its checkpoints."""
+        self.expiries: list[Expiry] = []
+        self.releases = 0
+        self.cancelled_waits = 0
+        self._store = store
+        self._branches = branches
+        self._patience = patience
+        self._on_suspend = suspend
+
+        self._blocked: set[_Call] = set()
+        self._blocked_inside: Counter[FunctionCall] = Counter()
+        self._functions: set[FunctionCall] = set()
+        self._requests = 0
+        # A call moves down through these.
+        self._starting: list[_Call] = []
+        self._waits: dict[_Call, OpenWait] = {}
+        self._timeouts: dict[_Call, OpenWait] = {}
+        self._due: list[_Call] = []
+        self._unstored: list[tuple[_Call, Request]] = []
+        self._ended: list[tuple[float, int, _Call, Stored]] = []
+
+        self._numbers = itertools.count()
+        self._timers: list[asyncio.TimerHandle] = []
+        self._timeouts_named: Counter[str] = Counter()
+        self._last_name = ""
+        self._last_released: asyncio.Task[Any] | None = None
+        self._next_look = math.inf
+        self._patient_until = math.inf
+        self._reading: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._has_news = asyncio.Event()
+        self._is_closed = False
+
+    async def begin(self, name: str) -> None:
+        """Prepare for a named call, which is the first under any timeout that has just been set."""
+        self._last_name = str(name)
+        timeouts = self._adopt_timeouts(self._branches.enclosing())
+        await self.read()
+        self._resume_timeouts(timeouts)
+
+    async def read(self) -> None:
+        if not self._store.is_read:
+            if not self._reading or self._reading.done():
+                self._reading = asyncio.create_task(self._store.aread(), context=Context())
+            with self.requesting():
+                await asyncio.shield(self._reading)
+
+    async def turn_of(self, stored: Stored) -> Stored:
+        """Return what an earlier pass has stored, once all that ended before it has returned."""
+        # A branch that calls again has acted on its last result, so a plain loop need not pause.
+        has_acted = asyncio.current_task() is (self._last_released or self.handler_task)
+        if has_acted and not self._ended and self._store.replay.is_next(stored):
+            self._take(stored)
+            return stored
+        call = self._call(stored.name)
+        self._add_ending(call, stored)
+        return await self._block(call)
+
+    async def turn_to_start(self, name: str) -> None:
+        self._starting.append(call := self._call(name))
+        await self._block(call)
+
+    async def store(self, name: str, value: bytes) -> Stored:
+        call = self._call(name)
+        self._unstored.append((call, self._store.value_request(name, names_of(call.inside), value)))
+        return await self._block(call)
+
+    async def end_of(self, wait: OpenWait) -> Stored:
+        """Return the wait's ending if that comes in this pass, and otherwise raise `Suspended`."""
+        call = self._call(wait.name)
+        self._waits[call] = wait
+        if wait.deadline is not None:
+            self._set_timer(call, wait.deadline)
+        if wait.kind == "signal":
+            self._next_look = min(self._next_look, time.monotonic() + _SECONDS_BETWEEN_LOOKS)
+            if wait.is_new:
+                self._next_look = 0
+        try:
+            return await self._block(call)
+        finally:
+            self._waits.pop(call, None)
+            self.cancelled_waits += call.result.cancelled() and not self._is_closed
+
+    @contextmanager
+    def running(self, function: FunctionCall) -> Iterator[None]:
+        """Keep the pass from ending while a function runs, unless that itself waits."""
+        self._functions.add(function)
+        try:
+            yield
+        finally:
+            self._functions.remove(function)
+            self._wake()
+
+    @contextmanager
+    def requesting(self) -> Iterator[None]:
+        """Keep the pass from ending while a request is under way."""
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._has_news.set()
+
+    def close(self) -> asyncio.Task[None] | None:
+        """Cancel the calls that the handler has left behind. The task stores their last values."""
+        self._is_closed = True
+        self._has_news.set()
+        for timer in self._timers:
+            timer.cancel()
+        return self._task
+
+    def _call(self, name: str) -> _Call:
+        return _Call(name, self._branches.enclosing())
+
+    async def _block(self, call: _Call) -> Stored:
+        self._blocked.add(call)
+        self._blocked_inside.update(call.inside)
+        self._wake()
+        try:
+            stored: Stored = await call.result
+            return stored
+        finally:
+            self._blocked.remove(call)
+            self._blocked_inside.subtract(call.inside)
+            self._has_news.set()
+
+    def _wake(self) -> None:
+        self._has_news.set()
+        if self._task is None:
+            self._task = asyncio.create_task(self._serve(), context=Context())
+
+    async def _serve(self) -> None:
+        """Runs for as long as there is anything to do, so that it outlives no loop."""
+        try:
+            await self.read()
+            while not self._is_closed and await self._do_next():
+                pass
+            if self._is_closed:
+                await self._store_endings()
+                for call in self._blocked:
+                    call.result.cancel()
+        except BaseException as error:
+            for call in self._blocked:
+                self._fail(call, error)
+        finally:
+            self._task = None
+
+    async def _do_next(self) -> bool:
+        """Do the most urgent thing, and return whether there may be more."""
+        await settle()
+        self._has_news.clear()
+        if self._is_closed:
+            return False
+        if self._blocked or self._functions:  # As after `asyncio.wait(started, timeout=5)`.
+            self._resume_timeouts(self._adopt_timeouts(()))
+        if self._release_next() or self._end_due_waits():
+            return True
+        if self._unstored:
+            await self._store_endings()
+        elif self._next_look <= time.monotonic():
+            await self._look_for_signals()
+        elif self._starting:
+            for call in self._starting:
+                if call.is_awaited:
+                    call.result.set_result(None)
+            self._starting.clear()
+        elif self._ended or (self._waits and not self._is_working()):
+            if self._ended or (self._store.replay.expects_more() and not self._is_alone()):
+                await self._wait_for_slow_branch()
+            else:
+                self._suspend()
+                return False
+        elif self._blocked:
+            await self._wait_for_news(math.inf)
+        else:
+            return False
+        return True
+
+    def _release_next(self) -> bool:
+        while self._ended:
+            *_, call, stored = self._ended[0]
+            if call.is_awaited and not (self._store.replay.is_next(stored) or self._is_alone()):
+                return False
+            heapq.heappop(self._ended)
+            if call.is_awaited:
+                self._release(call, stored)
+                return True
+            if call.timeout:
+                self._store.replay.give_up(call.name)
+        return False
+
+    def _release(self, call: _Call, stored: Stored) -> None:
+        self._take(stored)
+        self._last_released = self._task if call.timeout else call.task
+        if call.timeout:
+            self.expiries.append(Expiry(call.name, self.releases, self.cancelled_waits))
+            call.timeout.expire()
+        else:
+            call.result.set_result(stored)
+
+    def _take(self, stored: Stored) -> None:
+        self._store.replay.take(stored)
+        self._patient_until = math.inf
+        if stored.kind != "timeout":
+            self._last_name = stored.name
+            self.releases += 1
+
+    def _add_ending(self, call: _Call, stored: Stored) -> None:
+        heapq.heappush(self._ended, (stored.place, next(self._numbers), call, stored))
+
+    async def _store_endings(self) -> None:
+        """Nothing is released meanwhile, so no ending can turn up with an earlier place."""
+        unstored, self._unstored = self._unstored, []
+        writes = (self._store.awrite(request) for _, request in unstored)
+        outcomes = await asyncio.gather(*writes, return_exceptions=True)
+        for (call, _), outcome in zip(unstored, outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                self._fail(call, outcome)
+            else:
+                self._add_ending(call, outcome)
+
+    def _fail(self, call: _Call, error: BaseException) -> None:
+        if call.timeout:
+            call.timeout.expire()
+        elif isinstance(error, asyncio.CancelledError):
+            call.result.cancel()
+        elif call.is_awaited:
+            call.result.set_exception(error)
+
+    def _end_due_waits(self) -> bool:
+        """A sleep that has nothing to race with ends the pass, however short it is."""
+        if self._due and (self._functions or self._timeouts or self._starting):
+            self._end_waits(self._due)
+            self._due = []
+            return True
+        return False
+
+    def _end_waits(self, calls: list[_Call]) -> None:
+        for call in calls:
+            wait = self._waits.pop(call, None) or self._timeouts.pop(call, None)
+            if wait and call.is_awaited:
+                request = self._store.ending_request(wait.name, wait.inside, wait.kind)
+                self._unstored.append((call, request))
+
+    async def _look_for_signals(self) -> None:
+        calls = {wait.name: call for call, wait in self._waits.items() if wait.kind == "signal"}
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS if calls else math.inf
+        if calls:
+            self._end_waits([calls[name] for name in await self._store.asent_among(calls)])
+
+    def _set_timer(self, call: _Call, deadline: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._timers.append(loop.call_later(deadline - time.monotonic(), self._on_due, call))
+
+    def _on_due(self, call: _Call) -> None:
+        if call.timeout and self._is_closed:
+            call.timeout.expire()
+        elif call.is_awaited:
+            self._due.append(call)
+            self._wake()
+
+    def _adopt_timeouts(self, inside: tuple[FunctionCall, ...]) -> list[_Call]:
+        """Name the new timeouts after the handler's last call, which every pass does alike."""
+        adopted = []
+        for depth, scope in enumerate([self, *inside]):
+            timeouts: list[Timeout] = scope.new_timeouts  # type: ignore[attr-defined]
+            for timeout in filter(lambda each: each.is_set, timeouts):
+                stem = self._last_name[:_LONGEST_NAME_IN_A_TIMEOUTS]
+                self._timeouts_named[stem] += 1
+                name = f"{stem} (timeout {self._timeouts_named[stem]})"
+                adopted.append(call := _Call(name, inside[:depth], timeout))
+                deadline = timeout.timer.when()
+                self._timeouts[call] = OpenWait(name, "timeout", names_of(call.inside), deadline)
+                timeout.on_due = lambda call=call: self._on_due(call)  # type: ignore[misc]
+            timeouts.clear()
+        return adopted
+
+    def _resume_timeouts(self, adopted: list[_Call]) -> None:
+        """Have each expire where it did in an earlier pass, or when it would have."""
+        for call in adopted:
+            stored = self._store.replay.find(call.name)
+            if not stored or call not in self._timeouts:
+                continue
+            if stored.has_ended:
+                del self._timeouts[call]
+                self._add_ending(call, stored)
+                self._wake()
+            elif stored.status == "started":
+                deadline = time.monotonic() + (stored.seconds_left or 0)
+                self._timeouts[call].deadline = deadline
+                self._set_timer(call, deadline)
+
+    def _is_working(self) -> bool:
+        return bool(self._requests) or any(not self._blocked_inside[f] for f in self._functions)
+
+    def _is_alone(self) -> bool:
+        """Whether the handler has no branch at work, which could yet reach an earlier call."""
+        is_in_trunk = all(call.task is self.handler_task for call in self._blocked)
+        return is_in_trunk and not self._is_working()
+
+    async def _wait_for_slow_branch(self) -> None:
+        """The call that comes next may follow other work, or a deploy may have removed it."""
+        self._patient_until = min(self._patient_until, time.monotonic() + self._patience)
+        if time.monotonic() < self._patient_until:
+            await self._wait_for_news(self._patient_until)
+        else:
+            self._store.replay.expect_nothing_more()
+
+    async def _wait_for_news(self, deadline: float) -> None:
+        deadline = min(deadline, self._next_look)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(
+                None if deadline == math.inf else deadline - time.monotonic()
+            ):
+                await self._has_news.wait()
+
+    def _suspend(self) -> None:
+        timeouts = [wait for call, wait in self._timeouts.items() if call.is_awaited]
+        self._on_suspend([*self._waits.values(), *timeouts])
+        tasks = {call.task for call in self._waits if call.task}
+        # `asyncio.wait` would take branches that end with an exception for the winners of a race.
+        if self.handler_task and self.handler_task not in tasks:
+            self.handler_task.cancel()
+        for call in self._waits:
+            self._fail(call, Suspended())
+        for task in tasks - {self.handler_task}:
+            task.add_done_callback(_retrieve_exception)
+
+
+def _retrieve_exception(task: asyncio.Task[Any]) -> None:
+    """Otherwise asyncio would log it."""
+    if not task.cancelled():
+        task.exception()
