@@ -15,7 +15,7 @@ from pgflowq.cli.options import (
     open_database_app,
 )
 from pgflowq.cli.selection import environment_option, use_environment
-from pgflowq.cli.worker_apps import embed_celery, load_apps, usable_cores
+from pgflowq.cli.worker_apps import embed_celery, load_apps, megabytes_of, usable_cores
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.releases import releases
@@ -24,6 +24,7 @@ from pgflowq.releases.cleaning import remove_unused_worktrees
 from pgflowq.releases.worktree import check_is_from_worktree, restart_in_worktree
 from pgflowq.worker import logs
 from pgflowq.worker.process.init import fork_below_init
+from pgflowq.worker.process.restart import restartable
 from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
 from pgflowq.worker.supervisor import run_worker
 
@@ -83,9 +84,9 @@ _NO_SETTINGS = ("log_level", "log_format", "hostname", "task_events")
 @click.option("--max-tasks-per-child", type=_COUNT, help="Replace a child after this many tasks.")
 @click.option(
     "--max-memory-per-child",
-    type=_COUNT,
-    metavar="MB",
-    help="Replace a child once it has used this much memory.",
+    metavar="SIZE",
+    help="Replace a child once it has used this much memory, such as 500MB or 2GB. "
+    "A bare number is megabytes, or with a Celery app kilobytes, as in Celery.",
 )
 @environment_option
 @click.option(
@@ -125,20 +126,24 @@ def worker(
 
     SIGTERM, SIGINT or SIGQUIT makes the worker finish its running tasks and exit. A second signal
     gives them back to their queues at once. A worker that is still starting has no tasks, so a
-    signal simply ends it.
+    signal simply ends it. SIGHUP makes it finish them and start again, with the app imported
+    afresh. On a terminal it exits instead.
 
-    With a Celery app, SIGQUIT is Celery's cold shutdown, and Celery's tasks get as long as they
+    With a Celery app, signals mean what they mean to Celery, and Celery's tasks get as long as they
     need unless --grace is given. Celery's settings apply where an option is left out.
     """
     _die_on_shutdown_signals()
     if os.getpid() == 1:
         fork_below_init()
+    restart_at_exit = click.get_current_context().with_resource(restartable())
     options = {name: settings.pop(name) for name in _NO_SETTINGS}
     if release is not None:
         operator = open_database_app(references[-1] if references else None, database_url)
         environment = _enter_release(operator, release, environment)
     references = references or (app_reference(None),)
     client, celery_app = load_apps(references, database_url)
+    if (memory := settings["max_memory_per_child"]) is not None:
+        settings["max_memory_per_child"] = megabytes_of(memory, has_celery=bool(celery_app))
     use_environment(client, environment)
     check_is_from_worktree(client)
     settings |= {"git_commit": current_commit(), "pinned_only": release is not None}
@@ -149,12 +154,14 @@ def worker(
     if not celery:  # Celery leaves logging alone if it finds a handler.
         logs.configure(options["log_level"], options["log_format"])
     _die_on_shutdown_signals()  # Importing the app may have set handlers.
-    run_worker(
+    must_restart = run_worker(
         client,
         WorkerSettings(names, environment=client.app.environment, **settings),
         references,
         celery,
     )
+    if must_restart:
+        restart_at_exit()
 
 
 def _die_on_shutdown_signals() -> None:

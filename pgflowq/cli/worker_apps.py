@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr
@@ -23,6 +24,10 @@ from pgflowq.worker.supervisor import CeleryPart
 _FLOW_QUEUES = "select queue_name from pgflowq.queues where face = 'flows'"
 _NOT_WITH_CELERY = ("burst", "release")
 _ONLY_WITH_CELERY = ("hostname", "task_events")
+_SIZE = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?(?:([kmg])(?:i?b|i)?)?", re.IGNORECASE)
+_MEGABYTES_IN = {"k": 1 / 1024, "m": 1, "g": 1024}
+_FEWEST_KILOBYTES = 10_000
+"""No child is as small as this, so a smaller number was meant as megabytes."""
 
 
 def load_apps(references: Sequence[str], database_url: str | None) -> tuple[Client, Any]:
@@ -98,6 +103,22 @@ def usable_cores() -> int:
     from loky import cpu_count  # It takes a while to import, and few commands need it.
 
     return int(cpu_count())
+
+
+def megabytes_of(size: str, has_celery: bool) -> int:
+    """Read the value of --max-memory-per-child."""
+    match = _SIZE.fullmatch(size)
+    if not match or not (number := float(match[1])):
+        problem = f"{size!r} is no size. Give one such as 500MB or 2GB."
+    elif has_celery and not match[2] and number < _FEWEST_KILOBYTES:
+        problem = (
+            f"With a Celery app a bare number is kilobytes, and {size} KB is less than any child "
+            f"uses. Give a unit, as in {size}MB."
+        )
+    else:
+        unit = match[2] or ("k" if has_celery else "m")
+        return math.ceil(number * _MEGABYTES_IN[unit.lower()])
+    raise click.BadParameter(problem, param_hint="--max-memory-per-child")
 
 
 def _flow_queues(client: Client) -> set[str | None]:

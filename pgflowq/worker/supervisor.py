@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import resource
 import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pgflowq.client.client import Client
 from pgflowq.db.loops import on_loop
@@ -33,6 +34,9 @@ _LAST_WRITE_SECONDS = 5.0
 _CELERY_EXIT_SECONDS = 10.0  # For the receivers of `worker_process_shutdown`.
 _DESCRIPTORS_PER_CHILD = 8
 
+Afterwards = Literal["exit", "restart", "start over"]
+"""What follows a drain. A restart runs the program again. Starting over keeps the imported app."""
+
 
 class CeleryPart(NamedTuple):
     """A Celery app that the worker serves."""
@@ -49,11 +53,14 @@ def run_worker(
     settings: WorkerSettings,
     references: Sequence[str] = (),
     celery: CeleryPart | None = None,
-) -> None:
-    """Serve apps until told to stop. Spawned children import them by their `references`."""
+) -> bool:
+    """Serve apps until told to stop, and return whether SIGHUP asked for a restart.
+
+    Spawned children import the apps by their `references`.
+    """
     _allow_descriptors(1024 + settings.concurrency * _DESCRIPTORS_PER_CHILD)
-    starts_over = True
-    while starts_over:
+    afterwards: Afterwards = "start over"
+    while afterwards == "start over":
         client.close()  # Whatever importing the app has opened must not reach the children.
         close_django_connections()
         fork_server = ForkServer(client, settings, references, celery and celery.worker.runner)
@@ -61,15 +68,15 @@ def run_worker(
             worker = WorkerState(client, settings)
             if not (celery and celery.is_alone):
                 worker.catalog.register()
-            starts_over = asyncio.run(_supervise(worker, fork_server, celery))
-        if starts_over and celery:  # Celery's worker can be started only once.
+            afterwards = asyncio.run(_supervise(worker, fork_server, celery))
+        if afterwards == "start over" and celery:  # Celery's worker can be started only once.
             raise PgflowqError("The database has lost flow versions. Start the worker again.")
+    return afterwards == "restart"
 
 
 async def _supervise(
     worker: WorkerState, fork_server: ForkServer, celery: CeleryPart | None
-) -> bool:
-    """Return whether the worker has to register its flows again and start over."""
+) -> Afterwards:
     supervisor = _Supervisor(worker, fork_server, celery)
     with ExitStack() as stack:
         if worker.settings.metrics_port is not None:
@@ -80,7 +87,7 @@ async def _supervise(
             if supervisor.flows:
                 supervisor.flows.count = count
         await supervisor.run()
-    return supervisor.starts_over
+    return supervisor.afterwards
 
 
 class _Supervisor:
@@ -89,11 +96,13 @@ class _Supervisor:
     def __init__(
         self, worker: WorkerState, fork_server: ForkServer, celery: CeleryPart | None
     ) -> None:
-        self.starts_over = False
+        self.afterwards: Afterwards = "exit"
         self._worker = worker
         self._draining = worker.draining
         self._grace = worker.settings.grace
         self._celery_grace = celery.grace if celery else 0.0
+        self._cold_at = math.inf
+        """When running tasks are stopped, however much of their grace is left."""
         self._progress = asyncio.Event()
         self._failure: BaseException | None = None
         self._running: list[asyncio.Task[None]] = []
@@ -130,6 +139,10 @@ class _Supervisor:
         )
         for number in SHUTDOWN_SIGNALS:
             loop.add_signal_handler(number, self._on_signal, number)
+        # nohup ignores it on purpose. Celery restarts all the same.
+        if self._celery or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         try:
             if self.flows:
                 await self.flows.maintenance.register_worker()
@@ -170,20 +183,31 @@ class _Supervisor:
             self.flows.notice_room()
 
     def _on_signal(self, number: signal.Signals) -> None:
-        is_cold = self._draining.is_set() and not self.starts_over
-        if is_cold:
-            self._end_grace_in(0)
-        elif self._celery and _is_cold_for_celery(number):
-            is_cold = True
-            self._end_grace_in(self._celery.seconds_before_cold_shutdown)
-        if self._celery:
-            self._celery.announce_shutdown(number.name, is_cold)
-        self._begin_draining("signal it again to stop now")
+        if not self._celery:
+            if self._is_exiting:
+                self._end_grace_in(0)
+            self._begin_draining("signal it again to stop now")
+            return
+        match self._celery.on_shutdown_signal(number):
+            case "soft":
+                self._end_grace_in(self._celery.seconds_before_cold_shutdown)
+            case "cold":
+                self._end_grace_in(0)
+            case "hard":
+                os._exit(1)  # The children die with this process.
+        self._begin_draining(f"it has received {number.name}")
+
+    def _on_hangup(self) -> None:
+        """A service manager may send SIGHUP right after SIGTERM, and still mean it to stop."""
+        if not self._is_exiting:
+            self._begin_draining("it has received SIGHUP", "restart")
+
+    @property
+    def _is_exiting(self) -> bool:
+        return self._draining.is_set() and self.afterwards == "exit"
 
     def _end_grace_in(self, seconds: float) -> None:
-        self._grace, self._celery_grace = (
-            min(each, seconds) for each in (self._grace, self._celery_grace)
-        )
+        self._cold_at = min(self._cold_at, time.monotonic() + seconds)
 
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
@@ -192,11 +216,11 @@ class _Supervisor:
 
     def _start_over(self) -> None:
         if not self._draining.is_set():
-            self._begin_draining("the database has lost flow versions, so it will start over")
-            self.starts_over = True
+            why = "the database has lost flow versions, so it will start over"
+            self._begin_draining(why, "start over")
 
-    def _begin_draining(self, why: str) -> None:
-        self.starts_over = False
+    def _begin_draining(self, why: str, afterwards: Afterwards = "exit") -> None:
+        self.afterwards = afterwards
         if not self._draining.is_set():
             logger.info("worker draining: %s", why)
             self._draining.set()
@@ -208,12 +232,15 @@ class _Supervisor:
             self._celery.begin_draining()
         self._dispatcher.give_back_unstarted()
         began_at = time.monotonic()
-        await self._wait_until_idle(lambda: began_at + self._grace)
+        await self._wait_until_idle(lambda: min(began_at + self._grace, self._cold_at))
         self._dispatcher.stop("shutdown", [task.lease for task in self._dispatcher.flow_tasks()])
-        await self._wait_until_idle(lambda: began_at + self._celery_grace)
+        await self._wait_until_idle(lambda: min(began_at + self._celery_grace, self._cold_at))
         self._dispatcher.stop("shutdown", list(self.held))
         deadline = time.monotonic() + KILL_AFTER_SECONDS + _LAST_WRITE_SECONDS
         await self._wait_until_idle(lambda: deadline)
+        if self._celery and self._celery.waits_out_soft_shutdown:
+            while time.monotonic() < self._cold_at < math.inf:
+                await wait_for(self._progress, 0.05)
 
     async def _wait_until_idle(self, deadline: Callable[[], float]) -> None:
         parts = [part for part in (self.flows, self._celery) if part]
@@ -235,11 +262,6 @@ class _Supervisor:
         for connection in self._worker.connections:
             connection.close()
         logger.info("worker stopped")
-
-
-def _is_cold_for_celery(number: signal.Signals) -> bool:
-    is_remapped = os.environ.get("REMAP_SIGTERM") == "SIGQUIT"
-    return number == signal.SIGQUIT or (number == signal.SIGTERM and is_remapped)
 
 
 def _allow_descriptors(wanted: int) -> None:

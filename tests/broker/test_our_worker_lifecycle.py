@@ -116,9 +116,9 @@ def test_a_cold_shutdown_gives_back_what_is_not_acknowledged(new_site, sql, way)
     worker = site.start_our_worker(*options, app=FEATURES, concurrency=2)
     site.wait_for_starts("running", 2)
     eventually(lambda: messages(sql) == [True])
-    worker.popen.send_signal(signal.SIGQUIT if way == "SIGQUIT" else signal.SIGTERM)
+    worker.popen.send_signal(signal.SIGQUIT if way == "SIGQUIT" else signal.SIGINT)
     if way == "twice":
-        worker.wait_for_log("worker draining").popen.terminate()
+        worker.wait_for_log("worker draining").popen.send_signal(signal.SIGINT)
     assert worker.popen.wait(60) == 0
     assert sql("select headers from pgmq.q_celery") == [({"lane": ""},)]
     assert early.state == "RETRY"

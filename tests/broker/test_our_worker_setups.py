@@ -39,6 +39,23 @@ def test_an_option_for_flows_is_refused(new_site):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("size", "advice"), [("512", "as in 512MB"), ("5 parsecs", "no size"), ("0GB", "no size")]
+)
+def test_a_memory_limit_that_cannot_be_meant_is_refused(new_site, size, advice):
+    assert advice in refusal(new_site(), "--max-memory-per-child", size)
+
+
+@slow
+@pytest.mark.parametrize("size", ["300000", "300MB", "0.3g"])
+def test_a_memory_limit_is_in_kilobytes_or_has_a_unit(new_site, size):
+    site = new_site()
+    site.start_our_worker("--max-memory-per-child", size, app="tests.broker.apps.features")
+    first, grown, after = (site.send("grow", each).get(timeout=60) for each in (0, 310, 0))
+    assert first == grown != after
+
+
+@slow
 def test_no_output_has_the_password_and_database_commands_take_the_app(new_site, url):
     with_password = f"{pgflowq_url(url)}{'&' if '?' in url else '?'}password=hunter2"
     site = new_site(broker_url=with_password, result_backend=with_password)

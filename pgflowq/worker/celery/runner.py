@@ -22,6 +22,7 @@ from pgflowq.broker.leases import Lease
 from pgflowq.broker.transport.deliveries import mark_begun
 from pgflowq.worker.celery.deferring import Deferrer
 from pgflowq.worker.celery.log_sharing import share_log
+from pgflowq.worker.celery.unix_signals import listen_for_debugger
 
 _BACKOFF_SECONDS = 1.0
 """Without it, a child that cannot connect would take and give back tasks as fast as it can."""
@@ -55,6 +56,7 @@ class CeleryRunner:
         process.name = multiprocessing.current_process().name = f"ForkPoolWorker-{index + 1}"
         self._deferrer.wrap_tasks()
         process_initializer(self._app, self.hostname)
+        listen_for_debugger()
 
     def stop(self) -> None:
         process_destructor(os.getpid(), 0)

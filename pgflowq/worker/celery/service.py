@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 
 from celery import signals
+from celery.apps.worker import install_cry_handler
 from celery.worker import state
 
 from pgflowq.db.loops import on_loop
@@ -19,6 +20,7 @@ from pgflowq.worker.celery.embedded import EmbeddedWorker
 from pgflowq.worker.celery.jobs import Job
 from pgflowq.worker.celery.prefetching import PrefetchControl
 from pgflowq.worker.celery.prefork import Supervisor
+from pgflowq.worker.celery.unix_signals import ShutdownStages, Stage, listen_for_debugger
 from pgflowq.worker.dispatcher import Dispatcher
 from pgflowq.worker.logs import logger
 from pgflowq.worker.process.child_handle import ChildProcess
@@ -60,6 +62,7 @@ class CeleryService:
         self._announced: set[Job] = set()
         self._poll: asyncio.TimerHandle | None = None
         self._is_ready = False
+        self._stages = ShutdownStages()
         self._thread = threading.Thread(
             target=self._run, args=[on_loop(self._on_ended)], name="pgflowq-celery", daemon=True
         )
@@ -81,6 +84,11 @@ class CeleryService:
     def seconds_before_cold_shutdown(self) -> float:
         return float(self._celery.app.conf.get("worker_soft_shutdown_timeout") or 0)
 
+    @property
+    def waits_out_soft_shutdown(self) -> bool:
+        """Whether a soft shutdown lasts for its whole time, even with nothing to run."""
+        return bool(self._celery.app.conf.get("worker_enable_soft_shutdown_on_idle"))
+
     def _child_pids(self) -> list[int]:
         return [child.pid for child in self._dispatcher.pool.children if child.pid]
 
@@ -92,6 +100,8 @@ class CeleryService:
             on_ready()
 
         self._celery.on_ready = on_loop(note_ready)
+        install_cry_handler()
+        listen_for_debugger()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._thread.start()
 
@@ -104,10 +114,13 @@ class CeleryService:
             self._is_lingering = True
             self._loop.call_later(_LINGER_SECONDS, self._end_lingering)
 
-    def announce_shutdown(self, signal_name: str, is_cold: bool) -> None:
-        how = "Cold" if is_cold else "Warm"
-        fields = {"sender": self._celery.hostname, "sig": signal_name, "how": how, "exitcode": 0}
+    def on_shutdown_signal(self, number: signal.Signals) -> Stage:
+        """Tell the app's receivers of a Unix signal, and return what it asks for."""
+        stage = self._stages.after(number)
+        how = "Warm" if stage == "warm" else "Cold"
+        fields = {"sender": self._celery.hostname, "sig": number.name, "how": how, "exitcode": 0}
         self._pool.call(lambda: signals.worker_shutting_down.send(**fields))
+        return stage
 
     def begin_draining(self) -> None:
         def stop_taking(done: Callable[[], None]) -> None:

@@ -47,8 +47,6 @@ from pgflowq.worker.process.signals import (
 )
 from pgflowq.worker.process.subprocesses import Subprocesses, track_subprocesses
 
-_INTERRUPT_SIGNAL = signal.SIGUSR2
-
 
 class Interrupted(BaseException):
     """Raised in a handler that must stop. `except Exception` does not catch it."""
@@ -110,6 +108,8 @@ class _Child:
         celery: CeleryTasks | None,
     ) -> None:
         self._celery = celery
+        # Celery's children are interrupted by the first, and keep the second for its debugger.
+        self._interrupt_signal = signal.SIGUSR1 if celery else signal.SIGUSR2
         self._pid = os.getpid()
         self._work = BlockingChannel(socket.socket(fileno=descriptors.work))
         self._tickets = socket.socket(fileno=descriptors.tickets)
@@ -144,7 +144,7 @@ class _Child:
             ignore_shutdown_signals()  # Celery has reset them.
         # Celery's tasks share their context variables, as they do in Celery's own pool.
         celery_context = self._context.copy()
-        signal.signal(_INTERRUPT_SIGNAL, self._interrupt_if_requested)
+        signal.signal(self._interrupt_signal, self._interrupt_if_requested)
         try:
             self._run_start_hooks()
         except Exception as error:
@@ -334,7 +334,7 @@ class _Child:
                     self._failure_hooks.on_command(token, notice)
                 case ("soft timeout", token):
                     self._soft_timeout_of = token
-                    signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
+                    signal.pthread_kill(threading.main_thread().ident or 0, self._interrupt_signal)
                 case ("stop", token, why):
                     # Deferred, since a task that is cancelled before it starts sends no result.
                     self._loop.call_soon(self._stop, token, why, read_table)
@@ -346,7 +346,7 @@ class _Child:
             self._overlapping[token].cancel(why)
         else:
             self._stop_request = token, why
-            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
+            signal.pthread_kill(threading.main_thread().ident or 0, self._interrupt_signal)
 
     async def _overlap(self, claimed: ClaimedTask, facts: StepFacts) -> None:
         if facts.has_timeout:

@@ -26,7 +26,7 @@ from pgflowq.worker.process.child import CeleryTasks, Descriptors, run_child
 from pgflowq.worker.process.inherited_pools import empty_pools
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import frame
-from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
+from pgflowq.worker.process.signals import SUPERVISOR_SIGNALS
 
 # A spawned child's arguments may hold the database's password, and anyone can read a command line.
 ARGUMENTS_VARIABLE = "_PGFLOWQ_CHILD_ARGUMENTS"
@@ -79,8 +79,9 @@ class ForkServer:
         exits, exits_writer = socket.socketpair()
         exits_writer.setblocking(False)
         signal.set_wakeup_fd(exits_writer.fileno(), warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *SHUTDOWN_SIGNALS):
+        for number in (signal.SIGCHLD, *SUPERVISOR_SIGNALS):
             signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SUPERVISOR_SIGNALS)
         _adopt_orphans()
         children: set[int] = set()
         with suppress(ConnectionError):

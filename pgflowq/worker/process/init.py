@@ -6,9 +6,9 @@ import os
 import signal
 
 from pgflowq.worker.process.fork_server import reap
-from pgflowq.worker.process.signals import SHUTDOWN_SIGNALS
+from pgflowq.worker.process.signals import SUPERVISOR_SIGNALS
 
-_SIGNALS = {signal.SIGCHLD, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *SHUTDOWN_SIGNALS}
+_SIGNALS = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, *SUPERVISOR_SIGNALS}
 
 
 def fork_below_init() -> None:

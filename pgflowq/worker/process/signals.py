@@ -7,6 +7,8 @@ import sys
 from typing import Any
 
 SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+SUPERVISOR_SIGNALS = (*SHUTDOWN_SIGNALS, signal.SIGHUP)
+"""Those that drain a worker. After SIGHUP, it starts again."""
 
 
 def die_with_supervisor(lifeline: int) -> None:
@@ -33,5 +35,5 @@ def ignore_shutdown_signals() -> None:
 
 
 def _set_shutdown_signals(handler: Any) -> None:
-    for number in SHUTDOWN_SIGNALS:
+    for number in SUPERVISOR_SIGNALS:
         signal.signal(number, handler)
