@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -88,10 +89,11 @@ def _class_path(message: str, traceback: str) -> str:
         return "builtins.TimeoutError"  # The worker's own, whose traceback does not name it.
     # The message of a `Fail` has no name in front, and an exception group's lines have a margin.
     for wanted in (re.escape(name), "Fail"):
-        line = rf"^(?:  \| )?((?:[\w<>]+\.)*{wanted})(?::|$)"
+        line = rf"^(?: +\| )?((?:[\w<>]+\.)*{wanted})(?::|$)"
         if paths := re.findall(line, traceback, re.MULTILINE):
             return str(paths[-1] if "." in paths[-1] else f"builtins.{paths[-1]}")
-    return _NO_EXCEPTION
+    # The line may have been cut, as a large exception group's is.
+    return f"builtins.{name}" if traceback and hasattr(builtins, name) else _NO_EXCEPTION
 
 
 def _time(text: str | None) -> datetime | None:

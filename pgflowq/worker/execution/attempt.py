@@ -358,13 +358,13 @@ class Attempt:
             self.claimed.token,
             outcome,
             error=storable_text(_describe(error), longest),
-            traceback=storable_text(_users_traceback(raised or error), longest),
+            traceback=storable_text(_users_traceback(raised or error, longest), longest),
             seconds=time.perf_counter() - self._began_at,
             cause=cause,
         )
 
 
-def _users_traceback(error: BaseException) -> str:
+def _users_traceback(error: BaseException, longest: int) -> str:
     """The traceback of an error and of its causes, each from the first frame that is not ours."""
     whole = TracebackException.from_exception(error, compact=True)
     chain = [whole]
@@ -374,7 +374,12 @@ def _users_traceback(error: BaseException) -> str:
         if frames or isinstance(error, PayloadError | Fail):
             link.stack[:] = frames
         chain += filter(None, [link.__cause__, link.__context__, *(link.exceptions or [])])
-    return "".join(whole.format())
+    parts = list(whole.format())
+    if sum(map(len, parts)) > longest:
+        # Long messages are cut first, or they would crowd out the frames and the errors' classes.
+        most = longest // 4
+        parts = [part if len(part) <= most else f"{part[:most]} [... cut]\n" for part in parts]
+    return "".join(parts)
 
 
 def _due_at(error: Retry | Snooze) -> str | None:
