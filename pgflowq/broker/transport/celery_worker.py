@@ -120,8 +120,10 @@ class PgflowqConsumer(Consumer):
 
     def stop(self) -> None:
         """Give back the tasks that will not start, before the wait for those that have."""
+        if self.task_consumer:
+            self.task_consumer.cancel()
+        self._gate.give_back(bool)  # This comes first, since Celery forgets them as it stops.
         super().stop()
-        self._gate.give_back(bool)
 
     def shutdown(self) -> None:
         """Send the last acks of a gevent worker. Celery 5.3 drops them, and the tasks run again."""
