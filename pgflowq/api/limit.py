@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from datetime import datetime
 
 from pgflowq.client import pauses
 from pgflowq.client.client import Client
@@ -46,6 +47,8 @@ class Limit:
             ```
         """
         duration = seconds_to_wait(seconds, "pause()")
+        if isinstance(seconds, datetime):
+            duration = seconds_to_wait(seconds - self._client.database.now(), "pause()")
         stored_key = self._stored_key(key)
         pauses.pause_limit(self._client.database, self.name, duration, stored_key)
 

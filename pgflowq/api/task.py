@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from pgflowq.api.flow import Flow
@@ -114,7 +115,9 @@ class Task(Generic[P, R, F]):
         waits = countdown, options.get("eta"), options.get("start_delay")
         if sum(wait is not None for wait in waits) > 1:
             raise DefinitionError("Give only one of countdown=, eta= and start_delay=.")
-        if countdown is not None:
+        if isinstance(countdown, datetime):
+            options["eta"] = countdown
+        elif countdown is not None:
             options["start_delay"] = seconds_to_wait(countdown, "countdown=")
         return self._start([self._input(args or (), kwargs or {})], options)[0]
 

@@ -169,7 +169,9 @@ def run_fields(options: StartOptions) -> dict[str, Any]:
         if type(priority) is not int or not -100 <= priority <= 100:
             raise DefinitionError(f"priority= takes -100 to 100, higher first, not {priority!r}.")
         shared["priority"] = priority
-    if (delay := options.get("start_delay")) is not None:
+    if isinstance(delay := options.get("start_delay"), datetime):
+        shared["not_before"] = _in_utc(delay, "start_delay=")
+    elif delay is not None:
         shared["start_delay"] = seconds_to_wait(delay, "start_delay=")
     if (eta := options.get("eta")) is not None:
         if delay is not None:

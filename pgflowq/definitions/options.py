@@ -37,7 +37,7 @@ class HandlerOptions(TypedDict, total=False):
     """How a handler is run and retried. Every step and task that has a handler takes these."""
 
     max_attempts: int
-    """How many attempts each task gets, the first included. The default is 3."""
+    """How many attempts a task gets from its start or its last checkpoint. The default is 3."""
     base_delay: Duration
     """The wait after the first failed attempt. The default is one second."""
     max_delay: Duration

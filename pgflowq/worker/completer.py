@@ -176,8 +176,10 @@ class Completer:
 
     def _forget(self, batch: Batch, statuses: Mapping[int, tuple[str, float]] = {}) -> None:
         self.backlog.remove(batch)
+        for task in batch if statuses else ():
+            task.new_status, _ = statuses.get(task.claimed.token, (None, 0.0))
         if self._failures:
-            self._failures.on_recorded(batch, statuses)
+            self._failures.on_recorded(batch)
         self._on_recorded(batch)
 
 

@@ -6,7 +6,6 @@ whether the attempt was the last. Only a worker whose app has such a hook makes 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pgflowq.db.database import Rows
@@ -67,19 +66,16 @@ class FailureNotices:
         """A write may have committed. Its repeat would then change nothing, and say nothing."""
         self._in_doubt.update(task.claimed.token for task in batch if task.result.cause)
 
-    def on_recorded(
-        self, batch: list[InFlightTask], statuses: Mapping[int, tuple[str, float]]
-    ) -> None:
-        """`statuses` lacks the tasks whose report came too late, as after a cancel."""
+    def on_recorded(self, batch: list[InFlightTask]) -> None:
+        """A task whose report came too late, as after a cancel, has no `new_status`."""
         dropped = 0
         for task in batch:
             token, cause = task.claimed.token, task.result.cause
             holder = self._holders.pop(token, None)
-            if cause and (token in statuses or token in self._in_doubt):
-                is_last = statuses[token][0] != "queued" if token in statuses else _seems_last(task)
+            if cause and (task.new_status or token in self._in_doubt):
                 claimed = tuple(task.claimed._replace(item=None, outputs=None))
                 message = task.result.error or ""
-                notice = FailureNotice(claimed, task.step.facts, cause, message, is_last)
+                notice = FailureNotice(claimed, task.step.facts, cause, message, task.has_given_up)
                 dropped += not self._add(notice, holder)
             self._in_doubt.discard(token)
             if holder in self._children and token not in self.pending:
@@ -119,12 +115,6 @@ class FailureNotices:
         if child:
             pending.hand_overs += 1
             child.notify_failure(pending.notice.token, tuple(pending.notice))
-
-
-def _seems_last(task: InFlightTask) -> bool:
-    """What the engine will have decided, as far as a worker can tell."""
-    is_exhausted = task.claimed.attempt >= task.claimed.last_attempt(task.step.spec["max_attempts"])
-    return task.result.outcome == "fatal" or (task.result.outcome == "failed" and is_exhausted)
 
 
 def _log_dropped(count: int, why: str) -> None:

@@ -79,7 +79,7 @@ class PoolTask:
 class InFlightTask(PoolTask):
     """A flow's task."""
 
-    __slots__ = ("claimed", "limits", "step")
+    __slots__ = ("claimed", "limits", "new_status", "step")
 
     def __init__(
         self, claimed: ClaimedTask, step: ServedStep, tier: PrefetchTier, claimed_at: float
@@ -93,6 +93,18 @@ class InFlightTask(PoolTask):
         self.step = step
         self.limits: dict[str, str] = claimed.detail("limits") or {}
         """The limits that its claim has charged, each with the task's key."""
+        self.new_status: str | None = None
+        """What the engine made of a report that was no completion, if its answer has come."""
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether its attempt was the last. Without the engine's answer, this is an estimate."""
+        if self.new_status:
+            return self.new_status != "queued"
+        last_attempt = self.claimed.last_attempt(self.step.spec["max_attempts"])
+        return self.result.outcome == "fatal" or (
+            self.result.outcome == "failed" and self.claimed.attempt >= last_attempt
+        )
 
     @property
     def is_suspect(self) -> bool:

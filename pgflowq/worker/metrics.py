@@ -32,9 +32,7 @@ def serve_metrics(
     def count(tasks: Batch) -> None:
         for task in tasks:
             spec, outcome = task.step.spec, task.result.outcome
-            if outcome == "failed" and task.claimed.attempt < task.claimed.last_attempt(
-                spec["max_attempts"]
-            ):
+            if outcome == "failed" and not task.has_given_up:
                 outcome = "retried"
             elif outcome == "waiting":
                 outcome = "snoozed"

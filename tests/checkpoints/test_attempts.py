@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from pgflowq import Retry, RunFailed, Snooze
-from tests.checkpoints.scripts import start
+from tests.checkpoints.scripts import double, start
 from tests.support.puppet import Puppet
 from tests.support.waiting import eventually
 
@@ -59,6 +59,26 @@ def test_a_task_that_keeps_failing_at_one_place_runs_out_of_attempts(journal):
     # The third was the last as it began, and then stored a checkpoint.
     seen = [(item.attempt, item.value) for item in run.stream()]
     assert seen == [(3, True), (4, False), (5, True)]
+
+
+def names_a_checkpoint_after_its_attempt(ctx, journal):
+    ctx.checkpoint(f"try-{ctx.attempt}", int)
+    assert ctx.attempt > 9, "once more"
+
+
+def names_a_child_after_its_attempt(ctx, journal):
+    ctx.run(f"try-{ctx.attempt}", double, {"number": 1})
+    assert ctx.attempt > 9, "once more"
+
+
+@pytest.mark.parametrize(
+    "script", [names_a_checkpoint_after_its_attempt, names_a_child_after_its_attempt]
+)
+def test_a_new_name_in_each_attempt_is_no_progress(journal, script):
+    run = start(script, journal)
+    with pytest.raises(RunFailed, match="once more"):
+        run.get(30)
+    assert run.tasks("plain")[0].attempts == 3
 
 
 @pytest.fixture

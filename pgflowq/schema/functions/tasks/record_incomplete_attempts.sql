@@ -3,6 +3,7 @@
 --
 -- A task that has stored a checkpoint, or begun a wait, has got further than before. So its earlier attempts and
 -- lost leases stop counting against it. Its attempts keep their numbers, by which a stream's reader tells them apart.
+-- A pass that has missed a stored checkpoint has only gone another way, as when names have the attempt in them.
 create or replace function pgflowq.record_incomplete_attempts(reports pgflowq.report[])
 returns pgflowq.settled_task[]
 language plpgsql as $$
@@ -21,10 +22,11 @@ begin
             select * from pgflowq.run_tasks
             where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index offset 0
         ) t, lateral (
-            select case when t.attempts > t.forgiven_attempts or t.lost_leases > 0 then r.outcome = 'waiting' or exists (
-                select from pgflowq.checkpoints
+            select case when t.attempts > t.forgiven_attempts or t.lost_leases > 0 then (
+                select (r.outcome = 'waiting' or bool_or(started_at >= t.started_at))
+                    and bool_or(unreached_at >= t.started_at) is not true
+                from pgflowq.checkpoints
                 where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
-                    and started_at >= t.started_at
             ) end
             offset 0
         ) pass (has_progressed)
