@@ -81,7 +81,8 @@ class App(Finding, Scheduling, Hooks):
     Args:
         database_url: A libpq URL, or a function that returns one for each new connection. The
             default is `PGFLOWQ_DATABASE_URL`, and then the project's local cluster.
-        environment: The environment in which this process starts runs. See `App.environment`.
+        environment: The environment in which this process starts runs. Its workers take only that
+            environment's runs, and those that have none. See `App.environment`.
 
     Example:
         ```python

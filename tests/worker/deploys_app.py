@@ -41,6 +41,9 @@ def build(url=None, environment=None, limit=None, cost=1, in_prod=False, **optio
     async def fetch(site: dict):
         await call(site["tenant"])
 
+    chain = app.flow("chain")
+    chain.step(name="first")(lambda: None)
+    chain.step(name="second", depends_on=["first"], **limited)(lambda: None)
     return app
 
 

@@ -143,6 +143,14 @@ def test_a_limit_that_no_live_worker_declares_holds_nothing(site, rollback):
     site.finish(runs)
 
 
+def test_an_old_runs_next_step_is_not_handed_on_past_a_new_limit(site):
+    run = flow_named(site.app(), "chain").start()
+    site.app().limit("vendor", **TWO).pause(3600)
+    site.worker(limit=TWO)
+    eventually(lambda: waiting_for([run], 'Step "second" waits for the limit "vendor"'))
+    assert [task.status for task in run.tasks("second")] == ["queued"]
+
+
 def test_a_worker_on_older_code_changes_no_limit_of_the_newer(site, database):
     register(site.app(limit={"concurrency": 5}))
     site.worker(limit=ONE_PER_TENANT)
