@@ -15,7 +15,9 @@ begin
                 from %1$s m, lateral (
                     -- Anyone can send to a PGMQ queue, so a message may name no run.
                     select run_id, environment from pgflowq.runs
-                    where run_id = substring(m.message ->> 'run_id' from '^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$')::uuid
+                    where run_id = substring(
+                        m.message ->> 'run_id' from '^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$'
+                    )::uuid
                     offset 0
                 ) r
                 where r.environment is not null and m.headers ->> 'lane' is not null

@@ -15,7 +15,9 @@ declare
 begin
     if is_line then
         select * into candidates, idle_lanes, idle_lines
-        from pgflowq.offer_turns(queue, lane_name, jsonb_array_length(pgflowq.keys_of_lane(lane_name, step)), batch_size);
+        from pgflowq.offer_turns(
+            queue, lane_name, jsonb_array_length(pgflowq.keys_of_lane(lane_name, step)), batch_size
+        );
     else
         candidates := pgflowq.peek_messages(queue, array[lane_name], array[batch_size], clock_timestamp());
     end if;

@@ -91,7 +91,8 @@ begin
         l.limit_name = any (capped), total.paused_keys,
         (
             select coalesce(jsonb_agg(
-                to_jsonb(k) - 'limit_name' order by k.key = nullif(search, '') desc, k.waiting desc, k.in_use desc, k.key
+                to_jsonb(k) - 'limit_name'
+                order by k.key = nullif(search, '') desc, k.waiting desc, k.in_use desc, k.key
             ), '[]')
             from (
                 (

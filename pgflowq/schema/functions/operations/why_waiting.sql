@@ -58,7 +58,8 @@ begin
             where run_id = run and step_id = step.step_id and status = 'queued' limit 20
         ) t;
         continue when due_at is null;
-        select * into limiting from pgflowq.steps where step_id = (select pgflowq.limiting_step(step.step_id, due[1].lane));
+        select * into limiting from pgflowq.steps
+        where step_id = (select pgflowq.limiting_step(step.step_id, due[1].lane));
         limited := case when limiting.limit_name is not null then pgflowq.why_limited(step, limiting, due) end;
 
         if due is null then
