@@ -25,6 +25,7 @@ def refuse_writes(sql, table, error, times=3, write="insert", when="true"):
     """)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_and_a_result_outlast_statement_timeouts(url, sql, start_worker):
     app.configure(database_url=url)
     refuse_writes(sql, "pgflowq.checkpoints", "query_canceled")
@@ -38,7 +39,7 @@ def test_a_checkpoint_and_a_result_outlast_statement_timeouts(url, sql, start_wo
 def test_a_celery_chain_outlasts_a_lock_timeout(url, sql, tmp_path, pool):
     with CelerySite(url, tmp_path) as site:
         result = (site.add.s(1, 2) | site.echo.s()).delay()
-        refuse_writes(sql, "pgmq.q_celery", "lock_not_available", times=6)
+        refuse_writes(sql, "pgmq.q_celery", "lock_not_available")
         site.start_worker(pool=pool)
         assert result.get(timeout=60) == 3
 

@@ -58,8 +58,8 @@ class Run:
     is_debouncing: bool = False
     first_start_at: int = 0
     last_start_at: int = 0
-    running_handlers: int = 0
-    """They may go on after it has ended or been retried."""
+    running_handlers: set = field(default_factory=set)
+    """Their claims' tokens. They may go on after it has ended or been retried."""
     is_undoing: bool = False
     """Whether its failure handler has yet to end."""
 

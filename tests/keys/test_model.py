@@ -74,7 +74,7 @@ class Trial:
             for limit, key, cost in charges:
                 limit.take(key, cost, self.now)
             self.held.append((task, charges))
-            run.running_handlers += 1
+            run.running_handlers.add(task.token)
 
     def charges(self, run_id, step_id, item):
         flow, run = self.runs[run_id]
@@ -88,7 +88,7 @@ class Trial:
         task, charges = self.held.pop(self.random.randrange(len(self.held)))
         for limit, key, cost in charges:
             limit.free(key, cost)
-        self.runs[task.run_id][1].running_handlers -= 1
+        self.runs[task.run_id][1].running_handlers.discard(task.token)
         return task
 
     def report(self, task, outcome):
@@ -175,7 +175,10 @@ class Trial:
 
     def purge_and_resend(self):
         """The claim in between ends the turns of lanes that it finds empty."""
-        self.sql("delete from pgmq.q_default")
+        purged = self.sql("delete from pgmq.q_default returning msg_id")
+        for task, _ in self.held:
+            if (task.message_id,) in purged:  # Its lease is lost, so its key does not wait for it.
+                self.runs[task.run_id][1].running_handlers.discard(task.token)
         self.claim()
         self.sql("select pgflowq.resend_missing_messages()")
 

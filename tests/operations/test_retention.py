@@ -68,7 +68,7 @@ def test_a_pruned_run_leaves_no_row_in_any_table(app, database, sql, puppet):
     flow.map(name="each")(lambda item: None)
     flow.step(lambda: None, name="work", depends_on=[flow.wait_for("approval")])
     flow.on_failure(lambda: None, name="undo")
-    run = flow.start([1], labels={"tenant": "acme"})
+    run = flow.start([1], labels={"tenant": "acme"}, idempotency_key="once")
     puppet.finish("busy")
     run.signal("approval", True)
     puppet.report(puppet.claim("busy"), "failed", error="no")
