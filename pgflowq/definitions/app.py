@@ -58,6 +58,12 @@ class AppDefinition:
         self.revision = 0
         """Rises whenever the graph of any flow changes."""
 
+    @property
+    def has_hooks_for_outcomes(self) -> bool:
+        """Whether a worker has anything to call once it has recorded how an attempt ended."""
+        steps = (step for flow in self.flows.values() for step in flow.all_steps())
+        return bool(self.failure_hooks) or any(step.end_hook for step in steps)
+
     def new_flow(
         self, name: str, options: Mapping[str, Any], step_queues: bool = False
     ) -> FlowDefinition:

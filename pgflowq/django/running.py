@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.utils import timezone
 
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import Context
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.options import TaskOptions
-from pgflowq.django.framework import changed, signals, tasks
+from pgflowq.django.framework import signals, tasks
 from pgflowq.django.results import Status, as_stored, read_run, result_of
-from pgflowq.errors import Fail, PgflowqError, Snooze
+from pgflowq.errors import PgflowqError, Snooze
 
 _SECONDS_UNTIL_NEXT_READ = 1.0
 
@@ -36,7 +35,9 @@ def flow_of(client: Client, task: Any, options: Mapping[str, Any]) -> FlowDefini
         on_change=lambda: None,
     )
     handler = _handler(client, task)
-    flow.add_handler(handler, "single", {"name": name}, TaskOptions, takes_arguments=True)
+    step = flow.add_handler(handler, "single", {"name": name}, TaskOptions, takes_arguments=True)
+    step.end_hook = partial(_send_task_finished, client, task)
+    step.is_safe_to_repeat = False  # Code that is written for Django's API does not expect it.
     return flow
 
 
@@ -46,71 +47,53 @@ def _handler(client: Client, task: Any) -> Callable[..., Any]:
     def call(
         ctx: Context, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}, backend: str = ""
     ) -> Any:
-        attempt = _Call(client, task, ctx)
-        attempt.start()
-        try:
-            value = as_stored(attempt.call_function(args, kwargs))
-        except (Exception, SystemExit) as error:
-            attempt.fail(error)
-            raise
-        attempt.succeed(value)
-        return value
+        result = _result_so_far(client, task, ctx)
+        _send(signals.task_started, result)
+        return as_stored(_call_function(result, args, kwargs))
 
     async def acall(
         ctx: Context, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}, backend: str = ""
     ) -> Any:
-        attempt = await asyncio.to_thread(_Call, client, task, ctx)
-        await sync_to_async(attempt.start)()  # A signal's receivers may use the ORM.
-        try:
-            value = as_stored(await attempt.call_function(args, kwargs))
-        except (Exception, SystemExit) as error:
-            await sync_to_async(attempt.fail)(error)
-            raise
-        await sync_to_async(attempt.succeed)(value)
-        return value
+        result = await asyncio.to_thread(_result_so_far, client, task, ctx)
+        await sync_to_async(_send)(signals.task_started, result)  # Receivers may use the ORM.
+        return as_stored(await _call_function(result, args, kwargs))
 
     return acall if inspect.iscoroutinefunction(task.func) else call
 
 
-class _Call:
-    """One attempt, with the `TaskResult` that its context and the signals' receivers get."""
+def _result_so_far(client: Client, task: Any, ctx: Context) -> Any:
+    """The `TaskResult` that an attempt's context and the receivers of `task_started` get."""
+    try:
+        run = read_run(client.database.fetch, ctx.run_id)
+    except PgflowqError as error:
+        ctx.logger.warning("cannot read the task's run, and will try again: %s", error)
+        run = None
+    if not (run and run["latest"]):  # The function has not run, so this must cost no attempt.
+        raise Snooze(_SECONDS_UNTIL_NEXT_READ)
+    return result_of(run, task)
 
-    def __init__(self, client: Client, task: Any, ctx: Context) -> None:
-        self._ctx = ctx
-        try:
-            run = read_run(client.database.fetch, ctx.run_id)
-        except PgflowqError as error:
-            ctx.logger.warning("cannot read the task's run, and will try again: %s", error)
-            run = None
-        if not (run and run["latest"]):  # The function has not run, so this must cost no attempt.
-            raise Snooze(_SECONDS_UNTIL_NEXT_READ)
-        self._result = result_of(run, task)
 
-    def start(self) -> None:
-        self._send(signals.task_started)
+def _call_function(result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    context = [tasks.TaskContext(task_result=result)] if result.task.takes_context else []
+    return result.task.func(*context, *args, **kwargs)
 
-    def call_function(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        task = self._result.task
-        context = [tasks.TaskContext(task_result=self._result)] if task.takes_context else []
-        return task.func(*context, *args, **kwargs)
 
-    def succeed(self, value: object) -> None:
-        self._finish(Status.SUCCESSFUL, _return_value=value)
+def _send_task_finished(
+    client: Client, task: Any, run_id: str, error: BaseException | None
+) -> None:
+    """Tell the receivers what the database has stored, unless that is no end after all."""
+    run = read_run(client.database.fetch, run_id)
+    if not (run and (result := result_of(run, task)).is_finished):
+        return
+    if result.status == Status.SUCCESSFUL:
+        _send(signals.task_finished, result)
+        return
+    try:
+        raise error or RuntimeError(run["error"] or "The run was cancelled.")
+    except BaseException:  # Django's own receiver logs the exception that is being handled.
+        _send(signals.task_finished, result)
 
-    def fail(self, error: BaseException) -> None:
-        """Call this while the error is being handled: Django's own receiver logs it from there."""
-        is_final = self._ctx.is_last_attempt or isinstance(error, Fail)
-        if is_final and not isinstance(error, Snooze):
-            described = tasks.TaskError(
-                exception_class_path=f"{type(error).__module__}.{type(error).__qualname__}",
-                traceback="".join(traceback.format_exception(error)),
-            )
-            self._finish(Status.FAILED, errors=[*self._result.errors, described])
 
-    def _finish(self, status: object, **changes: object) -> None:
-        self._result = changed(self._result, status=status, finished_at=timezone.now(), **changes)
-        self._send(signals.task_finished)
-
-    def _send(self, signal: Any) -> None:
-        """A receiver's error is logged, and does not change how the task ends."""
-        signal.send_robust(type(self._result.task.get_backend()), task_result=self._result)
+def _send(signal: Any, result: Any) -> None:
+    """A receiver's error is logged, and does not change how the task ends."""
+    signal.send_robust(type(result.task.get_backend()), task_result=result)

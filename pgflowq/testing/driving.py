@@ -30,7 +30,7 @@ from pgflowq.errors import (
     leaves_of,
 )
 from pgflowq.testing.awaiting import awaited
-from pgflowq.testing.hooks import FailureHooks, call_start_hooks
+from pgflowq.testing.hooks import OutcomeHooks, call_start_hooks
 from pgflowq.testing.link import DirectLink
 from pgflowq.testing.mocks import RunMocks
 from pgflowq.testing.timeouts import Timeout
@@ -133,7 +133,7 @@ class _Driver:
         limits = client.database.payload_limits
         self._link = DirectLink(client, self._catalog)
         self._execution = ExecutionContext(client, settings, limits, fetch, awaited, self._link)
-        self._failure_hooks = FailureHooks(self._execution)
+        self._outcome_hooks = OutcomeHooks(self._execution)
         self._snoozes: Counter[object] = Counter()
         # By traceback, which is what a run keeps of an exception, even a subflow's.
         self._errors: dict[str | None, BaseException] = {}
@@ -192,7 +192,8 @@ class _Driver:
             task.result = task.result_after_stop(result) if task.stop_reason else result
             self._link.drain()
             for (status,) in self._database.fetch_once(SQL["settle"], [encode_reports([task])]):
-                self._failure_hooks.call_if_failed(task, status)
+                task.new_status = status
+            self._outcome_hooks.call_for(task)
             claimed = self._claim(step_id, queue)
         return True
 

@@ -10,7 +10,7 @@ from contextvars import Context, copy_context
 from pgflowq.definitions.app import AppDefinition
 from pgflowq.testing.awaiting import awaited
 from pgflowq.worker.execution.attempt import ExecutionContext
-from pgflowq.worker.execution.failures import FailureNotice
+from pgflowq.worker.execution.outcomes import OutcomeNotice
 from pgflowq.worker.in_flight import InFlightTask
 
 _hooks_called: weakref.WeakKeyDictionary[AppDefinition, set[object]] = weakref.WeakKeyDictionary()
@@ -32,25 +32,24 @@ def _call_stop_hooks(hooks: list[Callable[[], object]]) -> None:
         awaited(hook())
 
 
-class FailureHooks:
+class OutcomeHooks:
     """Calls them at once, and lets their exceptions through, so that a test sees a broken one."""
 
     def __init__(self, execution: ExecutionContext) -> None:
         self._execution = execution
         self._errors: dict[int, tuple[BaseException, Context]] = {}
-        if execution.client.app.failure_hooks:
+        if execution.client.app.has_hooks_for_outcomes:
             execution.keep_error = self._keep
 
-    def call_if_failed(self, task: InFlightTask, status: str) -> None:
-        """`status` is what the engine has made of the task's result."""
-        if not (cause := task.result.cause):
-            return
+    def call_for(self, task: InFlightTask) -> None:
+        """Call the hooks for a task whose result has been recorded."""
         error, variables = self._errors.pop(task.claimed.token, (None, copy_context()))
-        message, is_last = task.result.error or "", status != "queued"
-        notice = FailureNotice(task.claimed, task.step.facts, cause, message, is_last)
-        for hook in self._execution.client.app.failure_hooks:
+        cause = task.result.cause if task.new_status else None
+        message, is_last = task.result.error or "", task.new_status != "queued"
+        notice = OutcomeNotice(task.claimed, task.step.facts, cause, message, is_last)
+        for call in notice.hook_calls(self._execution, error):
             own = variables.copy()
-            own.run(awaited, own.run(hook, *notice.hook_arguments(self._execution, error)))
+            own.run(awaited, own.run(call.function, *call.arguments))
 
     def _keep(self, token: int, error: BaseException, variables: Context) -> None:
         self._errors[token] = error, variables

@@ -58,6 +58,8 @@ class ServedStep:
         """The queues of its dependents."""
         self.may_decline = own.binding.may_decline(spec)
         """Whether this version of a task allows calls that the worker's function cannot take."""
+        self.has_end_hook = own.end_hook is not None
+        self.fails_at_shutdown = spec["max_attempts"] == 1 and not own.is_safe_to_repeat
         self.stopwatch = Stopwatch()
         self.own_step_ids = own_limits.own_step_ids(own.name) if own_limits else {}
         """The worker's own step in each environment, if its limits differ from this version's."""

@@ -47,7 +47,7 @@ class Completer:
         self._is_busy = False
         self._writing_since = math.inf
         self._claimer = claimer
-        self._failures = worker.failures
+        self._notices = worker.notices
         self._on_recorded = on_recorded
 
     def add(self, finished: Batch, still_held: int = 0) -> None:
@@ -110,8 +110,8 @@ class Completer:
             await self._write(connection, batch)
         except DatabaseUnavailable as error:
             self.backlog.retry(batch, cause_of(error))
-            if self._failures:
-                self._failures.on_answer_lost(batch)
+            if self._notices:
+                self._notices.on_answer_lost(batch)
             raise
         except PgflowqError as error:
             if not (rest := await self._leave_out_locked(connection, batch)):
@@ -178,8 +178,8 @@ class Completer:
         self.backlog.remove(batch)
         for task in batch if statuses else ():
             task.new_status, _ = statuses.get(task.claimed.token, (None, 0.0))
-        if self._failures:
-            self._failures.on_recorded(batch)
+        if self._notices:
+            self._notices.on_recorded(batch)
         self._on_recorded(batch)
 
 

@@ -57,7 +57,7 @@ class Dispatcher:
         self._database = worker.database
         self._on_finished = on_finished
         self._on_room = on_room
-        self._failures = worker.failures
+        self._notices = worker.notices
         self._has_celery = has_celery
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[PoolTask] = deque()
@@ -192,8 +192,8 @@ class Dispatcher:
             token = message[0]
             if token == "ready":
                 child.is_ready = True
-                if self._failures:
-                    self._failures.on_child_ready(child)
+                if self._notices:
+                    self._notices.on_child_ready(child)
             elif token == "retire":
                 child.is_retiring = True
                 self._take_back(child)
@@ -202,12 +202,12 @@ class Dispatcher:
                 self.checkpointer.add(Request._make(message[2]), reply)
             elif token == "began":
                 (child.overlapping.get(message[1]) or child.queued[0]).note_began()
-            elif self._failures and token == "noticed":
-                self._failures.on_noticed(message[1])
+            elif self._notices and token == "noticed":
+                self._notices.on_noticed(message[1])
             else:
                 result = Result._make(message)
-                if self._failures and result.cause:
-                    self._failures.on_error_kept(token, child)
+                if self._notices and result.cause:
+                    self._notices.on_error_kept(token, child)
                 task = child.overlapping.pop(token, None) or child.queued.popleft()
                 task.stopwatch.record(result.seconds)
                 finished.append((task, result))
@@ -293,8 +293,8 @@ class Dispatcher:
     def _on_child_died(self, child: ChildProcess, cause: str) -> None:
         """Settle the tasks of a dead child, charging an attempt only if one surely killed it."""
         self._take_back(child)
-        if self._failures:
-            self._failures.on_child_gone(child)
+        if self._notices:
+            self._notices.on_child_gone(child)
         tasks = child.tasks
         if tasks and not child.was_killed:
             logger.warning("child %s %s", child.pid, cause)

@@ -37,6 +37,7 @@ class FlowService:
         self.count: Callable[[list[InFlightTask]], None] | None = None
         """Adds recorded results to the metrics, if they are served."""
         self._worker = worker
+        self._notices = worker.notices
         self._dispatcher = dispatcher
         self._drain = drain
         self._progress = progress
@@ -54,7 +55,7 @@ class FlowService:
 
     @property
     def is_idle(self) -> bool:
-        has_notices = self._worker.failures and self._worker.failures.pending
+        has_notices = self._notices and self._notices.pending
         return not (has_notices or self._completer.backlog or self._claimer.is_claiming)
 
     def services(self) -> dict[str, Round]:
@@ -104,7 +105,8 @@ class FlowService:
 
     def _budgets(self, with_async: bool) -> list[int]:
         is_draining = self._worker.draining.is_set()
-        if is_draining or self._completer.backlog.is_full or not self._is_connected:
+        is_behind = self._completer.backlog.is_full or (self._notices and self._notices.is_behind)
+        if is_draining or is_behind or not self._is_connected:
             return []
         return self._dispatcher.budgets(with_async)
 

@@ -117,4 +117,13 @@ class InFlightTask(PoolTask):
         if self.stop_reason == "timeout":
             error = f"TimeoutError: timed out after {self.timeout:g} s"
             return Result(self.token, "failed", None, error, result.traceback, cause="timeout")
-        return result if result.outcome in ("completed", "waiting") else self.released()
+        if result.outcome in ("completed", "waiting"):
+            return result
+        has_begun = self.began_at is not None or result.cause
+        if self.stop_reason == "shutdown" and self.step.fails_at_shutdown and has_begun:
+            error = (
+                "its worker stopped before it ended, and it has only one attempt. "
+                "Give the worker a longer --grace, or the task more max_attempts."
+            )
+            return Result(self.token, "failed", None, error, result.traceback, cause="lost")
+        return self.released()

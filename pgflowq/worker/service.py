@@ -17,8 +17,8 @@ from pgflowq.db.database import Database, Params, Rows, Session
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
 from pgflowq.worker.catalog import Catalog
-from pgflowq.worker.failure_notices import FailureNotices
 from pgflowq.worker.logs import logger
+from pgflowq.worker.outcome_notices import OutcomeNotices
 
 Round = Callable[[], Awaitable[None]]
 """One round of a service. It is called again as soon as it returns, so it does its own waiting."""
@@ -40,7 +40,7 @@ class WorkerState:
         self.database = client.database
         self.settings = settings
         self.catalog = Catalog(client, settings.queues)
-        self.failures = FailureNotices(self.catalog) if client.app.failure_hooks else None
+        self.notices = OutcomeNotices(self.catalog) if client.app.has_hooks_for_outcomes else None
         self.draining = asyncio.Event()
         """Set once the worker takes no more tasks."""
         self.connections: list[DedicatedConnection] = []

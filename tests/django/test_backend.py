@@ -50,6 +50,10 @@ def test_results_and_signals_say_how_each_task_ended(url):
     assert "shop.tasks.flaky.shop" not in log
 
 
+def test_a_cancel_and_a_deploy_end_a_task_that_has_one_attempt(url):
+    run(url, "scenarios.py", "interruptions", SHOP_SIGNALS="1")
+
+
 @pytest.mark.parametrize("naive", ["", pytest.param("1", marks=pytest.mark.slow)])
 def test_each_call_has_its_own_queue_priority_and_time(url, naive):
     run(url, "scenarios.py", "routing", SHOP_NAIVE=naive)

@@ -39,7 +39,7 @@ class QueueMonitor:
         self._lease_seconds = worker.settings.lease
         self._environment = worker.settings.environment
         self._catalog = worker.catalog
-        self._failures = worker.failures
+        self._notices = worker.notices
         self._leases = leases
         self._look_at = look_at
         self._rotation: deque[str] = deque()
@@ -102,8 +102,8 @@ class QueueMonitor:
         if reports != "[]" and self._leases.may_recover:
             if recovered := await self._connection.fetch(_RECOVER, [reports]):
                 logger.warning("recovered %d tasks whose worker was lost", len(recovered))
-            if self._failures:
-                self._failures.on_recovered(recovered)
+            if self._notices:
+                self._notices.on_recovered(recovered)
 
     def _subscribe(self) -> None:
         served = set(self._rotation)

@@ -36,7 +36,7 @@ from pgflowq.worker.execution.event_loop import start_event_loop
 from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
 from pgflowq.worker.execution.requests import Answer, Request
 from pgflowq.worker.logs import logger
-from pgflowq.worker.process.hooks import FailureHooks, call_stop_hooks
+from pgflowq.worker.process.hooks import OutcomeHooks, call_stop_hooks
 from pgflowq.worker.process.inherited_pools import reopen_pools
 from pgflowq.worker.process.process_table import ProcessTable
 from pgflowq.worker.process.protocol import TICKET_BYTES, BlockingChannel, Channel
@@ -136,7 +136,7 @@ class _Child:
         self._loop = start_event_loop()
         self._control_socket = socket.socket(fileno=descriptors.control)
         self._control: Channel
-        self._failure_hooks: FailureHooks | None = None
+        self._outcome_hooks: OutcomeHooks | None = None
 
     def serve(self) -> None:
         if self._celery:
@@ -152,8 +152,8 @@ class _Child:
         if tracing.is_on():  # A start hook is the place to set a tracer provider.
             self._execution.client.app.task_hooks.insert(0, tracing.attempt_span)
         self._context.run(blocking.is_in_handler.set, True)
-        if self._execution.client.app.failure_hooks:
-            self._failure_hooks = FailureHooks(
+        if self._execution.client.app.has_hooks_for_outcomes:
+            self._outcome_hooks = OutcomeHooks(
                 self._execution, self._context, lambda message: self._control.send(message)
             )
         self._loop.call_soon_threadsafe(self._announce)
@@ -177,8 +177,8 @@ class _Child:
             if os.getpid() != self._pid:  # The handler forked, and both halves returned.
                 os._exit(0)
             self._send_result(result, self._work)
-        if self._failure_hooks:
-            self._failure_hooks.close()
+        if self._outcome_hooks:
+            self._outcome_hooks.close()
         self._context.copy().run(call_stop_hooks, self._execution)
 
     def _run_start_hooks(self) -> None:
@@ -330,8 +330,8 @@ class _Child:
                 case ("answer", number, answer):
                     if not (awaited := self._answers.pop(number)).cancelled():
                         awaited.set_result(answer)
-                case ("failure", token, notice) if self._failure_hooks:
-                    self._failure_hooks.on_command(token, notice)
+                case ("outcome", token, notice) if self._outcome_hooks:
+                    self._outcome_hooks.on_command(token, notice)
                 case ("soft timeout", token):
                     self._soft_timeout_of = token
                     signal.pthread_kill(threading.main_thread().ident or 0, self._interrupt_signal)

@@ -107,8 +107,8 @@ class ChildProcess:
     def answer_coroutine(self, number: int, answer: object) -> None:
         self._control.send(("answer", number, answer))
 
-    def notify_failure(self, token: int, notice: tuple[Any, ...] | None) -> None:
-        self._control.send(("failure", token, notice))
+    def notify_outcome(self, token: int, notice: tuple[Any, ...] | None) -> None:
+        self._control.send(("outcome", token, notice))
 
     def dismiss(self) -> None:
         """Let an idle child exit."""

@@ -1,4 +1,4 @@
-"""Calls a child's `on_task_failure` and `on_process_stop` hooks, none of which may hold it up."""
+"""Calls a child's hooks for outcomes and for its own end, none of which may hold it up."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from typing import Any
 from pgflowq.definitions.app import AppDefinition
 from pgflowq.worker.execution.attempt import ExecutionContext
 from pgflowq.worker.execution.django_connections import close_connections_of_thread
-from pgflowq.worker.execution.failures import FailureNotice
+from pgflowq.worker.execution.outcomes import HookCall, OutcomeNotice
 from pgflowq.worker.logs import logger
 
 HOOK_SECONDS = 10.0
-"""The time for one call of a failure hook, and for all the stop hooks together."""
+"""The time for one call of a hook for an outcome, and for all the stop hooks together."""
 
 _MOST_KEPT_ERRORS = 1000  # Each holds on to the local variables of its frames.
 _MOST_STUCK_THREADS = 20
@@ -28,10 +28,10 @@ _MOST_STUCK_THREADS = 20
 
 def exit_seconds(app: AppDefinition) -> float:
     """How much longer a child may take to exit, for the sake of its hooks."""
-    return HOOK_SECONDS * (bool(app.failure_hooks) + bool(app.stop_hooks))
+    return HOOK_SECONDS * (app.has_hooks_for_outcomes + bool(app.stop_hooks))
 
 
-class FailureHooks:
+class OutcomeHooks:
     """Keeps each exception until the supervisor says what became of its task, and calls the hooks.
 
     They run on threads of their own, since the main one may be far into its next task by then.
@@ -51,11 +51,11 @@ class FailureHooks:
         self._unfinished: set[int] = set()
         """The tokens of the attempts whose notice is yet to come, or to be dealt with."""
         self._changed = threading.Condition()
-        self._notices: SimpleQueue[FailureNotice] = SimpleQueue()
+        self._notices: SimpleQueue[OutcomeNotice] = SimpleQueue()
         self._stuck: list[threading.Thread] = []
         self._is_closed = False
         execution.keep_error = self._keep
-        threading.Thread(target=self._serve, name="pgflowq-failures", daemon=True).start()
+        threading.Thread(target=self._serve, name="pgflowq-outcomes", daemon=True).start()
 
     def on_command(self, token: int, notice: tuple[Any, ...] | None) -> None:
         """Take a notice, or None if the attempt did not count as failed after all."""
@@ -63,7 +63,7 @@ class FailureHooks:
             self._forget(token)
         else:
             self._unfinished.add(token)
-            self._notices.put(FailureNotice._make(notice))
+            self._notices.put(OutcomeNotice._make(notice))
 
     def close(self) -> None:
         """Wait a while for what is unfinished. The supervisor hands the rest to another child."""
@@ -84,37 +84,41 @@ class FailureHooks:
 
     def _serve(self) -> None:
         while (notice := self._notices.get()) and not self._is_closed:
-            for hook in self._execution.client.app.failure_hooks:
-                self._call_with_deadline(hook, notice)
+            self._call_hooks(notice)
             self._execution.wait_for(self._acknowledge(notice.token))
             self._forget(notice.token)
 
-    def _call_with_deadline(self, hook: Callable[..., object], notice: FailureNotice) -> None:
-        name = "pgflowq-failure-hook"
-        thread = threading.Thread(target=self._call, args=(hook, notice), name=name, daemon=True)
+    def _call_hooks(self, notice: OutcomeNotice) -> None:
+        error, variables = self._errors.get(notice.token, (None, self._variables))
+        for call in notice.hook_calls(self._execution, error):
+            self._call_with_deadline(call, variables.copy())
+
+    def _call_with_deadline(self, call: HookCall, variables: contextvars.Context) -> None:
+        hook = f'{call.kind} hook "{_name_of(call.function)}"'
+        arguments = call, variables, hook
+        thread = threading.Thread(
+            target=self._call, args=arguments, name="pgflowq-hook", daemon=True
+        )
         try:
             thread.start()
         except RuntimeError:  # The process is at its limit of threads.
-            logger.exception('could not call the on_task_failure hook "%s"', _name_of(hook))
+            logger.exception("could not call the %s", hook)
             return
         thread.join(HOOK_SECONDS)
         if thread.is_alive():
-            message = 'the on_task_failure hook "%s" has not returned in %g s, and is left behind'
-            logger.error(message, _name_of(hook), HOOK_SECONDS)
+            logger.error("the %s has not returned in %g s, and is left behind", hook, HOOK_SECONDS)
             self._stuck = [each for each in (*self._stuck, thread) if each.is_alive()]
 
-    def _call(self, hook: Callable[..., object], notice: FailureNotice) -> None:
-        error, variables = self._errors.get(notice.token, (None, self._variables))
-        variables = variables.copy()
+    def _call(self, call: HookCall, variables: contextvars.Context, hook: str) -> None:
         try:
             try:
-                outcome = variables.run(hook, *notice.hook_arguments(self._execution, error))
+                outcome = variables.run(call.function, *call.arguments)
                 if inspect.iscoroutine(outcome):
                     variables.run(self._execution.wait_for, asyncio.wait_for(outcome, HOOK_SECONDS))
             finally:
                 close_connections_of_thread()
         except BaseException:
-            logger.exception('the on_task_failure hook "%s" failed', _name_of(hook))
+            logger.exception("the %s failed", hook)
 
     async def _acknowledge(self, token: int) -> None:
         if len(self._stuck) >= _MOST_STUCK_THREADS:  # Only the end of the process frees them.

@@ -17,7 +17,7 @@ message as begun, and sends `("began", token)` on `work` before it runs the task
 
 A child that wants to be replaced sends `("retire",)` just before a result or a `noticed`.
 
-If the app has `on_task_failure` hooks, `control` also carries `("failure", token, notice)` to the
+If the app has hooks for outcomes, `control` also carries `("outcome", token, notice)` to the
 child, which answers `("noticed", token)` once it has called them. A notice of None has no answer,
 and only lets the child forget that attempt's exception.
 """

@@ -32,6 +32,10 @@ exceptions = import_module(f"{PACKAGE}.exceptions")
 backend = import_module(PACKAGE).default_task_backend
 outsider = psycopg.connect(os.environ["SHOP_DATABASE"], autocommit=True)
 
+BEGUN = ["enqueued READY", "started RUNNING"]
+# The status that the receiver is given, and the one that it reads from the database.
+SUCCEEDED, FAILED = "finished SUCCESSFUL SUCCESSFUL", "finished FAILED FAILED"
+
 
 def start_worker(*options):
     """It gets no settings module, no app and no URL, and so has only manage.py to go by."""
@@ -51,6 +55,16 @@ def fresh(result):
 
 def classes(result):
     return [error.exception_class for error in fresh(result).errors]
+
+
+def signals_of(result):
+    read = "select said from signals where id = %s order by number"
+    return [said.removeprefix("Backend task_") for (said,) in outsider.execute(read, [result.id])]
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.02)
 
 
 def transactions():
@@ -95,7 +109,9 @@ def results():
     retried = tasks.flaky.using(backend="patient", priority=-3).enqueue()
     failed, misused = tasks.flaky.enqueue(), tasks.blocked.enqueue("surplus")
     awaited, raised = tasks.awaited.enqueue(), tasks.awaited.enqueue(fails=True)
-    broken = [tasks.broken.enqueue(how) for how in ("fails", "group", "json", "returns", "dies")]
+    ways = "fails", "group", "json", "returns", "has NUL", "rambles"
+    broken = [tasks.broken.enqueue(how) for how in ways]
+    large = tasks.echo.enqueue(1e22, 10**22)
     hung = tasks.broken.using(backend="hasty").enqueue("hangs")
     cancelled = tasks.echo.enqueue()
     app.get_run(cancelled.id).cancel()
@@ -107,7 +123,10 @@ def results():
     ((worker_id,),) = outsider.execute("select worker_id::text from pgflowq.workers")
     outsider.execute("select pg_advisory_unlock(7)")
     assert worker.wait() == 0
+    broken.append(tasks.broken.enqueue("dies"))  # Alone, or it could interrupt another's receiver.
+    work()
 
+    assert repr(fresh(large).args) == repr(large.return_value[0]) == f"[1e+22, {10**22}]"
     assert fresh(echoed).return_value == [echoed.args, {"connection": "c", "backend": "b"}]
     assert echoed.enqueued_at < echoed.started_at == echoed.last_attempted_at < echoed.finished_at
     assert (echoed.worker_ids, echoed.errors) == ([worker_id], [])
@@ -122,20 +141,33 @@ def results():
     others = [misused, raised, *broken, hung, cancelled]
     assert [kind for result in others for kind in classes(result)] == [
         *[TypeError, tasks.Declined, pgflowq.Fail, ExceptionGroup, json.JSONDecodeError],
-        *[TypeError, pgflowq.RunFailed, TimeoutError, pgflowq.RunCancelled],
+        *[TypeError, pgflowq.PayloadError, tasks.Declined],
+        *[pgflowq.RunFailed, TimeoutError, pgflowq.RunCancelled],
     ], [result.errors for result in others]
     assert {result.status for result in others} == {"FAILED"}
 
-    def signals_of(result):
-        read = "select said from signals where id = %s order by number"
-        return [
-            said.removeprefix("Backend task_") for (said,) in outsider.execute(read, [result.id])
-        ]
+    assert signals_of(echoed) == signals_of(awaited) == [*BEGUN, SUCCEEDED]
+    assert signals_of(retried) == [*BEGUN, "started RUNNING", SUCCEEDED]
+    for result in failed, raised, *broken:
+        assert signals_of(result) == [*BEGUN, FAILED]
+    assert signals_of(hung)[-1] == FAILED
 
-    begun = ["enqueued READY", "started RUNNING"]
-    assert signals_of(echoed) == signals_of(awaited) == [*begun, "finished SUCCESSFUL"]
-    assert signals_of(failed) == signals_of(raised) == [*begun, "finished FAILED"]
-    assert signals_of(retried) == [*begun, "started RUNNING", "finished SUCCESSFUL"]
+
+def interruptions():
+    outsider.execute("create table signals (number serial, id text, said text)")
+    cancelled, once = (tasks.broken.enqueue("hangs") for _ in range(2))
+    repeatable = tasks.broken.using(backend="patient").enqueue("hangs")
+    worker = start_worker("-c3", "--grace=0.1")
+    wait_until(lambda: all(signals_of(each) == BEGUN for each in (cancelled, once, repeatable)))
+    app.get_run(cancelled.id).cancel()
+    wait_until(lambda: signals_of(cancelled) == [*BEGUN, FAILED])
+    worker.terminate()
+    assert worker.wait() == 0
+
+    assert (classes(once), signals_of(once)) == ([pgflowq.RunFailed], [*BEGUN, FAILED])
+    assert "--grace" in app.get_run(once.id).steps()["shop.tasks.broken"].error
+    assert (fresh(repeatable).status, repeatable.attempts) == ("READY", 0)
+    assert signals_of(repeatable) == BEGUN
 
 
 def pooled():

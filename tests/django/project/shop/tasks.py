@@ -57,6 +57,10 @@ def broken(how):
         time.sleep(600)
     if how == "returns":
         return object()
+    if how == "has NUL":
+        return "\0"
+    if how == "rambles":
+        raise Declined("x" * 50_000) from KeyError("y" * 50_000)
     raise {
         "fails": pgflowq.Fail("Card: refused"),
         "group": ExceptionGroup("both", [Declined()]),
@@ -67,6 +71,8 @@ def broken(how):
 def record(signal, sender, task_result, **_):
     name = next(name for name, value in vars(signals).items() if value is signal)
     row = [task_result.id, f"{sender.__name__} {name} {task_result.status}"]
+    if name == "task_finished":
+        row[1] += f" {task_result.task.get_result(task_result.id).status}"
     connection.cursor().execute("insert into signals (id, said) values (%s, %s)", row)
 
 

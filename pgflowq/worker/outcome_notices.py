@@ -1,5 +1,6 @@
-"""Has a child call the `on_task_failure` hooks for each failed attempt, once it is recorded.
+"""Has a child call the hooks for an attempt once it is recorded.
 
+Those are `on_task_failure` for each failed attempt, and a step's `end_hook` for a task's last.
 Waiting for the record means that no hook can lose a result, and that it is the engine that says
 whether the attempt was the last. Only a worker whose app has such a hook makes any of this.
 """
@@ -9,36 +10,44 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pgflowq.db.database import Rows
+from pgflowq.definitions.failure import Cause
 from pgflowq.worker.catalog import Catalog
-from pgflowq.worker.execution.failures import FailureNotice
+from pgflowq.worker.execution.outcomes import OutcomeNotice
 from pgflowq.worker.execution.records import ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.logs import logger
 from pgflowq.worker.process.child_handle import ChildProcess
 
 _MOST_NOTICES = 10_000
+_MOST_BEFORE_PAUSING = 200
 _MOST_HAND_OVERS = 3  # It may be the hook that kills the children.
 _BLANK_CLAIM = ClaimedTask._make([None] * len(ClaimedTask._fields))
 
 
 @dataclass(slots=True)
 class _Pending:
-    notice: FailureNotice
+    notice: OutcomeNotice
     child: ChildProcess | None = None
     hand_overs: int = 0
 
 
-class FailureNotices:
-    """Sends each notice to the child that has the exception, or else to any other."""
+class OutcomeNotices:
+    """Sends each notice to the child that ran the attempt, or else to any other."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.pending: dict[int, _Pending] = {}
         """The notices whose hooks have not been called yet, by token."""
         self._catalog = catalog
+        self._has_end_hooks = False
         self._children: set[ChildProcess] = set()
         self._holders: dict[int, ChildProcess] = {}
         """The child that keeps the exception of each attempt that is yet to be recorded."""
         self._in_doubt: set[int] = set()
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether to claim no more for now. Tasks that all succeed could outrun their end hooks."""
+        return len(self.pending) > _MOST_BEFORE_PAUSING and self._has_end_hooks
 
     def on_child_ready(self, child: ChildProcess) -> None:
         self._children.add(child)
@@ -70,16 +79,13 @@ class FailureNotices:
         """A task whose report came too late, as after a cancel, has no `new_status`."""
         dropped = 0
         for task in batch:
-            token, cause = task.claimed.token, task.result.cause
+            token = task.claimed.token
             holder = self._holders.pop(token, None)
-            if cause and (task.new_status or token in self._in_doubt):
-                claimed = tuple(task.claimed._replace(item=None, outputs=None))
-                message = task.result.error or ""
-                notice = FailureNotice(claimed, task.step.facts, cause, message, task.has_given_up)
-                dropped += not self._add(notice, holder)
+            if notice := self._notice_of(task):
+                dropped += not self._add(notice, holder or self._child_that_ran(task))
             self._in_doubt.discard(token)
             if holder in self._children and token not in self.pending:
-                holder.notify_failure(token, None)
+                holder.notify_outcome(token, None)
         _log_dropped(dropped, "the hooks are too slow to keep up")
 
     def on_recovered(self, rows: Rows) -> None:
@@ -97,10 +103,27 @@ class FailureNotices:
                     message_id=message_id,
                     details=details,
                 )
-                dropped += not self._add(FailureNotice(tuple(claimed), step.facts, "lost", *ending))
+                dropped += not self._add(OutcomeNotice(tuple(claimed), step.facts, "lost", *ending))
         _log_dropped(dropped, "the hooks are too slow to keep up")
 
-    def _add(self, notice: FailureNotice, holder: ChildProcess | None = None) -> bool:
+    def _notice_of(self, task: InFlightTask) -> OutcomeNotice | None:
+        result = task.result
+        cause: Cause | None
+        if result.cause and (task.new_status or task.token in self._in_doubt):
+            cause, is_last = result.cause, task.has_given_up
+        elif task.step.has_end_hook and task.new_status != "queued" and _has_run(task):
+            cause, is_last = None, True  # It has completed, or was cancelled as it ran.
+            self._has_end_hooks = True
+        else:
+            return None
+        claimed = tuple(task.claimed._replace(item=None, outputs=None))
+        return OutcomeNotice(claimed, task.step.facts, cause, result.error or "", is_last)
+
+    def _child_that_ran(self, task: InFlightTask) -> ChildProcess | None:
+        staying = (each for each in self._children if not each.is_retiring)
+        return next((each for each in staying if each.pid == task.pid), None)
+
+    def _add(self, notice: OutcomeNotice, holder: ChildProcess | None = None) -> bool:
         if len(self.pending) >= _MOST_NOTICES:
             return False
         pending = self.pending[notice.token] = _Pending(notice)
@@ -114,7 +137,11 @@ class FailureNotices:
         pending.child = child
         if child:
             pending.hand_overs += 1
-            child.notify_failure(pending.notice.token, tuple(pending.notice))
+            child.notify_outcome(pending.notice.token, tuple(pending.notice))
+
+
+def _has_run(task: InFlightTask) -> bool:
+    return task.result.outcome != "released" or task.began_at is not None
 
 
 def _log_dropped(count: int, why: str) -> None:
