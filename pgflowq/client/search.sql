@@ -1,6 +1,7 @@
 -- name: matching_runs
 -- The runs that pass the filters, of which a null one passes all. Our statements are never
 -- prepared, so the planner sees which filters are null. search.py fills in the braces.
+-- It is ASCII, with an escape for the ellipsis, since a caller's connection may have any encoding.
 select r.*, coalesce(r.finished_at, clock_timestamp()) - r.started_at as duration
 from {source}
 where (%(low)s::uuid is null or {key} >= %(low)s)
@@ -22,7 +23,7 @@ where (%(low)s::uuid is null or {key} >= %(low)s)
             strpos(regexp_replace(error, '\s+', ' ', 'g'), %(error_words)s) > 0
             or starts_with(regexp_replace(failed_step || ': ' || error, '\s+', ' ', 'g'), %(error_words)s)
         )
-        or strpos(%(error_words)s, '…') > 0 and strpos({error_group}, %(error_words)s) > 0
+        or strpos(%(error_words)s, E'\u2026') > 0 and strpos({error_group}, %(error_words)s) > 0
     )
     and (%(error_group)s::text is null or {error_group} = %(error_group)s)
 order by {key} {direction}
@@ -57,6 +58,6 @@ order by run_id desc offset 2000 limit 1
 (
     coalesce(substring(left(error, 200) from '^[A-Za-z_][\w.]*: '), '') || regexp_replace(
         regexp_replace(split_part(replace(left(error, 1000), E'\r', E'\n'), E'\n', 1), '^[A-Za-z_][\w.]*: ', '') collate "C",
-        '[\w.+-]+@[\w.-]+|[\w-]*[0-9][\w-]*(?:[.,:+][\w-]*[0-9][\w-]*)*', '…', 'g'
+        '[\w.+-]+@[\w.-]+|[\w-]*[0-9][\w-]*(?:[.,:+][\w-]*[0-9][\w-]*)*', E'\u2026', 'g'
     )
 )

@@ -48,6 +48,7 @@ def test_a_traceback_has_no_frame_of_the_workers_before_the_users(module_url):
 
     refused = shop.refund.start()
     with psycopg.connect(module_url) as connection:  # Python would refuse this payload at once.
+        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         connection.execute("select pgflowq.signal(%s, 'decision', '7')", [refused.id])
     assert ended(refused).steps()["repay"].traceback.startswith("pgflowq.errors.PayloadError")
 
