@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from html import escape
 
-from benchmarks.plan import COMPARISONS, SYSTEMS
+from benchmarks.plan import CELERY, COMPARISONS, SYSTEMS
 from benchmarks.report import quantity
 from benchmarks.results import Results, Series
 
@@ -23,7 +23,7 @@ line { stroke: #1f2328 }
 def svg(results: Results) -> str:
     shapes: list[str] = []
     top = 8
-    for name, case in COMPARISONS.items():
+    for name, case in (COMPARISONS | CELERY).items():
         medians = {
             system: median
             for system, series in results.cases.get(name, {}).items()

@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks.ledger import Ledger
 
 SYSTEM = os.environ["BENCH_SYSTEM"]
+ACKS_LATE = bool(os.environ["BENCH_ACKS_LATE"])
 SERVER_PID = int(os.environ["BENCH_SERVER_PID"])
 SERVER_URL = os.environ["BENCH_SERVER_URL"]
 DIRECTORY = Path(os.environ["BENCH_DIRECTORY"])

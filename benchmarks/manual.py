@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from benchmarks.plan import (
     CASES,
+    CELERY,
     CHECKPOINTS,
     COMPARISONS,
     DRAIN_PEERS,
@@ -21,7 +24,8 @@ from benchmarks.results import BYTES, Results
 from benchmarks.targets import Figure
 
 _OURS = {"pgflowq": "", "celery-pgflowq": ", with Celery"}
-_MACHINE = "Measured on {date}: {cores} cores ({processor}), {memory}, {system}, Python {python}."
+_CELERY_WORKERS = {"pgflowq worker": "celery-ours", "celery worker": "celery-pgflowq"}
+_MACHINE = "{date}: {cores} cores ({processor}), {memory}, {system}, Python {python}"
 
 
 def machine(results: Results) -> str:
@@ -33,8 +37,20 @@ def machine(results: Results) -> str:
         for system, series in results.cases.get(name, {}).items()
         if series.failure
     ]
-    return "\n\n".join(
-        [f"{_MACHINE.format_map(results.machine)}\nVersions: {versions}.", *failures]
+    cases_on = defaultdict(list)
+    for name in CASES:
+        for machine in results.machines(name)[:1]:
+            cases_on[_MACHINE.format_map(machine)].append(name)
+    most, *others = sorted(cases_on, key=lambda machine: -len(cases_on[machine]))
+    exceptions = [f"{_name_cases(cases_on[each])}: measured on {each}." for each in others]
+    return "\n\n".join([f"Measured on {most}.\nVersions: {versions}.", *exceptions, *failures])
+
+
+def _name_cases(names: list[str]) -> str:
+    if not CELERY.keys() <= set(names):
+        return "; ".join(CASES[name].title for name in names)
+    return "; ".join(
+        ["An unchanged Celery app", *(CASES[n].title for n in names if n not in CELERY)]
     )
 
 
@@ -53,10 +69,10 @@ def speed(results: Results) -> str:
 
 
 def celery(results: Results) -> str:
-    systems = [name for name in SYSTEMS if name.startswith("celery") and name != "celery-pgmq"]
+    systems = [name for name in SYSTEMS if any(results.series(case, name) for case in CELERY)]
     rows = [
         [case.title, *(_text(Figure(name, system), results) for system in systems)]
-        for name, case in COMPARISONS.items()
+        for name, case in CELERY.items()
         if results.series(name, "celery-ours")
     ]
     return table(["Workload", *(SYSTEMS[system].title for system in systems)], rows)
@@ -65,7 +81,7 @@ def celery(results: Results) -> str:
 def footprint(results: Results) -> str:
     rows = [
         [case.title, SYSTEMS[system].title, *cells]
-        for name, case in (COMPARISONS | STORAGE).items()
+        for name, case in (COMPARISONS | CELERY | STORAGE).items()
         for system in case.sizes
         # A second count of processes would repeat its system's row.
         if not system.endswith("-1")
@@ -127,13 +143,26 @@ def headlines(results: Results) -> str:
         row("Steps of many chains", "chains", ["celery-redis", "dbos"]),
         row("Items of one map", "map", ["celery-redis"]),
         row("Queued tasks", "drain", DRAIN_PEERS),
-        row("Queued Celery tasks", "drain", ["celery-redis"], ours="celery-ours"),
-        row("The same on `celery worker`", "drain", ["celery-redis"], ours="celery-pgflowq"),
+        *(
+            row(
+                f"Celery tasks {acks} `acks_late`, on `{worker}`", case, ["celery-redis"], ours=ours
+            )
+            for acks, case in [("with", "celery-drain-late"), ("without", "celery-drain")]
+            for worker, ours in _CELERY_WORKERS.items()
+        ),
         row("From `delay()` to the handler", "latency", ["celery-redis"]),
         row("Stored for a finished task", "drain", ["pgqueuer", "awa"], "stored_bytes"),
         row("WAL for a task", "drain", ["pgqueuer", "awa"], "wal_bytes"),
     ]
-    return table(["", "pgflowq", "Peer"], [cells for cells in rows if cells[1]])
+    text = table(["", "pgflowq", "Peer"], [cells for cells in rows if cells[1]])
+    processors = [
+        each["processor"] for c in ("drain", "celery-drain") for each in results.machines(c)
+    ]
+    if len(set(processors)) > 1:
+        text += (
+            "\n\nThe rows of Celery tasks are from another machine, so compare only within a row."
+        )
+    return text
 
 
 def _earlier_and_later(

@@ -28,6 +28,8 @@ class Case:
     driver: str | None = None
     once: bool = False
     timeout: float = 60
+    # Celery's `task_acks_late`.
+    acks_late: bool = False
 
 
 SYSTEMS = {
@@ -63,8 +65,6 @@ COMPARISONS = {
             "awa-1": 12_000,
             "procrastinate": 1_000,
             "dramatiq": 10_000,
-            "celery-ours": 6_000,
-            "celery-pgflowq": 2_000,
             "celery-redis": 2_000,
             "celery-redis-solo": 3_000,
             "celery-rabbitmq": 2_000,
@@ -72,25 +72,12 @@ COMPARISONS = {
             "pgmq": 40_000,
         },
     ),
-    "drain-stored": Case(
-        "Drain Celery tasks that store results",
-        "drain",
-        "workloads:drain_stored",
-        {"celery-ours": 4_000, "celery-redis": 1_500, "celery-rabbitmq": 1_500},
-    ),
-    "chord": Case(
-        "Members of a chord of 2,000",
-        "map",
-        "workloads:one_map",
-        {"celery-ours": 2_000, "celery-redis": 2_000},
-    ),
     "chains": Case(
         "Steps of many ten-step chains",
         "chains",
         "workloads:chains",
         {
             "pgflowq": 1_500,
-            "celery-ours": 400,
             "celery-redis": 120,
             "dbos": 80,
         },
@@ -114,8 +101,6 @@ COMPARISONS = {
         "workloads:latency",
         {
             "pgflowq": 200,
-            "celery-ours": 200,
-            "celery-pgflowq": 200,
             "celery-redis": 200,
             "celery-pgmq": 100,
         },
@@ -134,6 +119,57 @@ COMPARISONS = {
         },
     ),
     "publish-many": Case("delay_many()", "publish", "workloads:publish_many", {"pgflowq": 20_000}),
+}
+
+
+def _celery(name: str, title: str, workload: str, sizes: Mapping[str, int]) -> dict[str, Case]:
+    """A case with Celery's default, and its twin with `acks_late`."""
+    workload = f"workloads:{workload}"
+    return {
+        name: Case(f"{title}, without acks_late", "celery", workload, sizes),
+        f"{name}-late": Case(f"{title}, with acks_late", "celery", workload, sizes, acks_late=True),
+    }
+
+
+# An unchanged Celery app, on each worker and broker.
+CELERY = {
+    **_celery(
+        "celery-drain",
+        "Drain Celery tasks",
+        "drain",
+        {
+            "celery-ours": 6_000,
+            "celery-pgflowq": 2_000,
+            "celery-redis": 2_000,
+            "celery-redis-solo": 3_000,
+            "celery-rabbitmq": 2_000,
+        },
+    ),
+    **_celery(
+        "celery-stored",
+        "Drain Celery tasks that store results",
+        "drain_stored",
+        {"celery-ours": 4_000, "celery-pgflowq": 1_500, "celery-redis": 1_500},
+    ),
+    **_celery(
+        "celery-chains",
+        "Steps of many Celery chains",
+        "chains",
+        {"celery-ours": 400, "celery-pgflowq": 120, "celery-redis": 120},
+    ),
+    "celery-chord": Case(
+        "Members of a chord of 2,000, without acks_late",
+        "celery",
+        "workloads:one_map",
+        {"celery-ours": 2_000, "celery-redis": 2_000},
+    ),
+    "celery-latency": Case(
+        "Enqueue to a Celery task, without acks_late",
+        "celery",
+        "workloads:latency",
+        {"celery-ours": 200, "celery-pgflowq": 200, "celery-redis": 200},
+        metric="median_ms",
+    ),
 }
 
 
@@ -335,7 +371,7 @@ RESOURCES = {
     ),
 }
 
-CASES = COMPARISONS | STORAGE | GUEST | GROWTH | KEYS | CHECKPOINTS | SEARCH | RESOURCES
+CASES = COMPARISONS | CELERY | STORAGE | GUEST | GROWTH | KEYS | CHECKPOINTS | SEARCH | RESOURCES
 
 PARTS = list(dict.fromkeys(case.part for case in CASES.values()))
 # These take ten minutes each, and run only when they are named.

@@ -45,6 +45,7 @@ class TrialFailed(Exception):
 def run(chosen: Mapping[str, Sequence[str]], rounds: int, scale: float, path: Path) -> bool:
     """Measure the chosen systems of each case, saving as it goes. False if any trial failed."""
     versions = {package: version(package) for package in _PACKAGES}
+    machine = _machine()
     measured: dict[tuple[str, str], Series] = {}
     servers: dict[str, Server] = {}
     seconds: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -70,7 +71,8 @@ def run(chosen: Mapping[str, Sequence[str]], rounds: int, scale: float, path: Pa
                 print(f"{figures}  ({time.monotonic() - started:.0f} s)", flush=True)
             seconds[round_number][CASES[case].part] += time.monotonic() - started
             with Results.updating(path) as results:
-                results.machine = _machine()
+                results.machine = results.machine or machine
+                series.machine = None if machine == results.machine else machine
                 results.versions |= versions
                 results.replace(case, system, series)
     for round_number, parts in seconds.items():
@@ -99,6 +101,7 @@ def _trial(case: str, system: str, series: Series, server: Server) -> Sample:
             env={
                 **inherited,
                 "BENCH_SYSTEM": system,
+                "BENCH_ACKS_LATE": "yes" if CASES[case].acks_late else "",
                 "BENCH_SERVER_PID": str(server.pid),
                 "BENCH_SERVER_URL": server.store(CASES[case].kept),
                 "BENCH_DIRECTORY": directory,

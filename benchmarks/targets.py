@@ -131,7 +131,8 @@ def _page(case: str, metric: str) -> Figure:
     return Figure(case, other_metric=metric)
 
 
-_REDIS, _CELERY = "celery-redis", "celery-pgflowq"
+_REDIS, _RABBITMQ = "celery-redis", "celery-rabbitmq"
+_CELERY, _EMBEDDED = "celery-pgflowq", "celery-ours"
 _DBOS_STEPS = Figure("chains", "dbos")
 # The bytes of the release at commit 408a630, for a chain's step and a map's item. They were
 # measured by the cases of these names, at their full size, on PostgreSQL 15.18.
@@ -191,16 +192,22 @@ TARGETS = {
         ),
     ],
     "Celery on pgflowq": [
-        _versus("Drain", "drain", _REDIS, 1, None, ours=_CELERY),
-        _versus("Drain", "drain", "celery-rabbitmq", None, 1, ours=_CELERY),
+        _versus("Drain with acks_late", "celery-drain-late", _REDIS, 1, None, ours=_CELERY),
+        _versus("Drain with acks_late", "celery-drain-late", _RABBITMQ, None, 1, ours=_CELERY),
+        _versus("Drain without acks_late", "celery-drain", _REDIS, None, 1, ours=_CELERY),
         _versus("delay()", "publish", _REDIS, 0.7, 1, ours=_CELERY),
-        _versus("Time to the handler", "latency", _REDIS, 1.5, 1, ours=_CELERY, at_most=True),
+        _versus(
+            "Time to the handler", "celery-latency", _REDIS, 1.5, 1, ours=_CELERY, at_most=True
+        ),
     ],
     "Celery on pgflowq worker": [
-        _versus("Drain, results ignored", "drain", _REDIS, 5, 10, ours="celery-ours"),
-        _versus("Drain, results stored", "drain-stored", _REDIS, 4, 8, ours="celery-ours"),
-        _versus("Many chains", "chains", _REDIS, 2, 5, ours="celery-ours"),
-        _versus("A chord of 2,000", "chord", _REDIS, 2, 5, ours="celery-ours"),
+        _versus("Drain with acks_late", "celery-drain-late", _REDIS, 5, 10, ours=_EMBEDDED),
+        _versus("Drain without acks_late", "celery-drain", _REDIS, 1.5, 3, ours=_EMBEDDED),
+        _versus(
+            "Stored results with acks_late", "celery-stored-late", _REDIS, 4, 8, ours=_EMBEDDED
+        ),
+        _versus("Chains with acks_late", "celery-chains-late", _REDIS, 2, 5, ours=_EMBEDDED),
+        _versus("A chord of 2,000", "celery-chord", _REDIS, 2, 5, ours=_EMBEDDED),
     ],
     "Time for each task, as things grow": [
         _cost("map-100k", "map-10k"),

@@ -11,7 +11,7 @@ import psycopg
 import redis
 from celery import Celery, chain, chord
 
-from benchmarks.environment import SERVER_URL, SYSTEM, handle
+from benchmarks.environment import ACKS_LATE, SERVER_URL, SYSTEM, handle
 from benchmarks.ledger import checksum
 from benchmarks.systems import CHAIN_STEPS, CHILDREN, program
 from pgflowq.db.database import Database
@@ -38,7 +38,12 @@ _QUIET = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
 _WORKER = [program("celery"), "-A", __name__, "worker", *_QUIET]
 
 app = Celery("bench")
-app.conf.update(_BROKERS[SYSTEM], worker_prefetch_multiplier=64, worker_enable_remote_control=False)
+app.conf.update(
+    _BROKERS[SYSTEM],
+    task_acks_late=ACKS_LATE,
+    worker_prefetch_multiplier=64,
+    worker_enable_remote_control=False,
+)
 
 
 @app.task(ignore_result=True)
@@ -115,7 +120,7 @@ class SoloCeleryOnRedis(CeleryOnRedis):
 
 class CeleryOnRabbitmq(_Driver):
     def is_settled(self) -> bool:
-        # Celery acknowledges before it runs a task, and RabbitMQ does not answer that.
+        # RabbitMQ does not answer an ack, so there is nothing to wait for.
         return True
 
 

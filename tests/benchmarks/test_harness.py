@@ -123,6 +123,31 @@ def test_runs_that_share_a_results_file_keep_each_others_cases(results, tmp_path
     assert Results.load(path).cases == results.cases
 
 
+def test_publishing_says_which_acks_a_figure_has_and_mixes_no_hosts(results, tmp_path):
+    path = tmp_path / "results.json"
+    page, readme = (Path(shutil.copy(file, tmp_path)) for file in (publish.PAGE, publish.README))
+    arguments = ["--results", str(path), "--page", str(page), "--readme", str(readme)]
+    elsewhere = MACHINE | {"processor": "another processor"}
+    for case, rate in [("celery-drain", 2000), ("celery-drain-late", 5000)]:
+        results.replace(case, "celery-ours", series("per_second", rate, machine=elsewhere))
+        results.replace(case, "celery-redis", series("per_second", 900, machine=elsewhere))
+    results.save(path)
+
+    assert CliRunner().invoke(publish.main, arguments).exit_code == 0
+    for acks, rate in [("without", "2,000/s"), ("with", "5,000/s")]:
+        title = f"Celery tasks {acks} `acks_late`, on `pgflowq worker`"
+        assert [title, rate, "900/s, Celery on Redis"] in rows(readme.read_text())
+        assert [f"Drain Celery tasks, {acks} acks_late", rate, "900/s"] in rows(page.read_text())
+    assert "from another machine" in readme.read_text()
+    assert "with acks_late: measured on x: x cores (another processor)" in page.read_text()
+
+    results.replace("celery-drain", "celery-redis", series("per_second", 900))
+    results.save(path)
+    assert (
+        "python -m benchmarks celery-drain`" in CliRunner().invoke(publish.main, arguments).output
+    )
+
+
 def test_publishing_replaces_only_the_generated_blocks_and_refuses_scaled_runs(results, tmp_path):
     path = tmp_path / "results.json"
     page, readme = (Path(shutil.copy(file, tmp_path)) for file in (publish.PAGE, publish.README))
