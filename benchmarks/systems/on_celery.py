@@ -16,14 +16,13 @@ from benchmarks.ledger import checksum
 from benchmarks.systems import CHAIN_STEPS, CHILDREN, program
 from pgflowq.db.database import Database
 
+_OUR_URL = SERVER_URL.replace("postgresql:", "pgflowq:")
 _BROKERS: dict[str, dict[str, Any]] = {
     "celery-redis": {"broker_url": SERVER_URL, "result_backend": SERVER_URL},
     "celery-redis-solo": {"broker_url": SERVER_URL, "result_backend": SERVER_URL},
     "celery-rabbitmq": {"broker_url": SERVER_URL, "result_backend": "rpc://"},
-    "celery-pgflowq": {"broker_url": SERVER_URL.replace("postgresql:", "pgflowq:")},
-    "celery-ours": dict.fromkeys(
-        ["broker_url", "result_backend"], SERVER_URL.replace("postgresql:", "pgflowq:")
-    ),
+    "celery-pgflowq": {"broker_url": _OUR_URL, "result_backend": _OUR_URL},
+    "celery-ours": {"broker_url": _OUR_URL, "result_backend": _OUR_URL},
     "celery-pgmq": {
         "broker_url": SERVER_URL.replace("postgresql:", "pgmq:"),
         "broker_transport_options": {
