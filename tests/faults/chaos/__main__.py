@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from pgflowq.db.url import URL_VARIABLE
-from tests.faults.chaos import flows, ledger
+from tests.faults.chaos import celery_audit, flows, ledger
 from tests.faults.chaos.audit import Audit, unfinished
 from tests.faults.chaos.faults import FAULTS
 from tests.faults.chaos.fleet import CELERY, EMBEDDED, FLOWS, Fleet
@@ -48,7 +48,8 @@ def main(flow_workers, celery_workers, embedded_workers, keep_logs, **size):
         storm.run()
         wind_down(servers, fleets)
         audit = Audit(servers, fleets, storm.clients)
-        checks = {name: list(findings) for name, findings in audit.checks().items()}
+        of_celery = celery_audit.checks(storm, audit.executions)
+        checks = {name: list(findings) for name, findings in (audit.checks() | of_celery).items()}
     checks["clients met only clear errors, and no worker quit"] = storm.surprises
     checks["every kind of fault struck"] = [f.__name__ for f in FAULTS if not storm.strikes[f]]
     print(f"\nSeed {size['seed']}, {time.monotonic() - began_at:.0f} s\n")

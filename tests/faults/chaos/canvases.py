@@ -1,4 +1,7 @@
-"""The Celery tasks of the chaos run, set up as anyone must who wants no task lost to a kill."""
+"""The Celery tasks of the chaos run.
+
+All but `once` are set up as anyone must who wants no task lost to a kill.
+"""
 
 import time
 
@@ -26,6 +29,12 @@ def begin(self, value, seconds=0):
     with execution(self) as stamped:
         time.sleep(seconds)
         return stamped(value)
+
+
+@app.task(bind=True, acks_late=False)
+def once(self):
+    with execution(self):
+        pass
 
 
 @app.task(bind=True)

@@ -35,6 +35,8 @@ class Clients:
         """For each run with a stream, the values that each of its tasks must have emitted."""
         self.followed = {}
         """The items that were read from a run's stream while it went on."""
+        self.sent_once = []
+        """The ids of the Celery tasks without `acks_late`."""
         self.wrong = []
         self.clear_errors = Counter()
         self.give_up = threading.Event()
@@ -65,6 +67,10 @@ class Clients:
         result = self._once(canvas.apply_async)
         self.acknowledged[self.serial()] = f"celery:{result.id}"
         return result
+
+    def send_once(self, task):
+        """Send a task that a kill may lose, so that nobody can wait for it."""
+        self.sent_once.append(f"celery:{self._once(task.delay).id}")
 
     def outcome(self, run):
         """A run's output without its stamps, "cancelled", or "failed: " and why."""

@@ -200,6 +200,12 @@ def celery_diamond(clients, random):
     clients.expect_result(clients.send(diamond), [11, 12, 13])
 
 
+def celery_without_acks_late(clients, random):
+    for _ in range(30):
+        clients.send_once(canvases.once)
+    clients.expect_result(clients.send(canvases.begin.s(1)), 1)
+
+
 def _approve(clients, run):
     """A run that has failed, since a task lost four workers, would refuse the signal."""
     while not clients.insist("signal", lambda: run.signal("approval", "yes")):
@@ -248,4 +254,5 @@ MIX = {
     celery_chain: Share(3, 4),
     celery_chord: Share(2, 16),
     celery_diamond: Share(2, 8),
+    celery_without_acks_late: Share(2, 31),
 }

@@ -3,7 +3,7 @@
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -23,6 +23,8 @@ class Storm:
     def __init__(self, servers, fleets, *, seed, tasks, rounds):
         self.clients = Clients()
         self.strikes = Counter()
+        self.struck_at = defaultdict(list)
+        """When each fault began, each time."""
         self.surprises = []
         self._servers = servers
         self._fleets = fleets
@@ -60,6 +62,7 @@ class Storm:
                 return
             time.sleep(dice.uniform(*_CALM_SECONDS))
             print(f"{time.strftime('%T')} {self._tasks_done:>7,} tasks done: {fault.__name__}")
+            self.struck_at[fault].append(time.time())
             self.strikes[fault] += fault(self._servers, self._fleets, dice)
             struck += 1
             if quitters := [worker for fleet in self._fleets for worker in fleet.quitters()]:
