@@ -148,7 +148,8 @@ queues.add_command(_former_command, "set-aside")
 def replay(database: Database, queue: str, ids: tuple[int, ...]) -> None:
     """Send a Celery queue's dead letters again.
 
-    Give their ids, or none for all. Each goes behind the waiting messages of its priority.
+    Give their ids, or none for all. Each goes behind the waiting messages of its priority. If
+    results are kept in this database, its task, chain and chord are pending again.
     A flow queue's cannot be replayed.
     """
     count = dead_letters.replay_dead_letters(database, queue, ids or None)

@@ -173,6 +173,20 @@ def test_a_task_that_succeeded_before_its_workers_were_lost_completes_its_chord(
     assert site.starts("again") == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["rpc://", "file://{directory}", None])
+def test_a_dead_letter_fails_on_other_backends_too(new_site, sql, tmp_path, backend):
+    site = new_site(result_backend=backend and backend.format(directory=tmp_path))
+    task = site.note.s("never").on_error(site.note.si("errback")).delay()
+    sql("""update pgmq.q_celery set headers = '{"leased": true, "lost": 4}'""")
+    site.start_worker(pool="solo")
+    site.wait_for_starts("errback")
+    assert eventually(lambda: sql(SET_ASIDE)) == [(1, "Its worker was lost 5 times.")]
+    if backend:
+        with pytest.raises(WorkerLostError):
+            task.get(timeout=60)
+
+
 def test_a_consumer_holds_one_suspect_at_a_time(connect, sql):
     jobs = connect(polling_interval=0.05).SimpleQueue("jobs")
     for name in ("suspect 1", "suspect 2", "fresh"):

@@ -8,6 +8,7 @@ from pathlib import Path
 import kombu
 import pytest
 from celery.app.task import Context
+from celery.concurrency.gevent import TaskPool as GeventPool
 
 from pgflowq.dashboard import create_app
 from pgflowq.operations import celery_tasks
@@ -186,7 +187,9 @@ def test_a_revoked_task_that_a_busy_worker_holds_does_not_start(client, site, sq
     press(client, held.id, "Revoke")
     eventually(lambda: sql("select revokes from pgflowq.celery_workers") == [({},)])
 
-    if pool in ("threads", "solo"):
+    if pool in ("threads", "solo") or (
+        pool == "gevent" and "terminate_job" not in vars(GeventPool)
+    ):
         page = words(page_of(client, running.id))
         assert "Terminate" not in page
         assert "cannot stop a task that runs" in page
