@@ -255,9 +255,9 @@ def _parts_of_run(run: Run[Any]) -> tuple[Client, FlowDefinition]:
     for client in living_clients:
         if client.has_handed_out(run):
             _, name = client.find_run(run.id)
-            if name not in client.app.flows:
+            if name not in (flows := client.app.flows_with_aliases()):
                 raise DefinitionError(
                     f'The app that found run {run.id} has no flow "{name}". Import it.'
                 )
-            return client, client.app.flows[name]
+            return client, flows[name]
     raise DefinitionError(f"The app that found run {run.id} uses another database by now.")

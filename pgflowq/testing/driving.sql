@@ -43,7 +43,7 @@ delete from pgflowq.limit_keys where limit_name in (table of_step) and key = '';
 -- name: skip_debounce
 with pending as (
     update pgflowq.keyed_runs k set due_at = case when due_at is not null then now() end
-    where run_id = %s and place > 0 returning k
+    where run_id = %s and place > 0 and lane is not null and error is null returning k
 )
 select pgflowq.add_run_turns(array_agg(k)) from pending having count(*) > 0;
 

@@ -163,7 +163,5 @@ def test_repeated_starts_share_no_row_lock(app, sql, url):
     with psycopg.connect(url) as first, psycopg.connect(url) as second:
         for caller in (first, second):
             index.apply_async(idempotency_key="once", connection=caller)
-        row_locks = (
-            "select relation from pg_locks where mode = 'RowShareLock' and pid = %s"
-        )
+        row_locks = "select relation from pg_locks where mode = 'RowShareLock' and pid = %s"
         assert sql(row_locks, second.info.backend_pid) == []

@@ -78,13 +78,12 @@ def test_an_alias_that_comes_late_finds_the_key_under_either_name(deploy, rule, 
 
 
 @merging
-def test_both_names_of_a_renamed_task_get_one_run(deploy, hand, rule, start):
+def test_both_names_of_a_renamed_task_get_one_run(deploy, rule, start):
     old, new = deploy(**rule), deploy(**rule, **RENAMED)
     first = old.apply_async([1, 7], **start)
     second = new.apply_async([1, 7], **start)
     assert first.id == second.id
-    hand.pass_time(61)
-    hand.end(hand.take(), output=7)
+    run(second)
     assert (first.get(0), second.get(0)) == (7, 7)
 
 
