@@ -10,7 +10,7 @@ from rich.text import Text
 
 from pgflowq.cli.output import STATUS_STYLES, remark, status, text
 from pgflowq.db.database import Database
-from pgflowq.operations.checkpoints import Checkpoint, CheckpointReader, Item, Task, Wait
+from pgflowq.operations.checkpoints import Checkpoint, CheckpointReader, Item, Task, Unreached, Wait
 from pgflowq.operations.wording import counted
 
 _SECONDS_BETWEEN_READS = 0.5
@@ -32,6 +32,7 @@ class Latest:
     waits: Sequence[Wait] = ()
     tasks: Sequence[TaskCheckpoints] = ()
     items: Sequence[Item] = ()
+    unreached: Sequence[Unreached] = ()
 
     @property
     def total_items(self) -> int:
@@ -47,10 +48,17 @@ class Latest:
             for each in self.tasks
         }
         stream = {"total": self.total_items, "latest": self.items}
-        return {"waits": self.waits, "checkpoints": checkpoints, "stream": stream}
+        more = {"unreached_checkpoints": self.unreached, "stream": stream}
+        return {"waits": self.waits, "checkpoints": checkpoints, **more}
 
     def lines(self) -> Iterator[Text]:
         """Each part under its heading, and after an empty line."""
+        if self.unreached:
+            yield from _heading("Stored, but not reached by a later pass")
+            for missed in self.unreached:
+                source = self.source(missed.step, missed.task_index)
+                yield text(f'  {source}: "{missed.name}"', "yellow")
+            yield text("  If a deploy has renamed a call, that call was made again.", "dim")
         if self.waits:
             yield from _heading("Waits")
             yield from (text(f"  {self.describe(wait)}") for wait in self.waits)
@@ -69,6 +77,8 @@ class Latest:
         subject = self.source(wait.step, wait.task_index)
         if wait.kind == "sleep":
             return f'{subject} sleeps at "{wait.name}"{_until(wait)}'
+        if wait.kind == "timeout":
+            return f"{subject} waits under one of asyncio's timeouts{_until(wait)}"
         if wait.kind == "signal":
             return f'{subject} waits for the signal "{wait.name}"{_until(wait)}'
         return f'{subject} waits for {_runs_left(wait)} of "{wait.name}"'
@@ -87,7 +97,9 @@ def read_latest(
         )
         for task in reader.tasks(item)
     ]
-    return Latest(reader.waits(most) if tasks else [], tasks, reader.stream(most))
+    if not tasks:
+        return Latest(items=reader.stream(most))
+    return Latest(reader.waits(most), tasks, reader.stream(most), reader.unreached(most))
 
 
 class Follower:

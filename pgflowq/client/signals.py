@@ -20,7 +20,7 @@ from pgflowq.errors import DefinitionError, PayloadError
 from pgflowq.payloads.codec import encode_for
 from pgflowq.payloads.decoding import decode
 from pgflowq.payloads.portable_schemas import Schema, adapter_for
-from pgflowq.suggestions import choices, looks_like_typo
+from pgflowq.suggestions import choices, is_misspelling
 
 SQL = statements(__file__)
 
@@ -70,8 +70,8 @@ def _signal(
 def _refuse_typo(name: str, other_waits: Rows) -> None:
     """A handler may wait for any name, so the database would keep a misspelt signal for it."""
     names = [each for (each,) in other_waits]
-    if name not in names and looks_like_typo(name, names):
-        raise DefinitionError(f'The run does not wait for "{name}". {choices(name, names)}')
+    if name not in names and (close := [each for each in names if is_misspelling(name, each)]):
+        raise DefinitionError(f'The run does not wait for "{name}". {choices(name, close)}')
 
 
 def _check_payload(signal: dict[str, str], versions: Rows) -> None:

@@ -29,9 +29,15 @@ where r.run_id = %(run_id)s and wait.step_name = %(name)s and wait.finished_at i
 order by v.version_id desc;
 
 -- name: other_waits
--- The names of the run's steps that wait, unless a handler has already waited for this name.
-select step_name from pgflowq.runs join pgflowq.steps using (version_id)
-where run_id = %(run_id)s and kind = 'wait' and not exists (
+-- The names of the run's steps that wait, and of the signals that its handlers have stopped for. There are
+-- none if a handler has already waited for this name.
+select distinct wait.name
+from pgflowq.runs r join pgflowq.steps d using (version_id), lateral (
+    select d.step_name where d.kind = 'wait'
+    union all
+    select name from pgflowq.open_waits(r.run_id, d.step_id, 100) where kind = 'signal'
+) wait (name)
+where run_id = %(run_id)s and not exists (
     select from pgflowq.checkpoints where run_id = %(run_id)s and name = %(name)s and kind = 'signal'
 );
 

@@ -18,7 +18,7 @@ from pgflowq.payloads.encoding import JsonText
 SQL = statements(__file__)
 
 Fetch = Callable[[str, Mapping[str, object]], Sequence[Sequence[Any]]]
-Kind = Literal["value", "sleep", "signal", "runs"]
+Kind = Literal["value", "sleep", "signal", "runs", "timeout"]
 
 _PREVIEW_CHARACTERS = 200
 # Even the start of a value costs as much to read as all of it.
@@ -47,6 +47,16 @@ class Wait:
     due_at: datetime | None
     remaining_runs: int | None
     total_runs: int | None
+
+
+@dataclass(frozen=True)
+class Unreached:
+    """A stored checkpoint that a later pass of its task ended without reaching."""
+
+    step: str
+    task_index: int
+    is_item: bool
+    name: str
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,9 @@ class CheckpointReader:
 
     def waits(self, most: int) -> list[Wait]:
         return [Wait(*row) for row in self._read("waits", most=most)]
+
+    def unreached(self, most: int) -> list[Unreached]:
+        return [Unreached(*row) for row in self._read("unreached", most=most)]
 
     def tasks(self, item: int | None = None) -> list[Task]:
         """One task of each step with checkpoints: of a map, `item` or the one that needs a look."""

@@ -7,6 +7,18 @@ where exists (select from pgflowq.checkpoints where run_id = %(run_id)s and kind
 order by d.position, w.task_index
 limit %(most)s;
 
+-- name: unreached
+select step_name, task_index, d.kind = 'map', name
+from pgflowq.unreached_checkpoints u, lateral (
+    select step_name, kind from pgflowq.steps where step_id = u.step_id offset 0
+) d, lateral (
+    select kind from pgflowq.checkpoints
+    where run_id = u.run_id and step_id = u.step_id and task_index = u.task_index and name = u.name offset 0
+) c
+where run_id = %(run_id)s and c.kind <> 'timeout'
+order by step_id, task_index, name
+limit %(most)s;
+
 -- name: tasks
 -- Each step that has checkpoints, with the task whose checkpoints are shown. Of a map, that is the
 -- chosen item, or else the first that waits, that has failed, or that has any.
@@ -42,9 +54,12 @@ select event_id, name, kind, status, started_at, finished_at, due_at, remaining_
         when pg_column_size(value) > %(largest)s::integer then ''
         else left(value::text, %(characters)s)
     end,
-    case when status = 'failed' and kind = 'runs' then left(coalesce(
-        value ->> 'refusal', value ->> 'error', 'a child run was cancelled'
-    ), %(characters)s) end
+    case when status = 'failed' then case kind
+        when 'timeout' then 'it expired'
+        when 'runs' then left(
+            coalesce(value ->> 'refusal', value ->> 'error', 'a child run was cancelled'), %(characters)s
+        )
+    end end
 from (
     select * from pgflowq.checkpoints
     where run_id = %(run_id)s and step_id = %(step_id)s and task_index = %(task)s

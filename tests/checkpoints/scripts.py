@@ -7,7 +7,7 @@ the test's journal.
 import inspect
 from pkgutil import resolve_name
 
-from pgflowq import App, Context, Fail
+from pgflowq import App, Context, Fail, Retry, Snooze
 from tests.api.journal import Journal
 
 app = App()
@@ -33,6 +33,12 @@ def double(number: int) -> int:
     return number * 2
 
 
+@app.task
+def twice(number: int) -> int:
+    """Stands for `double` after a rename."""
+    return number * 2
+
+
 @app.task(ordered_by="number")
 def ordered(number: int) -> None: ...
 
@@ -44,6 +50,16 @@ def fragile(journal: str, name: str) -> str:
     if name == "broken" and not Journal(journal).details("mended"):
         raise Fail("it broke")
     return name
+
+
+@app.task(base_delay=0, retry_on=ConnectionError)
+def raises_a_group(journal: str, errors: list[str]) -> None:
+    """Takes no context. It raises only the first time."""
+    Journal(journal).write("call")
+    known = {"fail": Fail("declined"), "snooze": Snooze(0), "retry": Retry(0), "bug": KeyError()}
+    members = [known.get(name, ConnectionError("reset")) for name in errors]
+    if len(Journal(journal).events()) == 1:
+        raise ExceptionGroup("outer", [members[0], ExceptionGroup("inner", members[1:])])
 
 
 @app.task

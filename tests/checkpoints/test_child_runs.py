@@ -217,3 +217,37 @@ def test_a_task_that_ends_cancels_the_children_that_it_still_waited_for(journal,
     assert not sql(
         "select 1 from pgflowq.checkpoints where (run_id, status) = (%s, 'started')", run.id
     )
+
+
+def changes_its_call(ctx, journal):
+    calls = {
+        "one": lambda: ctx.run("call", double, {"number": 1}),
+        "many": lambda: ctx.run_many("call", double, [{"number": 1}]),
+        "renamed": lambda: ctx.run("call", scripts.twice, {"number": 1}),
+    }
+    result = calls[journal.details("call")[-1]]()
+    ctx.wait_for("deploy")
+    return result
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [
+        ("one", "renamed", None),
+        ("many", "one", r"stored by run_many\(\), and is now given to run\(\)"),
+        ("one", "many", r"stored by run\(\), and is now given to run_many\(\)"),
+    ],
+)
+def test_a_stored_result_outlasts_a_rename_but_not_another_call(
+    journal, until_waiting, old, new, error
+):
+    journal.write("call", old)
+    run = start(changes_its_call, journal)
+    until_waiting(run, "deploy")
+    journal.write("call", new)
+    run.signal("deploy")
+    if error:
+        with pytest.raises(RunFailed, match=error):
+            run.get(60)
+    else:
+        assert run.get(60) == 2

@@ -313,24 +313,3 @@ async def fails_beside_a_wait(ctx, journal):
 def test_an_error_does_not_wait_for_the_waits_beside_it(journal):
     with pytest.raises(RunFailed, match="at once"):
         start(fails_beside_a_wait, journal).get(60)
-
-
-async def is_renamed(ctx, journal):
-    name = "bill" if journal.details("deployed") else "charge"
-    await ctx.acheckpoint("outer", ctx.checkpoint, "inner", int)
-    await ctx.acheckpoint(name, paid, journal, name)
-    await ctx.await_for("one")
-    await ctx.await_for("two")
-
-
-def test_a_pass_that_misses_a_stored_checkpoint_says_so(journal, until_waiting, worker, sql):
-    run = start(is_renamed, journal)
-    until_waiting(run, "one")
-    journal.write("deployed")
-    run.signal("one")
-    worker.wait_for_log(r"without reaching what it had stored as \"charge\".")
-    until_waiting(run, "two")
-    run.signal("two")
-    run.get(60)
-    unreached = "select name from pgflowq.checkpoints where run_id = %s and unreached_at notnull"
-    assert (sql(unreached, run.id), worker.log.count("without reaching")) == ([("charge",)], 1)

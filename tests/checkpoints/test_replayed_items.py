@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgflowq import Fail
+from pgflowq import Fail, Snooze
 from pgflowq.worker.execution.requests import Request, statement_for
 from tests.checkpoints import scripts
 from tests.checkpoints.scripts import start, streamed
@@ -106,3 +106,25 @@ def test_a_none_that_is_sent_again_after_a_lost_answer_is_returned_as_json(journ
     answers = [database.fetch(*statement_for([request], is_resent)) for is_resent in (False, True)]
     place = answers[0][0][-1]
     assert answers == [[(0, "completed", None, place)], [(0, "completed", "null", place)]]
+
+
+def answers(ctx, journal):
+    def model():
+        journal.write("call")
+        for word in ["The", "refund"]:
+            ctx.emit(word)
+        if len(journal.events()) == 1:
+            raise Snooze(0)  # Like a lost worker, this begins no new attempt.
+        ctx.emit("is approved")
+
+    ctx.emit("asking")
+    ctx.checkpoint("ask", model)
+
+
+def test_all_that_a_function_emits_comes_again_with_it_and_a_reader_can_tell(journal):
+    run = start(answers, journal)
+    assert [(i.value, i.checkpoint, i.is_first) for i in run.stream(follow=True)] == [
+        ("asking", None, False),
+        *[("The", "ask", True), ("refund", "ask", False)] * 2,
+        ("is approved", "ask", False),
+    ]

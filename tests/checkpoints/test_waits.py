@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
+from unittest.mock import patch
 
 import psycopg
 import pytest
@@ -235,4 +237,39 @@ def test_an_item_that_is_sent_again_after_a_lost_answer_is_stored_once(journal, 
     for is_resent in (False, True):
         assert database.fetch(*statement_for([request], is_resent)) == []
     assert streamed(run) == [7]
+    run.cancel()
+
+
+def waits_for_a_manager(ctx, journal):
+    return ctx.wait_for("manager-approval-1")
+
+
+def test_a_name_close_to_an_open_wait_is_refused_unless_it_is_of_a_series(journal, until_waiting):
+    run = start(waits_for_a_manager, journal)
+    until_waiting(run, "manager-approval-1")
+    for typo in ("manager-aproval-1", "manager_approval_1", "Manager-approval-1"):
+        with pytest.raises(DefinitionError, match='Did you mean "manager-approval-1"'):
+            run.signal(typo)
+    for name in ("manager-approval-2", "manager-approval-11", "manager-refusal-1", "other"):
+        assert run.signal(name)
+    run.cancel()
+
+
+class FastClock(datetime):
+    @classmethod
+    def now(cls, tz=None):
+        return datetime.now(tz) + timedelta(days=1)
+
+
+def sleeps_with_a_fast_clock(ctx, journal):
+    with patch("pgflowq.errors.datetime", FastClock):
+        ctx.sleep("until", FastClock.fromisoformat(journal.details("until")[0]))
+
+
+def test_only_the_databases_clock_ends_a_sleep_until_a_datetime(journal, sql, until_waiting):
+    ((until,),) = sql("select now() + interval '1 hour'")
+    journal.write("until", until.isoformat())
+    run = start(sleeps_with_a_fast_clock, journal)
+    until_waiting(run, "until")
+    assert sql("select due_at from pgflowq.checkpoints where run_id = %s", run.id) == [(until,)]
     run.cancel()

@@ -1,5 +1,6 @@
 """What `why_waiting`, the commands, the doctor and the dashboard say of handlers that wait."""
 
+import asyncio
 import html
 import json
 import re
@@ -311,3 +312,38 @@ def test_the_doctor_minds_a_wait_only_once_it_has_long_held_up_a_key(
     (finding,) = keys.held_up_keys(database)
     assert run.id in finding.message and "waits for the signal" in finding.message
     behind.cancel()
+
+
+async def is_renamed(ctx, journal):
+    name = journal.details("name")[-1]
+    await ctx.acheckpoint("outer", ctx.checkpoint, "inner", int)
+    await ctx.acheckpoint(name, int)
+    async with asyncio.timeout(3600):
+        for signal in ("one", "two"):
+            await ctx.await_for(signal)
+
+
+def test_a_stored_checkpoint_that_a_pass_misses_is_logged_and_shown(
+    journal, until_waiting, worker, pgflowq, client
+):
+    def unreached():
+        document = json.loads(pgflowq("show", run.id, "--json").output)
+        return [each["name"] for each in document["unreached_checkpoints"]]
+
+    journal.write("name", "charge")
+    run = start(is_renamed, journal)
+    until_waiting(run, "one")
+    journal.write("name", "bill")
+    run.signal("one")
+    until_waiting(run, "two")
+    worker.wait_for_log(r"without reaching what it had stored as \"charge\".")
+    assert unreached() == ["charge"]
+    shown = pgflowq("show", run.id).output
+    assert 'by a later pass\n  overlapping: "charge"' in shown and "asyncio's timeouts" in shown
+    page = words(client.get(f"/runs/{run.id}"))
+    assert "had stored: charge in overlapping" in page and "asyncio's timeouts expires" in page
+
+    journal.write("name", "charge")
+    run.signal("two")
+    run.get(60)
+    assert unreached() == ["bill"]

@@ -13,7 +13,7 @@ from pgflowq.client.states import RunStatus
 from pgflowq.dashboard.pages import payloads
 from pgflowq.dashboard.pages.payloads import Place, TaskIndex
 from pgflowq.dashboard.request_context import Read, RequestContext
-from pgflowq.operations.checkpoints import CheckpointReader, Task
+from pgflowq.operations.checkpoints import CheckpointReader, Task, Unreached
 
 Serial = Annotated[int, Field(ge=1, lt=2**63)]
 
@@ -58,6 +58,10 @@ def of_task(read: Read, run_id: object, task: Task, before: int | None) -> dict[
         "waits": waits,
         "why_children_wait": why_children_wait,
     }
+
+
+def unreached(read: Read, run_id: object) -> list[Unreached]:
+    return _reader(read, run_id).unreached(_ROWS_TO_A_PAGE)
 
 
 def stream(read: Read, run_id: object, before: int | None) -> dict[str, Any] | None:

@@ -58,6 +58,7 @@ def show(ctx: RequestContext) -> Response:
         }
         context |= _timeline(read, run, steps) | _retry_choices(read, run, steps)
         context["held_back"] = _held_back(read, run, steps)
+        context["unreached"] = checkpoints.unreached(read, run_id)
         context["stream"] = checkpoints.stream(read, run_id, focus.before_item)
         detail = step.detail(read, run, selected, focus)
     return ctx.render(

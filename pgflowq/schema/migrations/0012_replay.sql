@@ -9,9 +9,20 @@ alter table pgflowq.checkpoints
     -- The checkpoints whose functions made this call, the outermost first.
     add column inside text[],
     -- Of the kind `runs`: whether the call is `run_many`.
-    add column is_many boolean,
-    -- When a pass ended without reaching it, unless a later one has reached it.
-    add column unreached_at timestamptz;
+    add column is_many boolean;
+
+-- Stored checkpoints that a pass ended without reaching, unless a later one has. They are few, and a run's
+-- page finds them here without reading all of a map's checkpoints.
+create table pgflowq.unreached_checkpoints (
+    run_id uuid not null,
+    step_id integer not null,
+    task_index integer not null,
+    name text collate "C" not null,
+    unreached_at timestamptz not null default clock_timestamp(),
+    primary key (run_id, step_id, task_index, name),
+    foreign key (run_id, step_id, task_index, name) references pgflowq.checkpoints
+        on update cascade on delete cascade
+);
 
 update pgflowq.checkpoints c set ended_event = event_id
 from (

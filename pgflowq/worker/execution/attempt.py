@@ -338,7 +338,8 @@ class Attempt:
         try:
             if (retry_on := self.step.retry_on) is None or retry_on(error):
                 return True
-            return isinstance(error, BaseExceptionGroup) and all(map(retry_on, leaves_of(error)))
+            members = leaves_of(error) if isinstance(error, BaseExceptionGroup) else []
+            return bool(members) and all(isinstance(e, Snooze) or retry_on(e) for e in members)
         except Exception as retry_on_error:
             error.add_note(f"The step's retry_on function failed too: {retry_on_error!r}")
             return True

@@ -10,7 +10,8 @@ declare
     run_tables constant name[] := '{
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
-        ended_dashboard_sessions, limits, checkpoints, stream_items, run_labels, celery_worker_states
+        ended_dashboard_sessions, limits, checkpoints, stream_items, run_labels, celery_worker_states,
+        unreached_checkpoints
     }';
     reading constant name[] := '{
         current_claim, current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits

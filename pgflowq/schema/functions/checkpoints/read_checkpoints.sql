@@ -44,7 +44,10 @@ begin
                 value::text, place, event_id,
                 extract(epoch from coalesce(finished_at, started_at))::float8,
                 extract(epoch from due_at - clock_timestamp())::float8,
-                inside, is_many, unreached_at is not null
+                inside, is_many, name in (
+                    select name from pgflowq.unreached_checkpoints
+                    where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
+                )
             from (
                 select *, case kind when 'value' then event_id else ended_event end as place
                 from pgflowq.checkpoints

@@ -10,15 +10,15 @@ begin
     where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
         and name = any (array(select json_array_elements_text(review.value -> 'taken_back')));
 
-    update pgflowq.checkpoints set unreached_at = case when unreached_at is null then clock_timestamp() end
-    where ctid = any (array(
-        select ctid from pgflowq.checkpoints
-        where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
-            and case when unreached_at is null
-                then name in (select json_array_elements_text(review.value -> 'unreached'))
-                else name in (select json_array_elements_text(review.value -> 'reached'))
-            end
-        for update skip locked
-    ));
+    delete from pgflowq.unreached_checkpoints
+    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
+        and name = any (array(select json_array_elements_text(review.value -> 'reached')));
+
+    insert into pgflowq.unreached_checkpoints
+    select run_id, step_id, task_index, name from pgflowq.checkpoints
+    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
+        and name = any (array(select json_array_elements_text(review.value -> 'unreached')))
+    for key share skip locked
+    on conflict do nothing;
 end
 $$;

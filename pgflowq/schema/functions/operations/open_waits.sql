@@ -24,7 +24,7 @@ begin
             select * from pgflowq.checkpoints
             where run_id = run and step_id = step and task_index = t.task_index and status = 'started'
             -- A signal comes first, since somebody may have to send it.
-            order by kind <> 'signal', event_id limit most
+            order by kind <> 'signal', kind = 'timeout', event_id limit most
         ) c
     limit most;
 end

@@ -23,8 +23,11 @@ begin
             where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index offset 0
         ) t, lateral (
             select case when t.attempts > t.forgiven_attempts or t.lost_leases > 0 then (
-                select (r.outcome = 'waiting' or bool_or(started_at >= t.started_at))
-                    and bool_or(unreached_at >= t.started_at) is not true
+                select (r.outcome = 'waiting' or bool_or(started_at >= t.started_at)) and not exists (
+                    select from pgflowq.unreached_checkpoints
+                    where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
+                        and unreached_at >= t.started_at
+                )
                 from pgflowq.checkpoints
                 where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
             ) end
