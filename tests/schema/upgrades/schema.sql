@@ -8,7 +8,7 @@ line as (
     select attrelid as relation, attnum::bigint as place, concat(
         '-- ' || col_description(attrelid, attnum) || E'.\n    ',
         quote_ident(attname), ' ', format_type(atttypid, atttypmod),
-        case when attcollation = '"C"'::regcollation and atttypid = 'text'::regtype then ' collate "C"' end,
+        case when attcollation = '"C"'::regcollation and atttypid <> 'name'::regtype then ' collate "C"' end,
         case when attnotnull then ' not null' end,
         case
             when attidentity = 'a' then ' generated always as identity'
