@@ -26,10 +26,12 @@ create sequence pgflowq.celery_transient_ids;
 
 create sequence pgflowq.places start 2;
 
+create sequence pgflowq.standby_marker;
+
 create table pgflowq.migrations (
     version integer not null,
     name text not null,
-    oldest_client integer not null default 1,
+    oldest_client integer not null default 11,
     applied_at timestamptz not null default now(),
     constraint migrations_pkey primary key (version)
 );
@@ -65,8 +67,10 @@ create table pgflowq.settings (
 );
 
 create table pgflowq.grants (
-    grantee regrole not null,
+    grantee oid not null,
     access text not null,
+    role_name name not null,
+    table_id oid not null,
     constraint grants_pkey primary key (grantee)
 );
 
@@ -93,6 +97,7 @@ create table pgflowq.set_aside (
     constraint set_aside_pkey primary key (set_aside_id)
 );
 create index set_aside_queue_name_set_aside_id_idx on pgflowq.set_aside (queue_name, set_aside_id);
+create index dead_letters_by_task_id on pgflowq.set_aside ("left"(coalesce(body #>> '{headers,id}'::text[], body #>> '{properties,correlation_id}'::text[]), 200) collate "C");
 
 create table pgflowq.flow_versions (
     version_id integer not null generated always as identity,
@@ -103,6 +108,7 @@ create table pgflowq.flow_versions (
     environment text generated always as (graph ->> 'environment'::text) stored,
     first_steps integer[],
     branch_ends integer,
+    step_aliases jsonb not null default '{}'::jsonb,
     constraint flow_versions_pkey primary key (version_id),
     constraint flow_versions_flow_name_digest_key unique (flow_name, digest)
 );
@@ -247,6 +253,7 @@ create table pgflowq.run_tasks (
     output jsonb,
     error text,
     traceback text,
+    forgiven_attempts integer not null default 0,
     constraint run_tasks_pkey primary key (run_id, step_id, task_index),
     constraint started_tasks_have_tokens check (status::text <> 'started'::text or token is not null)
 ) with (fillfactor=40);
@@ -260,7 +267,8 @@ create table pgflowq.failed_attempts (
     started_at timestamptz,
     failed_at timestamptz not null default clock_timestamp(),
     error text,
-    traceback text
+    traceback text,
+    misfits text[]
 );
 alter table pgflowq.failed_attempts replica identity full;
 create index failed_attempts_run_id_step_id_task_index_idx on pgflowq.failed_attempts (run_id, step_id, task_index);
@@ -305,6 +313,7 @@ create table pgflowq.workers (
     expires_at timestamptz not null,
     stuck_since timestamptz,
     unable_to text,
+    declared_limits jsonb,
     constraint workers_pkey primary key (worker_id),
     constraint workers_status_check check (status = any (array['running'::text, 'draining'::text, 'stopped'::text]))
 ) with (fillfactor=30);
@@ -320,6 +329,7 @@ create table pgflowq.limits (
     per text[],
     burst integer,
     paused_until timestamptz,
+    deploy_hash bigint,
     constraint limits_pkey primary key (limit_name),
     constraint limits_burst_check check (burst > 0),
     constraint limits_check check ((rate_count is null) = (rate_seconds is null)),
@@ -407,6 +417,7 @@ create table pgflowq.celery_results (
     constraint celery_results_pkey primary key (key)
 );
 create index celery_results_expires_at_idx on pgflowq.celery_results (expires_at);
+create index celery_results_by_end on pgflowq.celery_results (stored_at) where stored_at is not null and (succeeded or ((details ->> 'state'::text) = any (array['FAILURE'::text, 'REVOKED'::text])));
 
 create table pgflowq.celery_chords (
     chord_key text not null,
@@ -527,8 +538,10 @@ create table pgflowq.telemetry_reports (
 
 create table pgflowq.stopped_runs_with_tasks (
     run_id uuid not null,
+    root_run_id uuid,
     constraint stopped_runs_with_tasks_pkey primary key (run_id)
 );
+create index stopped_runs_by_root on pgflowq.stopped_runs_with_tasks (coalesce(root_run_id, run_id));
 
 create table pgflowq.ended_dashboard_sessions (
     session_id text not null,
@@ -604,6 +617,8 @@ create table pgflowq.keyed_runs (
     deadline timestamptz,
     queue_name text,
     begins_alone boolean not null default false,
+    error text,
+    other_lanes text[] collate "C",
     constraint keyed_runs_pkey primary key (run_id)
 ) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000, vacuum_truncate=off);
 create unique index keyed_runs_by_key on pgflowq.keyed_runs (unique_key) where unique_key is not null;
@@ -647,6 +662,9 @@ create table pgflowq.checkpoints (
     remaining_runs integer,
     child_run_ids uuid[],
     value json,
+    ended_event bigint,
+    inside text[],
+    is_many boolean,
     constraint checkpoints_pkey primary key (run_id, step_id, task_index, name)
 );
 create index checkpoints_that_wait on pgflowq.checkpoints (run_id, name) where kind <> 'value'::text;
@@ -670,6 +688,8 @@ create table pgflowq.stream_items (
     serial integer not null,
     emitted_at timestamptz not null default clock_timestamp(),
     value json not null,
+    checkpoint text,
+    is_first boolean not null default false,
     constraint stream_items_pkey primary key (run_id, item_id)
 );
 create index stream_items_by_task on pgflowq.stream_items (run_id, step_id, task_index, event_id);
@@ -739,6 +759,63 @@ create table pgflowq.celery_workers (
     constraint celery_workers_program_check check (program = any (array['celery worker'::text, 'pgflowq worker'::text])),
     constraint celery_workers_status_check check (status = any (array['running'::text, 'draining'::text, 'stopped'::text]))
 ) with (fillfactor=50);
+
+create table pgflowq.unreached_checkpoints (
+    run_id uuid not null,
+    step_id integer not null,
+    task_index integer not null,
+    name text collate "C" not null,
+    unreached_at timestamptz not null default clock_timestamp(),
+    constraint unreached_checkpoints_pkey primary key (run_id, step_id, task_index, name),
+    constraint unreached_checkpoints_run_id_step_id_task_index_name_fkey foreign key (run_id, step_id, task_index, name) references pgflowq.checkpoints(run_id, step_id, task_index, name) on update cascade on delete cascade
+);
+
+create table pgflowq.stopping_handlers (
+    token bigint not null,
+    run_id uuid not null,
+    lane text collate "C" not null,
+    expires_at timestamptz not null,
+    constraint stopping_handlers_pkey primary key (token)
+);
+create index stopping_handlers_by_lane on pgflowq.stopping_handlers (lane, expires_at);
+
+create table pgflowq.key_scopes (
+    flow_name text not null,
+    scope text not null,
+    is_alias boolean not null,
+    constraint key_scopes_pkey primary key (flow_name)
+);
+create index key_scopes_by_scope on pgflowq.key_scopes (scope);
+
+create table pgflowq.flow_orderings (
+    flow_name text not null,
+    ordered_by jsonb not null,
+    defaults jsonb not null,
+    constraint flow_orderings_pkey primary key (flow_name, ordered_by)
+);
+
+create table pgflowq.idempotency_keys (
+    key text collate "C" not null,
+    environment text collate "C" not null,
+    scope text collate "C" not null,
+    run_id uuid not null,
+    constraint idempotency_keys_pkey primary key (key, environment, scope)
+);
+create index idempotency_keys_by_run on pgflowq.idempotency_keys (run_id);
+
+create table pgflowq.changed_limits (
+    step_id integer not null,
+    worker_id uuid not null,
+    own_step_ids jsonb not null,
+    constraint changed_limits_pkey primary key (step_id, worker_id),
+    constraint changed_limits_worker_id_fkey foreign key (worker_id) references pgflowq.workers(worker_id) on delete cascade
+);
+create index changed_limits_by_worker on pgflowq.changed_limits (worker_id);
+
+create table pgflowq.private_schemas (
+    schema_name name not null,
+    constraint private_schemas_pkey primary key (schema_name)
+);
 
 create type pgflowq.leased_message as (
     message_id bigint,
@@ -857,7 +934,9 @@ create type pgflowq.report as (
     error text,
     traceback text,
     delay double precision,
-    held_slot boolean
+    held_slot boolean,
+    misfits text[],
+    due_at timestamptz
 );
 
 create type pgflowq.settled_task as (
@@ -944,7 +1023,10 @@ create type pgflowq.handler_write as (
     attempt integer,
     name text,
     serial integer,
-    value json
+    value json,
+    kind text,
+    inside text[],
+    is_first boolean
 );
 
 create type pgflowq.refusal as (
@@ -953,8 +1035,18 @@ create type pgflowq.refusal as (
     hint text
 );
 
+create type pgflowq.key_scope as (
+    name text,
+    flow_names text[],
+    orderings pgflowq.flow_orderings[]
+);
+
 -- A view calls this. Its body is with the other functions.
 create function pgflowq.current_claim(queue text, message_id bigint) returns pgflowq.claim
+language plpgsql as 'begin end';
+
+-- A view calls this. Its body is with the other functions.
+create function pgflowq.apply_access() returns timestamptz
 language plpgsql as 'begin end';
 
 create view pgflowq.worker_states as
@@ -987,7 +1079,7 @@ create view pgflowq.dead_letters as
 
 create view pgflowq.packed_items as
  select p.run_id, p.step_id, i.task_index, i.message_id, i.worker_id, i.queued_at, i.started_at,
-    i.finished_at, i.input, i.output
+    i.finished_at, i.input, i.output, p.pack_number
    from pgflowq.item_packs p,
     lateral unnest(p.task_indexes, p.message_ids, p.worker_ids, p.queued_at, p.started_at, p.finished_at, p.inputs, p.outputs) i(task_index, message_id, worker_id, queued_at, started_at, finished_at, input, output);
 
@@ -1155,3 +1247,15 @@ create view pgflowq.celery_worker_states as
         end as state
    from pgflowq.celery_workers w,
     lateral ( select w.status <> 'stopped'::text and w.expires_at > now() as "?column?") l(is_live);
+
+create view pgflowq.ranked_workers as
+ select workers.worker_id, workers.step_ids, workers.environment, workers.git_commit,
+    workers.pinned_only, workers.declared_limits,
+    row_number() over (order by workers.pinned_only, (( select max(id.id) as max
+           from unnest(workers.version_ids) id(id))) desc nulls last, workers.started_at desc) as rank
+   from pgflowq.workers
+  where (workers.worker_id in ( select serving_workers.worker_id
+           from pgflowq.serving_workers));
+
+create materialized view pgflowq.access_applied as
+ select pgflowq.apply_access() as applied_at with no data;
