@@ -37,10 +37,13 @@ class DefinitionError(PgflowqError):
 
 
 class PayloadError(PgflowqError):
-    """An input, output or signal does not fit its annotation, JSON or a limit on its size."""
+    """An input, output or signal does not fit its annotation, JSON or a limit on its size.
 
-    _members: frozenset[object] = frozenset()
-    """The keys of an object under which something did not fit."""
+    Attributes:
+        members: If an object or a list did not fit its annotation, the keys or indexes at fault.
+    """
+
+    members: frozenset[object] = frozenset()
 
 
 class RunNotFound(PgflowqError):
@@ -97,7 +100,7 @@ class Retry(Exception):
     def __init__(self, after: float | timedelta | datetime | None = None) -> None:
         super().__init__(after)
         self.after = None if after is None else seconds_to_wait(after, "Retry(after=)")
-        self._due_at = after if isinstance(after, datetime) else None
+        self.due_at = after if isinstance(after, datetime) else None
 
     def __str__(self) -> str:
         return "the handler asked for another attempt"
@@ -120,7 +123,7 @@ class Snooze(Exception):
     def __init__(self, seconds: float | timedelta | datetime) -> None:
         super().__init__(seconds)
         self.seconds = seconds_to_wait(seconds, "Snooze()")
-        self._due_at = seconds if isinstance(seconds, datetime) else None
+        self.due_at = seconds if isinstance(seconds, datetime) else None
 
 
 class Fail(Exception):

@@ -107,7 +107,7 @@ def _misfit(what: str, error: ValidationError) -> PayloadError:
     if (unshown := error.error_count() - len(problems)) > 0:
         problems.append(f"and {unshown} more")
     misfit = PayloadError("; ".join(problems))
-    misfit._members = frozenset(problem["loc"][0] for problem in details if problem["loc"])
+    misfit.members = frozenset(problem["loc"][0] for problem in details if problem["loc"])
     return misfit
 
 

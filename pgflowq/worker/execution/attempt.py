@@ -327,7 +327,7 @@ class Attempt:
             return None
         if self._part_being_read != "outputs":
             return [self._part_being_read]
-        names = [name for name in self._facts.depends_on if name in error._members]
+        names = [name for name in self._facts.depends_on if name in error.members]
         return [f"outputs.{self._facts.former_names.get(name, name)}" for name in names]
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
@@ -384,7 +384,7 @@ def _users_traceback(error: BaseException, longest: int) -> str:
 
 
 def _due_at(error: Retry | Snooze) -> str | None:
-    return error._due_at.astimezone(UTC).isoformat() if error._due_at else None
+    return error.due_at.astimezone(UTC).isoformat() if error.due_at else None
 
 
 def _describe(error: BaseException) -> str:
