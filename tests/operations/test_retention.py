@@ -21,6 +21,7 @@ NOT_FILLED_HERE = {
     "stopping_handlers",
     "checkpoints",
     "checkpoint_signals",
+    "unreached_checkpoints",
     "stream_items",
 }
 
