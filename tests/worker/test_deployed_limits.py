@@ -7,8 +7,10 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from pgflowq.dashboard import create_app
 from pgflowq.operations.limits import list_limits
 from pgflowq.operations.queues import list_queues
+from tests.dashboard.serving import served, words
 from tests.support.apps import flow_named, register
 from tests.support.waiting import eventually
 from tests.worker.deploys_app import build
@@ -112,7 +114,7 @@ def test_a_task_from_before_a_cost_that_lacks_its_field_costs_one(site, sql):
     site.finish(runs)
 
 
-def test_the_items_of_an_old_runs_map_get_their_keys_and_are_counted(site, database):
+def test_the_items_of_an_old_runs_map_get_their_keys_and_are_shown(site, database, url):
     run = flow_named(site.app(), "crawl").start(BACKLOG)
     site.worker(limit=ONE_PER_TENANT)
     eventually(lambda: site.started() == Counter("abc"))
@@ -123,6 +125,8 @@ def test_the_items_of_an_old_runs_map_get_their_keys_and_are_counted(site, datab
     site.app().limit("vendor", **ONE_PER_TENANT).pause(3600)
     assert {queue.name: queue.held for queue in list_queues(database)}["crawl"] == 6
     assert 'waits for the limit "vendor"' in run.why_waiting()
+    with served(create_app(url, behind_login=True)) as client:
+        assert "Limit vendor" in words(client.get(f"/runs/{run.id}", params={"step": "fetch"}))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ select queue_name, max_attempts, timeout, batch_size, error, traceback, expires_
         as signalled_at,
     array(
         select limit_name || coalesce(' (cost: ' || coalesce(cost_field, nullif(cost, 1)::text) || ')', '')
-        from pgflowq.step_limits where step_id = s.step_id order by position
+        from pgflowq.limits_in_force(%(run_id)s, s.step_id) order by position
     ) as limits
 from run_steps s
 where step_id = %(step_id)s;

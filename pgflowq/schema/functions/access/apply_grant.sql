@@ -20,7 +20,8 @@ declare
         subscribed_publications,
         queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
         projected_size, queue_counts, limit_figures, held_up_keys, has_skipped_work, celery_etas,
-        celery_unregistered_workers, list_celery_messages, find_celery_message, describe_celery_message
+        celery_unregistered_workers, list_celery_messages, find_celery_message, describe_celery_message,
+        limits_in_force
     }';
     starting constant name[] := '{
         start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,
