@@ -25,6 +25,7 @@ def test_a_worker_has_a_child_for_each_core_that_it_may_use(worker, one_core):
     assert "concurrency=1 " in worker().ready().log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("configured", "children"), [(None, 1), (3, 3)])
 def test_so_has_one_with_a_celery_app_that_sets_no_concurrency(
     start_worker, url, tmp_path, one_core, configured, children

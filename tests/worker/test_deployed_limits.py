@@ -72,25 +72,34 @@ def waiting_for(runs, reason):
     [
         pytest.param({"limit": ONE_PER_TENANT}, {"limit": TWO}, 2, id="per removed"),
         pytest.param({"limit": TWO}, {"limit": ONE_PER_TENANT}, 3, id="per added"),
-        pytest.param({"limit": ONE_PER_TENANT}, {"limit": ONE_PER_REGION}, 1, id="per changed"),
+        pytest.param(
+            {"limit": ONE_PER_TENANT},
+            {"limit": ONE_PER_REGION},
+            1,
+            id="per changed",
+            marks=pytest.mark.slow,
+        ),
         pytest.param({"fair_by": "region"}, {"limit": ONE_PER_TENANT}, 3, id="limit added"),
         pytest.param(
             {"limit": {"concurrency": 4}},
             {"limit": {"concurrency": 4}, "cost": "tokens"},
             2,
             id="cost added",
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             {},
             {"limit": TWO, "name": "renamed", "aliases": ["call"], "queue": "other"},
             2,
             id="renamed",
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             {"environment": "prod"},
             {"environment": "prod", "limit": ONE_PER_TENANT, "in_prod": True},
             3,
             id="added by an environment",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -106,6 +115,7 @@ def test_a_backlog_is_under_the_limits_of_the_new_code(site, sql, old, new, at_o
     assert site.started() == Counter("aaabbbccc")
 
 
+@pytest.mark.slow
 def test_a_task_from_before_a_cost_that_lacks_its_field_costs_one(site, sql):
     runs = site.queue([{"tenant": "a"}] * 3)
     site.worker(limit=TWO, cost="tokens")
@@ -130,7 +140,11 @@ def test_the_items_of_an_old_runs_map_get_their_keys_and_are_shown(site, databas
 
 
 @pytest.mark.parametrize(
-    "rollback", [None, signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+    "rollback",
+    [
+        None,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGTERM, signal.SIGKILL)),
+    ],
 )
 def test_a_limit_that_no_live_worker_declares_holds_nothing(site, rollback):
     site.open_gate()
@@ -147,6 +161,7 @@ def test_a_limit_that_no_live_worker_declares_holds_nothing(site, rollback):
     site.finish(runs)
 
 
+@pytest.mark.slow
 def test_an_old_runs_next_step_is_not_handed_on_past_a_new_limit(site):
     run = flow_named(site.app(), "chain").start()
     site.app().limit("vendor", **TWO).pause(3600)
@@ -155,6 +170,7 @@ def test_an_old_runs_next_step_is_not_handed_on_past_a_new_limit(site):
     assert [task.status for task in run.tasks("second")] == ["queued"]
 
 
+@pytest.mark.slow
 def test_a_worker_on_older_code_changes_no_limit_of_the_newer(site, database):
     register(site.app(limit={"concurrency": 5}))
     site.worker(limit=ONE_PER_TENANT)
@@ -165,6 +181,7 @@ def test_a_worker_on_older_code_changes_no_limit_of_the_newer(site, database):
     site.finish(runs)
 
 
+@pytest.mark.slow
 def test_a_deploy_to_one_environment_lifts_no_limit_of_another(site, sql):
     site.worker(environment="prod", limit=TWO)
     site.worker(environment="staging")
@@ -173,6 +190,7 @@ def test_a_deploy_to_one_environment_lifts_no_limit_of_another(site, sql):
     assert claimed(sql) == 2
 
 
+@pytest.mark.slow
 def test_running_tasks_count_against_a_limit_that_has_lost_its_keys(site):
     runs = site.queue(limit=ONE_PER_TENANT)
     site.worker(limit=ONE_PER_TENANT)

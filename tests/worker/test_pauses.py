@@ -62,6 +62,7 @@ def test_prefetched_tasks_go_back_until_the_pause_ends(gate, start_worker, datab
     assert [run.tasks("call")[0].attempts for run in prefetched] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_pause_holds_behind_a_pooler(gate, url, cluster):
     with pgbouncer(cluster, pool_size=2) as port:
         pooled = url.replace(f":{cluster.port}/", f":{port}/")
