@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import heapq
 import inspect
+import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,13 +15,14 @@ from pydantic_core import from_json
 from pgflowq.api.internals import parts_of
 from pgflowq.api.task import Task
 from pgflowq.definitions.checkpointing import ChildRuns, Signal, Wait
-from pgflowq.errors import DefinitionError, RunCancelled, RunFailed, RunStateError
+from pgflowq.errors import DefinitionError, RunCancelled, RunFailed, RunStateError, seconds_to_wait
 from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.testing.awaiting import awaited
 from pgflowq.testing.mocks import NO_MOCK, mock_handler
 from pgflowq.worker.execution import waits
 from pgflowq.worker.execution.branches import FunctionThreads
+from pgflowq.worker.execution.event_loop import settle
 from pgflowq.worker.execution.replay import Replay, Stored
 from pgflowq.worker.execution.values import encode_value, read_value
 
@@ -33,6 +38,9 @@ class PlainPass:
         self._stream = stream
         self._names = Replay([])
         self._threads = FunctionThreads()
+        self._waits: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._numbers = itertools.count()
+        self._ending: asyncio.Task[None] | None = None
 
     def checkpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         self._names.reach(name, "value")
@@ -64,6 +72,12 @@ class PlainPass:
         return self._child_results(name, wait) if isinstance(wait, ChildRuns) else None
 
     async def await_(self, name: str, wait: Wait) -> Any:
+        """Waits that overlap end one at a time: those with a mock, and then the shortest first."""
+        turn = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waits, (self._seconds_of(name, wait), next(self._numbers), turn))
+        if not self._ending or self._ending.done():
+            self._ending = asyncio.create_task(self._end_waits())
+        await turn
         return self.wait(name, wait)
 
     def emit(self, value: object) -> None:
@@ -71,6 +85,17 @@ class PlainPass:
 
     async def aemit(self, value: object) -> None:
         self.emit(value)
+
+    async def _end_waits(self) -> None:
+        while self._waits:
+            await settle()
+            if not (turn := heapq.heappop(self._waits)[-1]).cancelled():
+                turn.set_result(None)
+
+    def _seconds_of(self, name: str, wait: Wait) -> float:
+        if isinstance(wait, ChildRuns) or (isinstance(wait, Signal) and name in self._mocks):
+            return -1
+        return math.inf if wait.end is None else seconds_to_wait(wait.end, name)
 
     def _signal(self, name: str, signal: Signal) -> Any:
         if name in self._mocks:

@@ -49,7 +49,7 @@ async def decides(ctx, journal):
 
 @pytest.mark.parametrize(("first", "second"), [("accept", "decline"), ("decline", "accept")])
 def test_a_race_goes_on_with_the_first_wait_to_end_and_drops_the_rest(
-    journal, until_waiting, statuses, sql, first, second
+    journal, until_waiting, statuses, sql, worker, first, second
 ):
     run = start(decides, journal)
     run.signal("begin")
@@ -62,6 +62,7 @@ def test_a_race_goes_on_with_the_first_wait_to_end_and_drops_the_rest(
     run.signal(second)
     run.signal("finish")
     assert (run.get(60), journal.details("winner"), streamed(run)) == (first, [first] * 2, [first])
+    assert "never retrieved" not in worker.log
 
 
 @pytest.mark.parametrize("are_awaited", [False, True])

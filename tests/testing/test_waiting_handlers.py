@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from pgflowq import Context, DefinitionError, RunStateError, WaitTimeout
-from pgflowq.testing import run, waiting
+from pgflowq.testing import context, run, waiting
 
 DAY = 86_400
 
@@ -155,3 +155,30 @@ def test_endless_sleeping_is_an_error(app, monkeypatch):
 
     with pytest.raises(RunStateError, match="slept or timed out 3 times"):
         run(poll)
+
+
+@pytest.mark.parametrize("mocks", [{"accept": 1}, {"decline": 1}, {}])
+def test_a_race_is_won_by_the_wait_with_a_mock_or_else_by_the_shortest(app, mocks):
+    @app.task
+    async def decide(ctx: Context) -> str:
+        calls = {name: ctx.await_for(name) for name in ("accept", "decline")}
+        calls |= {"week": ctx.asleep("week", 7 * DAY), "day": ctx.asleep("day", DAY)}
+        waits = {asyncio.create_task(call): name for name, call in calls.items()}
+        (winner,), losers = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for loser in losers:
+            loser.cancel()
+        return waits[winner]
+
+    winner = next(iter(mocks), "day")
+    assert run(decide, mocks=mocks).get() == asyncio.run(decide(context(mocks=mocks))) == winner
+
+
+def test_a_timeout_of_asyncio_around_a_wait_takes_no_time(app):
+    @app.task
+    async def ask(ctx: Context) -> object:
+        async with asyncio.timeout(DAY):
+            return await ctx.await_for("answer")
+
+    assert run(ask, mocks={"answer": 1}).get() == 1
+    with pytest.raises(TimeoutError):
+        run(ask)

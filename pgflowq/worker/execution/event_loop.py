@@ -9,6 +9,8 @@ from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
+from pgflowq.errors import Suspended, decisive_error
+
 # An ending takes two or three turns of the loop to pass through each `gather` or task group.
 _MOST_TURNS_TO_SETTLE = 32
 # Those of `timeout`, `wait_for`, `wait` and `as_completed`. The timer of `sleep` is in another.
@@ -70,6 +72,12 @@ class Timeout:
 
 class _HandlersLoop(asyncio.SelectorEventLoop):
     callbacks_scheduled = 0
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        """A task that a wait has unwound has not failed, though nobody asks for its result."""
+        error = context.get("exception")
+        if not (error and isinstance(decisive_error(error), Suspended)):
+            super().call_exception_handler(context)
 
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None

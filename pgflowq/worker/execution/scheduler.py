@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from pgflowq.errors import Suspended
@@ -87,7 +88,7 @@ class Scheduler:
         self._blocked_inside: Counter[FunctionCall] = Counter()
         self._functions: set[FunctionCall] = set()
         self._requests = 0
-        # A call moves down through these.
+        # A call is in one of these while it is blocked, and moves down through them.
         self._starting: list[_Call] = []
         self._waits: dict[_Call, OpenWait] = {}
         self._timeouts: dict[_Call, OpenWait] = {}
@@ -229,12 +230,16 @@ class Scheduler:
             return False
         if self._blocked or self._functions:  # As after `asyncio.wait(started, timeout=5)`.
             self._resume_timeouts(self._adopt_timeouts(()))
-        if self._release_next() or self._end_due_waits():
+        if self._release_next():
             return True
         if self._unstored:
             await self._store_endings()
         elif self._next_look <= time.monotonic():
             await self._look_for_signals()
+        # A sleep that has nothing to race with ends the pass, however short it is.
+        elif self._due and (self._functions or self._starting or self._timeouts):
+            self._end_waits(self._due)
+            self._due.clear()
         elif self._starting:
             for call in self._starting:
                 if call.is_awaited:
@@ -303,14 +308,6 @@ class Scheduler:
         elif call.is_awaited:
             call.result.set_exception(error)
 
-    def _end_due_waits(self) -> bool:
-        """A sleep that has nothing to race with ends the pass, however short it is."""
-        if self._due and (self._functions or self._timeouts or self._starting):
-            self._end_waits(self._due)
-            self._due = []
-            return True
-        return False
-
     def _end_waits(self, calls: list[_Call]) -> None:
         for call in calls:
             wait = self._waits.pop(call, None) or self._timeouts.pop(call, None)
@@ -333,13 +330,14 @@ class Scheduler:
             call.timeout.expire()
         elif call.is_awaited:
             self._due.append(call)
+            self._next_look = 0  # A signal may have come first.
             self._wake()
 
     def _adopt_timeouts(self, inside: tuple[FunctionCall, ...]) -> list[_Call]:
         """Name the new timeouts after the handler's last call, which every pass does alike."""
         adopted = []
-        for depth, scope in enumerate([self, *inside]):
-            timeouts: list[Timeout] = scope.new_timeouts  # type: ignore[attr-defined]
+        by_depth = [self.new_timeouts, *(function.new_timeouts for function in inside)]
+        for depth, timeouts in enumerate(by_depth):
             for timeout in filter(lambda each: each.is_set, timeouts):
                 stem = self._last_name[:_LONGEST_NAME_IN_A_TIMEOUTS]
                 self._timeouts_named[stem] += 1
@@ -347,7 +345,7 @@ class Scheduler:
                 adopted.append(call := _Call(name, inside[:depth], timeout))
                 deadline = timeout.timer.when()
                 self._timeouts[call] = OpenWait(name, "timeout", names_of(call.inside), deadline)
-                timeout.on_due = lambda call=call: self._on_due(call)  # type: ignore[misc]
+                timeout.on_due = partial(self._on_due, call)
             timeouts.clear()
         return adopted
 
@@ -393,17 +391,8 @@ class Scheduler:
     def _suspend(self) -> None:
         timeouts = [wait for call, wait in self._timeouts.items() if call.is_awaited]
         self._on_suspend([*self._waits.values(), *timeouts])
-        tasks = {call.task for call in self._waits if call.task}
         # `asyncio.wait` would take branches that end with an exception for the winners of a race.
-        if self.handler_task and self.handler_task not in tasks:
+        if self.handler_task and all(call.task is not self.handler_task for call in self._waits):
             self.handler_task.cancel()
         for call in self._waits:
             self._fail(call, Suspended())
-        for task in tasks - {self.handler_task}:
-            task.add_done_callback(_retrieve_exception)
-
-
-def _retrieve_exception(task: asyncio.Task[Any]) -> None:
-    """Otherwise asyncio would log it."""
-    if not task.cancelled():
-        task.exception()

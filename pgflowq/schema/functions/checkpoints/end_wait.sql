@@ -29,12 +29,14 @@ begin
         return ended;
     end if;
 
-    insert into pgflowq.checkpoints
-        (run_id, step_id, task_index, name, kind, inside, status, value, event_id, ended_event, finished_at)
+    -- The waits of one batch start at one time, or last_waits would take the later to rest on the earlier.
+    insert into pgflowq.checkpoints (
+        run_id, step_id, task_index, name, kind, inside, status, value, event_id, ended_event, started_at, finished_at
+    )
     values (
         wait.run_id, wait.step_id, wait.task_index, wait.name, wait.kind, wait.inside,
         case when wait.kind = 'sleep' or sent is not null then 'completed' else 'failed' end, sent,
-        place, place, clock_timestamp()
+        place, place, now(), clock_timestamp()
     )
     on conflict (run_id, step_id, task_index, name) do update
     set status = excluded.status, value = excluded.value, ended_event = place, finished_at = excluded.finished_at

@@ -6,21 +6,20 @@ language plpgsql as $$
 begin
     -- The row's lock decides between a timeout and a signal, for this pass and every later one.
     with ended as materialized (
-        select name, coalesce(finished_at, due_at) as ended_at, event_id from pgflowq.checkpoints
+        select ctid, coalesce(finished_at, due_at) as ended_at, event_id from pgflowq.checkpoints
         where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
             and kind <> 'value' and ended_event is null
             and (status in ('completed', 'failed') or status = 'started' and due_at <= clock_timestamp())
         for update skip locked
     ),
     placed as materialized (
-        select name, ended_at, nextval('pgflowq.event_ids') as place
+        select ctid, ended_at, nextval('pgflowq.event_ids') as place
         from (select * from ended order by ended_at, event_id) in_order
     )
     update pgflowq.checkpoints c
     set ended_event = p.place, finished_at = p.ended_at,
         status = case when c.status <> 'started' then c.status when c.kind = 'sleep' then 'completed' else 'failed' end
     from placed p
-    where c.run_id = task.run_id and c.step_id = task.step_id and c.task_index = task.task_index
-        and c.name = any (array[p.name]);
+    where c.ctid = p.ctid;
 end
 $$;

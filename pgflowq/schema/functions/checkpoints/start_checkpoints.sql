@@ -18,10 +18,16 @@ declare
 begin
     with dropped as (
         update pgflowq.checkpoints c set status = 'cancelled', finished_at = clock_timestamp()
-        from unnest(reports) r, jsonb_to_recordset(r.output) as called (name text, kind text)
-        where called.kind = 'dropped' and c.run_id = any (array[r.run_id]) and c.step_id = r.step_id
-            and c.task_index = r.task_index and c.name = any (array[called.name collate "C"])
-            and c.status = 'started'
+        where c.status = 'started' and c.ctid = any (array(
+            select stored.ctid
+            from unnest(reports) r, jsonb_to_recordset(r.output) as called (name text, kind text), lateral (
+                select ctid from pgflowq.checkpoints
+                where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index
+                    and name = called.name collate "C"
+                offset 0
+            ) stored
+            where called.kind = 'dropped'
+        ))
         returning c.child_run_ids
     )
     select array_agg((child, 'cancelled', null, null, null)::pgflowq.run_stop) into children
