@@ -30,7 +30,7 @@ def test_its_statements_run(url, sql):
 
 def test_its_columns_exist(sql):
     tables = re.findall(r"^\| `([a-z_]+)` \| A [^|]+ \| (.+) \|$", PAGE.read_text(), re.MULTILINE)
-    assert len(tables) == 8
+    assert len(tables) == 9
     for table, columns in tables:
         assert sql(f"select {columns.replace('`', '')} from pgflowq.{table}") == []
 
