@@ -314,3 +314,19 @@ async def fails_beside_a_wait(ctx, journal):
 def test_an_error_does_not_wait_for_the_waits_beside_it(journal):
     with pytest.raises(RunFailed, match="at once"):
         start(fails_beside_a_wait, journal).get(60)
+
+
+async def loses_a_branch(ctx, journal):
+    names = "bc" if journal.details("deployed") else "abc"
+    values = await asyncio.gather(*(ctx.acheckpoint(name, paid, journal, name) for name in names))
+    await ctx.await_for("deploy")
+    return values
+
+
+@pytest.mark.slow
+def test_a_call_that_a_deploy_has_removed_does_not_hold_the_others_for_ever(journal, until_waiting):
+    run = start(loses_a_branch, journal)
+    until_waiting(run, "deploy")
+    journal.write("deployed")
+    run.signal("deploy")
+    assert (run.get(60), sorted(journal.details("paid"))) == (["b", "c"], ["a", "b", "c"])
