@@ -51,9 +51,22 @@ def long_flow(driver: Pgflowq, size: int) -> Sample:
 
 
 def parallel_flow(driver: Narrow, size: int) -> Sample:
-    """Both flows run equally often, since a step is prefetched only once it has run a few times."""
+    """Both flows run equally often, so that the worker knows as much of the steps of each."""
     with running(driver.worker_commands()) as worker:
         return time_backlog(driver, worker, driver.enqueue, size, driver.steps, warm_runs=1)
+
+
+def first_parallel_flow(driver: Narrow, size: int) -> Sample:
+    """One run, from its start to its result. The worker has run only a task of another flow."""
+    with running(driver.worker_commands()) as worker:
+        driver.warm_up()
+        worker.wait_until_quiet()
+        meter = Meter(worker)
+        with meter.timing():
+            outputs = driver.flow.start(0).get()
+    expect([outputs], [{"largest": driver.steps}])
+    ledger.close_account(driver.steps)
+    return meter.throughput(driver.steps + 1)
 
 
 def delayed(driver: Pgflowq, size: int) -> Sample:

@@ -6,18 +6,25 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import psycopg
 
 import pgflowq
 from benchmarks.environment import SERVER_URL, ledger
+from benchmarks.ledger import expect
 from benchmarks.measuring import WARM_RUNS, connection, run_through, wait_for_tasks
 from benchmarks.processes import Tree, running
 from benchmarks.results import Sample
-from benchmarks.systems import Driver
+from benchmarks.systems import CHAIN_STEPS, Driver
 from benchmarks.workloads import time_to_handler
 from pgflowq.db.statements import statements
+
+if TYPE_CHECKING:
+    from benchmarks.systems.on_pgflowq_neighbours import Neighbours
 
 SQL = statements(__file__)
 
@@ -43,7 +50,9 @@ def application_in_python(driver: Driver, size: int) -> Sample:
 
 def _application(driver: Driver, enqueue: EnqueueOn, size: int) -> Sample:
     """The rate of transactions that each enqueue a task, and of the same ones without it."""
-    connection().execute(SQL["slow_down_commits"].format(database=connection().info.dbname))
+    connection().execute(
+        SQL["slow_down_commits"].format(database=connection().info.dbname, delay=5000)
+    )
     connection().execute(SQL["create_orders"])
     # Waking a worker is part of the cost, so one runs. It would have cores of its own.
     with running([["nice", "-n", "19", *each] for each in driver.worker_commands()]) as worker:
@@ -85,6 +94,32 @@ def _transactions_a_second(enqueue: EnqueueOn, numbers: Sequence[int]) -> float:
     started = time.monotonic()
     barrier.wait()
     return (len(numbers) - _CLIENTS) / (time.monotonic() - started)
+
+
+def chains_side_by_side(driver: Neighbours, size: int) -> Sample:
+    """Time one worker's chains alone, and then those of all workers at once."""
+    commands = driver.worker_commands()
+    database = connection().info.dbname
+    connection().execute(SQL["slow_down_commits"].format(database=database, delay=20_000))
+
+    def time_chains(worker: int, count: int) -> list[float]:
+        times = []
+        for run in range(worker * count, (worker + 1) * count):
+            first, started = run * CHAIN_STEPS, time.monotonic()
+            expect([driver.run_chain(worker, first)], [first + CHAIN_STEPS])
+            times.append((time.monotonic() - started) * 1000)
+        return times
+
+    def median_ms(workers: int, count: int) -> float:
+        with ThreadPoolExecutor(workers) as threads:
+            times = list(chain(*threads.map(time_chains, range(workers), [count] * workers)))
+        ledger.close_account(workers * count * CHAIN_STEPS)
+        return statistics.median(times)
+
+    with running(commands) as workers:
+        median_ms(len(commands), 1)
+        workers.wait_until_quiet()
+        return {"before_median_ms": median_ms(1, size), "median_ms": median_ms(len(commands), size)}
 
 
 def held_snapshot(driver: Driver, size: int) -> Sample:

@@ -1,6 +1,6 @@
 -- name: slow_down_commits
 -- Every flush waits 5 ms, as it might for a synchronous standby.
-alter database {database} set commit_delay = 5000;
+alter database {database} set commit_delay = {delay};
 alter database {database} set commit_siblings = 0;
 
 -- name: create_orders

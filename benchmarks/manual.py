@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from benchmarks.plan import (
     CASES,
     CELERY,
@@ -37,21 +35,8 @@ def machine(results: Results) -> str:
         for system, series in results.cases.get(name, {}).items()
         if series.failure
     ]
-    cases_on = defaultdict(list)
-    for name in CASES:
-        for machine in results.machines(name)[:1]:
-            cases_on[_MACHINE.format_map(machine)].append(name)
-    most, *others = sorted(cases_on, key=lambda machine: -len(cases_on[machine]))
-    exceptions = [f"{_name_cases(cases_on[each])}: measured on {each}." for each in others]
-    return "\n\n".join([f"Measured on {most}.\nVersions: {versions}.", *exceptions, *failures])
-
-
-def _name_cases(names: list[str]) -> str:
-    if not CELERY.keys() <= set(names):
-        return "; ".join(CASES[name].title for name in names)
-    return "; ".join(
-        ["An unchanged Celery app", *(CASES[n].title for n in names if n not in CELERY)]
-    )
+    where = _MACHINE.format_map(results.machine)
+    return "\n\n".join([f"Measured on {where}.\nVersions: {versions}.", *failures])
 
 
 def speed(results: Results) -> str:
@@ -99,6 +84,11 @@ def application(results: Results) -> str:
         if (without := Figure(name, system, "without_per_second")).median(results)
     ]
     return table(["16 clients, 5 ms commits", "No enqueue", "With an enqueue", "Ratio"], rows)
+
+
+def slow_commits(results: Results) -> str:
+    header = ["20 ms commits", "Alone", "Beside eleven other workers"]
+    return _earlier_and_later(results, "slow-commits", header, {"median_ms": "A ten-step chain"})
 
 
 def snapshot(results: Results) -> str:
@@ -150,19 +140,12 @@ def headlines(results: Results) -> str:
             for acks, case in [("with", "celery-drain-late"), ("without", "celery-drain")]
             for worker, ours in _CELERY_WORKERS.items()
         ),
+        row("CPU µs for a task, at 20 a second", "rate-20", ["pgqueuer", "celery-redis"]),
         row("From `delay()` to the handler", "latency", ["celery-redis"]),
         row("Stored for a finished task", "drain", ["pgqueuer", "awa"], "stored_bytes"),
         row("WAL for a task", "drain", ["pgqueuer", "awa"], "wal_bytes"),
     ]
-    text = table(["", "pgflowq", "Peer"], [cells for cells in rows if cells[1]])
-    processors = [
-        each["processor"] for c in ("drain", "celery-drain") for each in results.machines(c)
-    ]
-    if len(set(processors)) > 1:
-        text += (
-            "\n\nThe rows of Celery tasks are from another machine, so compare only within a row."
-        )
-    return text
+    return table(["", "pgflowq", "Peer"], [cells for cells in rows if cells[1]])
 
 
 def _earlier_and_later(

@@ -106,6 +106,16 @@ COMPARISONS = {
         },
         metric="median_ms",
     ),
+    **{
+        f"rate-{rate}": Case(
+            f"CPU µs for a task, at {rate} a second",
+            "rates",
+            f"workloads:at_{rate}_a_second",
+            dict.fromkeys(["pgflowq", "pgqueuer", "celery-redis"], size),
+            metric="cpu_us",
+        )
+        for rate, size in [(20, 100), (300, 900)]
+    },
     "publish": Case(
         "delay() from one thread",
         "publish",
@@ -224,6 +234,15 @@ GUEST = {
     "application-python": _application(
         "Transactions that call delay()", "guest:application_in_python"
     ),
+    "slow-commits": _ours(
+        "A chain beside eleven other workers' chains, with 20 ms commits",
+        "slow-commits",
+        "guest:chains_side_by_side",
+        8,
+        metric="median_ms",
+        driver="on_pgflowq_neighbours:Neighbours",
+        timeout=120,
+    ),
     "snapshot": _ours(
         "Enqueue to handler, behind a held snapshot",
         "snapshot",
@@ -262,6 +281,14 @@ GROWTH = {
     "steps-10": _ours("Flow of 10 steps", "growth", "growth:short_flow", 100),
     "steps-200": _ours("Flow of 200 steps", "growth", "growth:long_flow", 100),
     "parallel-100": _parallel("Flow of 100 parallel steps", "Narrow"),
+    "parallel-cold": _ours(
+        "Flow of 100 parallel steps that the worker has never run",
+        "growth",
+        "growth:first_parallel_flow",
+        100,
+        driver="on_pgflowq_parallel:Narrow",
+    ),
+    "map-100": _ours("Map of 100 items", "growth", "workloads:one_map", 100),
     "parallel-1000": _parallel("Flow of 1,000 parallel steps", "Wide"),
 }
 

@@ -36,11 +36,6 @@ def main(path: Path, page: Path, readme: Path) -> None:
             f"{path} holds figures taken with --scale, which the page would give as full size. "
             f"Run `python -m benchmarks {' '.join(scaled)}`."
         )
-    if mixed := [case for case in results.cases if _has_several_hosts(results, case)]:
-        raise click.ClickException(
-            f"{path} compares systems that were measured on different machines. "
-            f"Run `python -m benchmarks {' '.join(mixed)}` with all their systems."
-        )
     picture = page.with_suffix(".svg")
     caption = "Each workload's median by system, with the range of its rounds"
     blocks = {
@@ -49,6 +44,7 @@ def main(path: Path, page: Path, readme: Path) -> None:
         "celery": manual.celery(results),
         "bytes": manual.footprint(results),
         "application": manual.application(results),
+        "slow-commits": manual.slow_commits(results),
         "snapshot": manual.snapshot(results),
         "steady": manual.steady(results),
         "search": manual.search(results),
@@ -63,11 +59,6 @@ def main(path: Path, page: Path, readme: Path) -> None:
         click.echo(f"Wrote {file}.")
     if missing := [case for case in CASES if case not in results.cases]:
         click.echo(f"These cases are not in {path}, and so have no figures: {' '.join(missing)}")
-
-
-def _has_several_hosts(results: Results, case: str) -> bool:
-    hosts = {(each["processor"], each["cores"], each["memory"]) for each in results.machines(case)}
-    return len(hosts) > 1
 
 
 def _with_blocks(file: Path, blocks: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""The results file: every round of every case and system, and the machines that they ran on."""
+"""The results file: every round of every case and system, and the machine that they ran on."""
 
 from __future__ import annotations
 
@@ -27,8 +27,6 @@ class Series:
     scale: float = 1
     samples: list[Sample] = field(default_factory=list)
     failure: str | None = None
-    machine: dict[str, str] | None = None
-    """Where and when it was measured, if that differs from the `machine` of the whole file."""
 
     def values(self, metric: str) -> list[float]:
         return [sample[metric] for sample in self.samples if metric in sample]
@@ -77,9 +75,11 @@ class Results:
     def series(self, case: str, system: str) -> Series | None:
         return self.cases.get(case, {}).get(system)
 
-    def machines(self, case: str) -> list[dict[str, str]]:
-        """Where and when each system of a case was measured."""
-        return [series.machine or self.machine for series in self.cases.get(case, {}).values()]
+    def move_to(self, machine: dict[str, str]) -> None:
+        """Drop the figures of any other machine, since they could not be compared with its own."""
+        if {**self.machine, "date": ""} != {**machine, "date": ""}:
+            self.cases, self.versions = {}, {}
+        self.machine = machine
 
     def replace(self, case: str, system: str, series: Series) -> None:
         self.cases.setdefault(case, {})[system] = series

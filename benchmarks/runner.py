@@ -71,8 +71,7 @@ def run(chosen: Mapping[str, Sequence[str]], rounds: int, scale: float, path: Pa
                 print(f"{figures}  ({time.monotonic() - started:.0f} s)", flush=True)
             seconds[round_number][CASES[case].part] += time.monotonic() - started
             with Results.updating(path) as results:
-                results.machine = results.machine or machine
-                series.machine = None if machine == results.machine else machine
+                results.move_to(machine)
                 results.versions |= versions
                 results.replace(case, system, series)
     for round_number, parts in seconds.items():

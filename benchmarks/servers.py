@@ -41,7 +41,8 @@ class Server:
 @contextmanager
 def postgresql() -> Iterator[Server]:
     with (
-        temporary_cluster(loopback=True) as cluster,
+        # Twelve workers and their clients need more than the default 100.
+        temporary_cluster(loopback=True, settings={"max_connections": "200"}) as cluster,
         psycopg.connect(cluster.url(), autocommit=True) as admin,
     ):
 

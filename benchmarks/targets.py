@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from benchmarks.plan import CASES, DRAIN_PEERS, KEYED_OPTIONS, SEARCH_PAGES, SYSTEMS
 from benchmarks.results import BYTES, Results
@@ -42,21 +42,7 @@ class Fastest:
         return any(figure.has_failed(results) for figure in self.figures)
 
 
-@dataclass(frozen=True)
-class Recorded:
-    """A figure that was measured once, on code that is no longer here."""
-
-    value: float
-    metric: str
-
-    def median(self, results: Results) -> float:
-        return self.value
-
-    def has_failed(self, results: Results) -> bool:
-        return False
-
-
-Baseline = Figure | Fastest | Recorded
+Baseline = Figure | Fastest
 
 
 @dataclass(frozen=True)
@@ -114,12 +100,10 @@ def _bytes(case: str, metric: str, must: float | None, aim: float) -> Target:
     return Target(title, Figure(case, other_metric=metric), None, must, aim, at_most=True)
 
 
-def _against_release(case: str, metric: str, value: float) -> Target:
-    return replace(_bytes(case, metric, 0.6, 0.4), baseline=Recorded(value, metric))
-
-
 def _application(title: str, case: str, system: str) -> Target:
-    return Target(title, Figure(case, system), Figure(case, system, "without_per_second"), 0.6, 0.9)
+    return Target(
+        title, Figure(case, system), Figure(case, system, "without_per_second"), 0.65, 0.9
+    )
 
 
 def _later(title: str, case: str, metric: str, must: float, aim: float | None = None) -> Target:
@@ -134,32 +118,37 @@ def _page(case: str, metric: str) -> Figure:
 _REDIS, _RABBITMQ = "celery-redis", "celery-rabbitmq"
 _CELERY, _EMBEDDED = "celery-pgflowq", "celery-ours"
 _DBOS_STEPS = Figure("chains", "dbos")
-# The bytes of the release at commit 408a630, for a chain's step and a map's item. They were
-# measured by the cases of these names, at their full size, on PostgreSQL 15.18.
-_RELEASE_BYTES = {
-    "chains": {"stored_bytes": 765, "wal_bytes": 2485},
-    "map": {"stored_bytes": 492, "wal_bytes": 1715},
-}
 
 TARGETS = {
     "Bytes for each task": [
         _bytes("drain", "stored_bytes", 600, 450),
-        _bytes("drain", "wal_bytes", 1700, 1100),
+        _bytes("drain", "wal_bytes", 1700, 1400),
+        _bytes("chains", "wal_bytes", 1100, 850),
+        _bytes("map", "wal_bytes", 1100, 850),
         # With no backlog, even the space of the emptied queue must fit.
         _bytes("paced", "allocated_bytes", 600, 450),
         # A page more in any table, such as that of the workers' heartbeats, is nearly a byte.
         _bytes("no-retention", "stored_bytes", None, 2),
-    ],
-    "Bytes for each task, against 408a630": [
-        _against_release(case, metric, value)
-        for case, values in _RELEASE_BYTES.items()
-        for metric, value in values.items()
     ],
     "An application's rate, against no enqueue": [
         _application("A task, from SQL", "application-sql", "pgflowq"),
         _application("A task, from Python", "application-python", "pgflowq"),
         _application("A Celery message, from SQL", "application-sql", _CELERY),
         _application("A Celery message, from Python", "application-python", _CELERY),
+    ],
+    "Workers that share a database": [
+        _later(
+            "A chain beside eleven others, against alone", "slow-commits", "median_ms", 2.5, 1.2
+        ),
+    ],
+    "A worker's first run of a flow": [
+        Target(
+            "100 parallel steps, against a map of 100",
+            Figure("parallel-cold"),
+            Figure("map-100"),
+            0.3,
+            0.7,
+        ),
     ],
     "Later, against earlier": [
         _later(
@@ -174,14 +163,16 @@ TARGETS = {
             "Drain, against the faster of PgQueuer and Awa",
             Figure("drain"),
             Fastest(tuple(Figure("drain", peer) for peer in DRAIN_PEERS)),
-            1.5,
+            2,
             2.5,
         ),
-        _versus("Many chains", "chains", _REDIS, 20, 40),
+        _versus("Many chains", "chains", _REDIS, 30, 50),
         _versus("Many chains", "chains", "dbos", 20, 40),
-        _versus("Map with a join", "map", _REDIS, 40, 80),
-        _versus("Speed of one chain", "chain-latency", _REDIS, 1.5, 3, inverted=True),
-        _versus("Time to the handler", "latency", _REDIS, 1.1, 0.6, at_most=True),
+        _versus("Map with a join", "map", _REDIS, 45, 80),
+        _versus("Speed of one chain", "chain-latency", _REDIS, 1.8, 3, inverted=True),
+        _versus("Time to the handler", "latency", _REDIS, 1, 0.7, at_most=True),
+        _versus("CPU at 20 tasks a second", "rate-20", "pgqueuer", 0.8, 0.5, at_most=True),
+        _versus("CPU at 300 tasks a second", "rate-300", "pgqueuer", 0.6, 0.4, at_most=True),
         _versus("delay()", "publish", _REDIS, 1, 2),
         Target(
             "delay_many(), against Celery's delay() on Redis",

@@ -13,6 +13,7 @@ from benchmarks.environment import ledger
 from benchmarks.footprint import Footprint
 from benchmarks.ledger import checksum, expect
 from benchmarks.measuring import (
+    WARM_RUNS,
     Meter,
     connection,
     run_through,
@@ -58,6 +59,31 @@ def paced(driver: Driver, size: int) -> Sample:
         wait_for_tasks(driver, worker, size)
         ledger.close_account(size)
         return footprint.after_vacuum(size)
+
+
+def at_20_a_second(driver: Driver, size: int) -> Sample:
+    return _at_rate(driver, size, 20)
+
+
+def at_300_a_second(driver: Driver, size: int) -> Sample:
+    return _at_rate(driver, size, 300)
+
+
+def _at_rate(driver: Driver, size: int, rate: int) -> Sample:
+    """The CPU time of the worker and the server for a task, with all that they do in between."""
+    with running(driver.worker_commands()) as worker:
+        run_through(driver, worker, driver.enqueue, WARM_RUNS)
+        worker.wait_until_quiet()
+        meter = Meter(worker)
+        with meter.timing():
+            started = time.monotonic()
+            for number in range(size):
+                driver.delay(number)
+                time.sleep(max(0, started + (number + 1) / rate - time.monotonic()))
+            wait_for_tasks(driver, worker, size)
+        ledger.close_account(size)
+    costs = meter.costs(size)
+    return {"cpu_us": costs["worker_us"] + costs["server_us"], **costs}
 
 
 def one_map(driver: Driver, size: int) -> Sample:

@@ -47,7 +47,7 @@ def join(**dependencies: Any) -> int:
     return checksum(values)
 
 
-def _chain(name: str, steps: int) -> Flow:
+def chain_of(app: App, name: str, steps: int) -> Flow:
     flow = app.flow(name)
     flow.step(name="step1")(first_step)
     for place in range(1, steps):
@@ -63,8 +63,8 @@ def _maps(name: str, maps: int) -> Flow:
     return flow
 
 
-chain = _chain("chain", CHAIN_STEPS)
-long_chain = _chain("long_chain", LONG_CHAIN_STEPS)
+chain = chain_of(app, "chain", CHAIN_STEPS)
+long_chain = chain_of(app, "long_chain", LONG_CHAIN_STEPS)
 one_map = _maps("one_map", 1)
 two_maps = _maps("two_maps", 2)
 

@@ -34,9 +34,19 @@ def _parallel(app: App, steps: int) -> Flow:
 narrow_app, wide_app = App(SERVER_URL), App(SERVER_URL)
 
 
+@narrow_app.task
+def unrelated() -> None:
+    pass
+
+
 class Narrow(Pgflowq):
     app_name, steps = "narrow_app", 99
     flow = _parallel(narrow_app, steps)
+
+    def warm_up(self) -> None:
+        """Have both processes connect and register the flow, of which no step runs."""
+        self.flow.start(0, start_delay=3600).cancel()
+        unrelated.delay().get()
 
     def enqueue(self, numbers: Sequence[int]) -> None:
         self.runs = self.flow.start_many(list(numbers))

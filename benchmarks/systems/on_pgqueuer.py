@@ -29,6 +29,9 @@ class PgQueuer:
     def results(self) -> None:
         return None
 
+    def delay(self, number: int) -> None:
+        self.enqueue([number])
+
     def enqueue(self, numbers: Sequence[int]) -> None:
         payloads = [b"%d" % number for number in numbers]
         self._run(self._queries.enqueue(["task"] * len(numbers), payloads, [0] * len(numbers)))

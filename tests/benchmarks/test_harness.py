@@ -84,11 +84,11 @@ def test_wrong_missing_and_misplaced_results_fail_a_trial():
 @pytest.mark.parametrize(
     ("target", "ratio", "verdicts"),
     [
-        ("Drain, against the faster", "1.50", ["met", "MISSED"]),
+        ("Drain, against the faster", "1.50", ["MISSED", "MISSED"]),
         ("Speed of one chain", "2.00", ["met", "MISSED"]),
         ("Time to the handler", "2.00", ["MISSED", "MISSED"]),
         ("Map of 100,000 items", "1.50", ["MISSED", "MISSED"]),
-        ("Items of one map with a join: WAL", "0.50", ["met", "MISSED"]),
+        ("Items of one map with a join: WAL", "", ["met", "MISSED"]),
         ("A task, from SQL", "0.75", ["met", "MISSED"]),
         ("Database's size", "1.25", ["MISSED", ""]),
         ("Share of a core", "", ["met", ""]),
@@ -123,14 +123,13 @@ def test_runs_that_share_a_results_file_keep_each_others_cases(results, tmp_path
     assert Results.load(path).cases == results.cases
 
 
-def test_publishing_says_which_acks_a_figure_has_and_mixes_no_hosts(results, tmp_path):
+def test_publishing_says_which_acks_a_figure_has(results, tmp_path):
     path = tmp_path / "results.json"
     page, readme = (Path(shutil.copy(file, tmp_path)) for file in (publish.PAGE, publish.README))
     arguments = ["--results", str(path), "--page", str(page), "--readme", str(readme)]
-    elsewhere = MACHINE | {"processor": "another processor"}
     for case, rate in [("celery-drain", 2000), ("celery-drain-late", 5000)]:
-        results.replace(case, "celery-ours", series("per_second", rate, machine=elsewhere))
-        results.replace(case, "celery-redis", series("per_second", 900, machine=elsewhere))
+        results.replace(case, "celery-ours", series("per_second", rate))
+        results.replace(case, "celery-redis", series("per_second", 900))
     results.save(path)
 
     assert CliRunner().invoke(publish.main, arguments).exit_code == 0
@@ -138,14 +137,13 @@ def test_publishing_says_which_acks_a_figure_has_and_mixes_no_hosts(results, tmp
         title = f"Celery tasks {acks} `acks_late`, on `pgflowq worker`"
         assert [title, rate, "900/s, Celery on Redis"] in rows(readme.read_text())
         assert [f"Drain Celery tasks, {acks} acks_late", rate, "900/s"] in rows(page.read_text())
-    assert "from another machine" in readme.read_text()
-    assert "with acks_late: measured on x: x cores (another processor)" in page.read_text()
 
-    results.replace("celery-drain", "celery-redis", series("per_second", 900))
-    results.save(path)
-    assert (
-        "python -m benchmarks celery-drain`" in CliRunner().invoke(publish.main, arguments).output
-    )
+
+def test_a_results_file_holds_the_figures_of_one_machine(results):
+    results.move_to(MACHINE | {"date": "another day"})
+    assert "drain" in results.cases
+    results.move_to(MACHINE | {"processor": "another processor"})
+    assert results.cases == {}
 
 
 def test_publishing_replaces_only_the_generated_blocks_and_refuses_scaled_runs(results, tmp_path):
