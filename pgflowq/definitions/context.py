@@ -53,7 +53,7 @@ class WorkerSettings:
     concurrency: int = 1
     async_concurrency: int = 250
     lease: float = 30.0
-    grace: float = 30.0
+    grace: float = 25.0  # Kubernetes, ECS and Heroku kill a process 30 s after SIGTERM.
     burst: bool = False
     start_method: str = "fork"
     max_tasks_per_child: int | None = None
