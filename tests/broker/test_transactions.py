@@ -7,6 +7,8 @@ from kombu import Exchange, Queue
 
 from pgflowq.db.transaction import transaction
 from pgflowq.errors import TransactionError
+from tests.support.celery_site import pgflowq_url
+from tests.support.servers import pgbouncer
 
 
 def send_canvas(site, label):
@@ -49,6 +51,23 @@ def test_queues_that_are_newer_than_the_callers_snapshot_are_reached(new_site, u
             site.echo.apply_async([1], queue=topical, routing_key="a.b")
     lengths = sql("select queue_name, queue_length from pgmq.metrics_all() order by 1")
     assert lengths == [("plain", 1), ("topical", 1)]
+
+
+def test_a_first_publish_needs_no_second_connection_of_a_pooler(new_site, cluster, url, sql):
+    def send_all(site):
+        send_canvas(site, "sent")
+        topical = Queue("topical", Exchange("topics", "topic"), "a.#")
+        site.echo.apply_async([1], queue=topical, routing_key="a.b")
+
+    send_all(new_site())
+    with pgbouncer(cluster, pool_size=1) as port:
+        pooled = url.replace(f":{cluster.port}/", f":{port}/")
+        site = new_site(broker_url=pgflowq_url(pooled), result_backend=pgflowq_url(pooled))
+        with psycopg.connect(pooled) as connection, transaction(connection):
+            connection.execute("select")
+            send_all(site)
+    lengths = sql("select queue_name, queue_length from pgmq.metrics_all() order by 1")
+    assert lengths == [("celery", 12), ("topical", 2)]
 
 
 def test_a_lost_transaction_is_not_retried_outside_it(new_site, url, sql):

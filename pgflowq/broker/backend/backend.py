@@ -24,6 +24,7 @@ from pgflowq.broker.celery.database import acquire_database, database_url
 from pgflowq.broker.celery.settings import BACKEND_OPTIONS, BACKEND_SETTINGS
 from pgflowq.broker.celery.timeouts import Timeouts
 from pgflowq.db.connection import Connection
+from pgflowq.db.transaction import caller_transaction
 from pgflowq.db.url import describe_url, parse_url
 from pgflowq.errors import DatabaseUnavailable
 
@@ -188,7 +189,11 @@ class Backend(WaitingBackend):
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         params = [self._chord_key(group_id), chord_size, 0, self._chord_ttl]
-        self._results.fetch(_SIZE_CHORD, params)
+        # The header is sent in the caller's transaction, so its size needs no second connection.
+        if (caller := caller_transaction()) and self._is_the_broker:
+            caller.fetch(self._database, _SIZE_CHORD, params)
+        else:
+            self._results.fetch(_SIZE_CHORD, params)
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
         params = [self._chord_key(group_id), None, 1, self._chord_ttl]

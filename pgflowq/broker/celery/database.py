@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -21,8 +21,9 @@ from pgflowq.broker.celery.timeouts import connect_options, cut_off_when_late
 from pgflowq.broker.celery.tls import libpq_options
 from pgflowq.db.connection import Connection
 from pgflowq.db.database import RETRY_SECONDS, Database, Params, Rows, retry_seconds_for_wait
+from pgflowq.db.transaction import caller_transaction
 from pgflowq.db.url import DatabaseUrl, parse_url, resolve_url
-from pgflowq.errors import DatabaseUnavailable, PgflowqError
+from pgflowq.errors import DatabaseUnavailable, PgflowqError, TransactionError
 
 T = TypeVar("T")
 
@@ -33,6 +34,9 @@ _SWEEP_BATCH = 500
 # A lock or statement timeout, a deadlock, no memory, a full or failing disk.
 _TRANSIENT_SQLSTATES = ("55P03", "57014", "40", "53", "58")
 _LOCATION = ("service", "host", "hostaddr", "port", "dbname")
+_IF_SNAPSHOT_IS_FRESH = """
+    select * from ({}) found where current_setting('transaction_isolation') = 'read committed'
+"""
 
 _retry_seconds: ContextVar[float] = ContextVar("pgflowq_retry_seconds")
 _deferred: ContextVar[tuple[object, Deferred | None]] = ContextVar("pgflowq_deferred")
@@ -71,6 +75,18 @@ class CeleryDatabase(Database):
         """Call one of pgflowq's database functions that returns a single value."""
         placeholders = ", ".join(["%s"] * len(arguments))
         return self.fetch_once(f"select pgflowq.{function}({placeholders})", arguments)[0][0]
+
+    def read_as_caller(self, query: str, params: Params = None) -> Rows:
+        """Read in the enclosing `pgflowq.transaction`. If this finds nothing, ask on our own.
+
+        A caller holds a connection while it publishes. When callers hold all of a pooler's, to
+        wait for a second one is to wait for ever.
+        """
+        if caller := caller_transaction():
+            statement = _IF_SNAPSHOT_IS_FRESH.format(query.removesuffix(";"))
+            with suppress(TransactionError):  # Remote control can do without the transaction.
+                return caller.fetch(self, statement, params)
+        return []
 
     def retry(self, action: Callable[[], T], retry_seconds: float = RETRY_SECONDS) -> T:
         """Inside a task, go on until the database is back, and through its transient errors.

@@ -57,6 +57,8 @@ class Connection:
         _open_connections.add(self)
 
     def _ping(self) -> None:
+        if self._database.read_as_caller("select true"):
+            return
         started_at = time.monotonic()
         try:
             self._database.fetch_once("select")

@@ -125,9 +125,9 @@ class Publisher:
         return len(self._database.fetch_once(_ROUTE_AND_SEND, params))
 
     def _sends(self, message: OutgoingMessage, route: Route | None) -> list[Send]:
-        # Routes are read on our own connection: the caller's snapshot may predate the bindings.
-        address = [message.exchange, message.key]
-        routes = [route] if route else self._database.fetch(SQL["routes"], address)
+        query = SQL["routes"], [message.exchange, message.key]
+        database = self._database
+        routes = [route] if route else database.read_as_caller(*query) or database.fetch(*query)
         return [(_SEND, [*message.send_params(*each), *DedupKey()]) for each in routes]
 
     def _store_revokes(self, envelope: Envelope) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.queues import ensure_queue
+from pgflowq.db.database import Rows
 from pgflowq.db.statements import statements
 from pgflowq.errors import QueueError
 from pgflowq.queue_names import is_queue_name
@@ -79,8 +80,7 @@ class Topology:
             queue.expires = _milliseconds(arguments.get("x-expires"))
             queue.message_ttl = _milliseconds(arguments.get("x-message-ttl"))
             if not (exclusive or auto_delete or queue.expires):
-                queue.channel = ensure_queue(self._database, name, "celery")
-                self._database.call("celery_declare_queue", name, queue.message_ttl)
+                queue.channel = self._declare_durable(name, queue.message_ttl)
             elif not is_queue_name(name):
                 raise QueueError(f"{name!r} is no queue name: it is too long or not printable.")
             # `rpc://` declares its queue again for every task.
@@ -91,7 +91,7 @@ class Topology:
 
     def find_queue(self, name: str) -> Queue | None:
         """The queue if anyone has declared it."""
-        for transient, ttl, channel in self._database.fetch_once(SQL["find_queue"], [name]):
+        for transient, ttl, channel in self._read(SQL["find_queue"], name):
             return self._queues.setdefault(name, Queue(name, channel, transient, message_ttl=ttl))
         return None
 
@@ -104,7 +104,7 @@ class Topology:
         )
 
     def queue_length(self, name: str) -> int:
-        return int(self._database.call("celery_queue_length", name))
+        return int(self._read(SQL["queue_length"], name)[0][0])
 
     def purge_queue(self, name: str) -> int:
         return int(self._database.call("celery_purge_queue", name, False))
@@ -118,7 +118,8 @@ class Topology:
         if kind not in EXCHANGE_KINDS:
             raise QueueError(f'Exchange "{name}" has type "{kind}". Use direct, topic or fanout.')
         if auto_delete or self._exchanges.get(name) != (kind, auto_delete):
-            self._database.call("celery_declare_exchange", name, kind, auto_delete)
+            if auto_delete or not self._database.read_as_caller(SQL["has_exchange"], [name, kind]):
+                self._database.call("celery_declare_exchange", name, kind, auto_delete)
             self._exchanges[name] = (kind, auto_delete)
 
     def has_exchange(self, name: str) -> bool:
@@ -131,7 +132,8 @@ class Topology:
     def bind(self, name: str, exchange: str, key: str) -> None:
         with self._lock:
             self.require_queue(name).bindings.add((exchange, key))
-            self._database.call("celery_bind", name, exchange, key, topic_pattern(key))
+            if not self._database.read_as_caller(SQL["is_bound"], [name, exchange, key]):
+                self._database.call("celery_bind", name, exchange, key, topic_pattern(key))
 
     def unbind(self, name: str, exchange: str, key: str) -> None:
         with self._lock:
@@ -158,6 +160,19 @@ class Topology:
                 if queue.exclusive or (queue.auto_delete and queue.was_consumed):
                     queue.bindings.clear()
                     self._hold(queue, timedelta(0))
+
+    def _read(self, query: str, name: str) -> Rows:
+        database = self._database
+        return database.read_as_caller(query, [name]) or database.fetch_once(query, [name])
+
+    def _declare_durable(self, name: str, ttl: timedelta | None) -> str:
+        """Returns its channel. What is new is written on our own connection, since it is cached."""
+        for transient, its_ttl, channel in self._database.read_as_caller(SQL["find_queue"], [name]):
+            if not transient and its_ttl == ttl:
+                return str(channel)
+        channel = ensure_queue(self._database, name, "celery")
+        self._database.call("celery_declare_queue", name, ttl)
+        return channel
 
     def _hold(self, queue: Queue, lifetime: timedelta) -> None:
         """Keep a transient queue for `lifetime` from now, creating it if it does not exist."""

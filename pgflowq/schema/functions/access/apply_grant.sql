@@ -29,7 +29,7 @@ declare
         limit_key, pause_limit, resume_limit,
         celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,
         celery_exchange_kind, celery_bind, celery_queue_length, celery_restore_tables,
-        celery_size_chord, celery_read_results
+        celery_has_durable_exchange, celery_is_bound, celery_size_chord, celery_read_results
     }';
     steering constant name[] := '{
         cancel_run, cancel_batch, signal, retry_run, retry_and_ask_again, try_to_retry, retry_batch, deployed_version
