@@ -56,7 +56,7 @@ class Run(Generic[R]):
     is what `get` returns.
 
     `signal`, `cancel` and `retry` join an enclosing `pgflowq.transaction`. They lock the run until
-    it ends, and need PostgreSQL's default isolation level, `READ COMMITTED`.
+    it ends.
 
     Attributes:
         id: The run's UUID, as text. Keep it to find the run again with `App.get_run`.

@@ -155,7 +155,6 @@ def runs_to_steer():
 
 
 @sync_kinds
-@pytest.mark.usefixtures("read_committed")
 def test_steering_follows_a_sync_transaction(kind, url):
     (signalled, cancelled, retried), happened = runs_to_steer()
     with closing(open_sync(kind, url)) as connection:
@@ -175,7 +174,6 @@ def test_steering_follows_a_sync_transaction(kind, url):
 
 
 @async_kinds
-@pytest.mark.usefixtures("read_committed")
 def test_steering_follows_an_async_transaction(kind, url):
     (signalled, cancelled, retried), happened = runs_to_steer()
 
@@ -196,7 +194,6 @@ def test_steering_follows_an_async_transaction(kind, url):
     assert happened() == [True] * 3
 
 
-@pytest.mark.usefixtures("read_committed")
 def test_a_run_can_be_signalled_in_the_transaction_that_starts_it(url):
     with closing(open_sync("psycopg", url)) as connection, pgflowq.transaction(connection):
         run = invoice.start({})
@@ -208,7 +205,6 @@ def test_a_run_can_be_signalled_in_the_transaction_that_starts_it(url):
 
 
 @pytest.mark.parametrize("kind", ["psycopg", "psycopg2", "psycopg session"])
-@pytest.mark.usefixtures("read_committed")
 def test_bulk_actions_follow_a_transaction(kind, url):
     labels = {"customer": kind}
     committed = invoice.start(labels)
@@ -224,14 +220,6 @@ def test_bulk_actions_follow_a_transaction(kind, url):
         connection.commit()
     assert committed.status() == "cancelled"
     assert app.retry_runs(labels=labels) == 0, "Nobody has asked for cancelled runs."
-
-
-def test_steering_is_refused_under_a_snapshot_that_could_miss_a_wait(url):
-    run = invoice.start({})
-    with psycopg.connect(url) as connection:
-        connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-        with pytest.raises(TransactionError, match="Use READ COMMITTED"):
-            run.signal("paid", "by card", connection=connection)
 
 
 @sync_kinds

@@ -1,9 +1,12 @@
 """An ordered key is held for as long as anything of its run is at work, and no longer."""
 
+from datetime import timedelta
+
 import psycopg
 import pytest
 
 from pgflowq import RunStateError
+from pgflowq.operations.retention import prune
 from pgflowq.testing import run
 from tests.keys import ledger_app
 from tests.keys.hand import values
@@ -140,6 +143,42 @@ def test_a_forced_retry_goes_to_the_back_once_the_failure_handler_has_stopped(ap
     assert hand.take() == []
     hand.end(refunding, "released")
     assert (values(hand.drain(9), "number"), hand.rows_of_keys()) == ([1, 0], 0)
+
+
+@pytest.mark.parametrize("stop", ["cancel", "purge"])
+def test_the_failure_handler_of_a_pending_run_waits_for_its_turn(app, hand, database, stop):
+    flow = ordered_flow(app)
+    flow.step(name="debit", queue="other")(lambda: None)
+    flow.on_failure(name="refund")(lambda: None)
+    first, second = two_runs(flow)
+    running = hand.take(queue="other")
+    if stop == "cancel":
+        second.cancel()
+    else:
+        purge = "select cancelled_runs from pgflowq.purge_pending_runs('other', null, 9)"
+        assert hand.sql(purge) + hand.sql(purge) == [(1,), (0,)]
+    third = flow.start({"account": 1})
+    assert prune(database, timedelta(0)).runs == 0
+    assert (second.status(), hand.take()) == ("cancelled", [])
+    hand.end(running)
+    assert hand.take(queue="other") == []
+    (refunding,) = hand.take(9)
+    assert refunding.run_id == second.id
+    hand.end([refunding])
+    hand.drain(queue="other")
+    assert (first.status(), third.status(), hand.rows_of_keys()) == ("completed", "completed", 0)
+
+
+def test_a_run_that_was_cancelled_as_it_was_pending_is_retried_without_its_handler(app, hand):
+    flow = ordered_flow(app)
+    flow.step(name="debit")(lambda order: None)
+    flow.on_failure(name="refund")(lambda: None)
+    _, second = two_runs(flow)
+    running = hand.take()
+    second.cancel()
+    second.retry()
+    hand.end(running)
+    assert (values(hand.drain(9), "number"), hand.rows_of_keys()) == ([1], 0)
 
 
 def test_a_test_is_told_to_run_the_failure_handler_first(app):

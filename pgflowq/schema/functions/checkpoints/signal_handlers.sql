@@ -32,6 +32,7 @@ begin
     if not found then
         return false;
     end if;
+    perform pgflowq.outdate_snapshots(array[run.run_id]);
     perform pgflowq.wake_tasks(pgflowq.deliver_signal(run.run_id, signal_name));
     return true;
 end

@@ -15,6 +15,7 @@ declare
     due_at timestamptz[];
     ready pgflowq.step_ref[] := '{}';
     children pgflowq.run_stop[];
+    awaiting_signals uuid[];
 begin
     with dropped as (
         update pgflowq.checkpoints c set status = 'cancelled', finished_at = clock_timestamp()
@@ -59,12 +60,16 @@ begin
 
         if checkpoint.kind = 'signal' then
             perform pgflowq.deliver_signal(checkpoint.run_id, checkpoint.name, checkpoint);
+            awaiting_signals := awaiting_signals || checkpoint.run_id;
         elsif checkpoint.child_run_ids is not null then
             perform pgflowq.resume_child_runs(checkpoint);
         elsif checkpoint.kind = 'runs' then
             ready := ready || pgflowq.create_child_runs(checkpoint, call.version_id, call.levels, call.inputs);
         end if;
     end loop;
+    if awaiting_signals is not null then
+        perform pgflowq.outdate_snapshots(awaiting_signals);
+    end if;
     perform pgflowq.advance_runs(ready => ready);
 
     select array_agg((r.run_id, r.step_id, r.task_index)::pgflowq.task_ref), array_agg(first_end.due_at)

@@ -9,8 +9,9 @@ declare
 begin
     up_to := coalesce(up_to, nextval('pgflowq.places'));
     run_ids := array(
-        select run_id from pgflowq.keyed_runs
+        select run_id from pgflowq.keyed_runs k
         where queue_name = queue and place between 1 and up_to and lane is not null
+            and exists (select from pgflowq.runs where run_id = k.run_id and finished_at is null offset 0)
         limit batch_size
     );
     perform pgflowq.lock_runs(run_ids);

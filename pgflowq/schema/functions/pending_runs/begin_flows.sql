@@ -1,4 +1,4 @@
--- begin_runs for runs whose task is not embedded in them.
+-- begin_runs for runs whose task is not embedded in them. Of a stopped run, only the failure handler begins.
 --
 -- This happens inside a claim, so an error such as a timeout on a wide map must not get out: it would
 -- stop every claim from then on. The runs go back to the front of their lanes, to be tried again. One
@@ -8,8 +8,11 @@ returns void
 language plpgsql set lock_timeout = '200ms' as $$
 declare
     began_at constant timestamptz := clock_timestamp();
-    retried uuid[] := array(
-        select run_id from pgflowq.runs where run_id = any (run_ids) and retried_at is not null
+    retried constant uuid[] := array(
+        select run_id from pgflowq.runs where run_id = any (run_ids) and finished_at is null and retried_at is not null
+    );
+    stopped constant uuid[] := array(
+        select run_id from pgflowq.runs where run_id = any (run_ids) and finished_at is not null
     );
     is_about_data boolean;
     lanes text[];
@@ -18,10 +21,14 @@ begin
         select (r.run_id, step_id)::pgflowq.step_ref
         from pgflowq.runs r,
             unnest((select first_steps from pgflowq.flow_versions where version_id = r.version_id)) step_id
-        where r.run_id = any (run_ids) and r.retried_at is null
+        where r.run_id = any (run_ids) and r.finished_at is null and r.retried_at is null
     ));
     if retried <> '{}' then
         perform pgflowq.resume_runs(retried);
+    end if;
+    if stopped <> '{}' then
+        perform pgflowq.start_failure_steps(stopped);
+        perform pgflowq.release_keys(stopped);
     end if;
     perform pgflowq.notify_at_commit('pgflowq_steps');
 exception when query_canceled or others then

@@ -41,7 +41,8 @@ declare
 begin
     examined := cardinality(run_ids);
     for family in families loop
-        if family.ended_at >= cutoff then
+        -- A run that keeps its place in a lane has a failure handler that has yet to start.
+        if family.ended_at >= cutoff or exists (select from pgflowq.keyed_runs where run_id = family.run_id) then
             unended := unended || family.run_id;
         end if;
         task_budget := task_budget - family.tasks;

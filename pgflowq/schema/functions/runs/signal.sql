@@ -35,6 +35,7 @@ begin
     if not found then
         return false;
     end if;
+    perform pgflowq.outdate_snapshots(array[run.run_id]);
     if step_status = 'started' then
         perform pgflowq.advance_runs(array[
             (run.run_id, waiting_step, 'completed', payload, null, null, null, false)

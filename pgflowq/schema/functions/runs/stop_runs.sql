@@ -40,11 +40,6 @@ begin
 
     perform pgflowq.index_runs(run_ids);
     perform pgflowq.start_failure_steps(run_ids);
-    insert into pgflowq.stopped_runs_with_tasks
-    select run_id, root_run_id from pgflowq.runs r
-    where run_id = any (run_ids)
-        and exists (select from pgflowq.run_tasks where run_id = r.run_id and finished_at is null offset 0)
-    on conflict do nothing;
     perform pgflowq.release_keys(pgflowq.outermost_runs(run_ids));
     perform pgflowq.notify_at_commit('pgflowq_runs');
 end

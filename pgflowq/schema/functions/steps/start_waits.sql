@@ -3,6 +3,7 @@ create or replace function pgflowq.start_waits(waits pgflowq.step_ref[])
 returns pgflowq.step_ending[]
 language plpgsql as $$
 begin
+    perform pgflowq.outdate_snapshots(array(select run_id from unnest(waits)));
     update pgflowq.run_steps s
     set expires_at = clock_timestamp()
         + (select timeout from pgflowq.steps where step_id = s.step_id) * interval '1s'

@@ -76,6 +76,7 @@ begin
         perform pgflowq.start_checkpoints(waiting);
     end if;
     if recorded.stopped_runs || in_failure_handlers is not null then
+        perform pgflowq.outdate_snapshots(recorded.stopped_runs || in_failure_handlers);
         perform pgflowq.release_keys(pgflowq.outermost_runs(recorded.stopped_runs || in_failure_handlers));
     end if;
     return recorded.incomplete;
