@@ -17,6 +17,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import psycopg
@@ -28,7 +29,7 @@ from psycopg.rows import TupleRow
 from pgflowq import errors
 from pgflowq.db.failures import translated_errors
 from pgflowq.db.session_settings import read_times_in_our_styles, wanted_settings, without_role
-from pgflowq.db.statements import Prepared, statements
+from pgflowq.db.statements import Prepared, array_literal, statements
 from pgflowq.db.url import DatabaseUrl, parse_url
 
 T = TypeVar("T")
@@ -48,6 +49,9 @@ _DEFAULTS = {
 # A failed connection has no SQLSTATE. libpq quotes the server as "FATAL:  ...", in any language.
 _SERVERS_MESSAGE = re.compile(r"\w:  \S")
 
+_NOTIFY = Prepared("select pgflowq.notify_after_commit(%s)")
+_WANTS_NOTIFICATION = "PQ100"
+
 _open_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
@@ -58,12 +62,16 @@ class Connection(psycopg.Connection[TupleRow]):
     reads what the lock's last holder wrote. A session that is ours alone gets them once. One
     that a pooler may lend to others gets them in each transaction, and keeps none. Nor does that
     one prepare a statement.
+
+    The engine names in notices the channels that a transaction should wake, and the connection
+    notifies them after the commit. See "Wake-ups" in schema/README.md.
     """
 
     _url: DatabaseUrl
     _name: str
     _settings: dict[str, str]
     _cursors: dict[Prepared, psycopg.Cursor[TupleRow]]
+    _channels_to_notify: set[str]
     _shares_session = False
     _timed_out = False
 
@@ -93,6 +101,8 @@ class Connection(psycopg.Connection[TupleRow]):
 
     def _set_up(self, settings: dict[str, str]) -> None:
         self._settings, self._cursors = settings, {}
+        self._channels_to_notify = set()
+        self.add_notice_handler(partial(_note_channel, self._channels_to_notify))
         self.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         read_times_in_our_styles(self.adapters)
         for_session = json.dumps(settings | {"default_transaction_isolation": "read committed"})
@@ -102,6 +112,11 @@ class Connection(psycopg.Connection[TupleRow]):
             self.prepare_threshold = sys.maxsize  # Only what is `Prepared`.
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> psycopg.Cursor[TupleRow]:
+        cursor = self._execute(query, params, **options)
+        self._notify_if_committed()
+        return cursor
+
+    def _execute(self, query: Any, params: Any, **options: Any) -> psycopg.Cursor[TupleRow]:
         if isinstance(query, Prepared) and not self._shares_session:
             # A cursor that runs one statement again keeps its adapters, a quarter of the work.
             if not (cursor := self._cursors.get(query)):
@@ -120,13 +135,22 @@ class Connection(psycopg.Connection[TupleRow]):
 
     @contextmanager
     def transaction(self, *args: Any, **kwargs: Any) -> Iterator[psycopg.Transaction]:
-        missing = self._settings if self._lacks_settings() else {}
-        settings = (missing | {"pgflowq.autocommit": "off"}).items()
+        lacks_settings = self._lacks_settings()
         with super().transaction(*args, **kwargs) as transaction:
-            # SET takes no snapshot, so the caller can still choose another isolation level.
-            set_local = sql.SQL("set local {} = {};").format
-            self.execute(sql.Composed([set_local(sql.Identifier(n), v) for n, v in settings]))
+            if lacks_settings:
+                # SET takes no snapshot, so the caller can still choose another isolation level.
+                set_local, settings = sql.SQL("set local {} = {};").format, self._settings.items()
+                self.execute(sql.Composed([set_local(sql.Identifier(n), v) for n, v in settings]))
             yield transaction
+        self._notify_if_committed()
+
+    def _notify_if_committed(self) -> None:
+        if self._channels_to_notify and self.pgconn.transaction_status == TransactionStatus.IDLE:
+            channels = array_literal(self._channels_to_notify)
+            self._channels_to_notify.clear()
+            # The work has been committed, so this must not fail it. A poll will find it.
+            with suppress(psycopg.Error):
+                self._execute(_NOTIFY, [channels])
 
     def _lacks_settings(self) -> bool:
         return self._shares_session and self.pgconn.transaction_status == TransactionStatus.IDLE
@@ -206,6 +230,11 @@ class Connection(psycopg.Connection[TupleRow]):
             if second:
                 with suppress(psycopg.Error):
                     second.execute(SQL["end_transaction"], [self._name])
+
+
+def _note_channel(channels: set[str], notice: psycopg.errors.Diagnostic) -> None:
+    if notice.sqlstate == _WANTS_NOTIFICATION and notice.message_primary:
+        channels.add(notice.message_primary)
 
 
 def connection_options(url: DatabaseUrl) -> dict[str, Any]:

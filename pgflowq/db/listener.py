@@ -21,6 +21,9 @@ logger = logging.getLogger("pgflowq.listener")
 
 _LISTEN = sql.SQL("listen {};")
 _UNLISTEN = sql.SQL("unlisten {};")
+_REGISTER = "select pgflowq.register_listener(%s)"
+# A transaction that found no listener may still be committing when one registers.
+_SECOND_WAKE_UP_SECONDS = 0.1
 _PROBE_SECONDS = 5.0
 _FALLBACK_POLL_SECONDS = 0.25
 
@@ -53,6 +56,8 @@ class Listener:
         self._closed = threading.Event()
         self._wakeup = Wakeup()
         self._changed: set[str] = set()
+        self._registered: set[str] = set()
+        self._wake_again_at = math.inf
         self._wake_queues_at = math.inf
         self._woke_queues_at = -math.inf
         self._thread = threading.Thread(target=self._run, name="pgflowq-listener", daemon=True)
@@ -103,6 +108,7 @@ class Listener:
         connection.execute(_LISTEN.format(sql.Identifier(self._probe_channel)))
         with self._lock:
             self._changed.update(self._subscribers)
+        self._registered.clear()
         self._probe_is_pending = False
         probe_at = 0.0
         with selectors.DefaultSelector() as selector:
@@ -117,7 +123,7 @@ class Listener:
                     self._probe_is_pending = True
                     self._execute_on_pool("select pg_notify(%s, '')", [self._probe_channel])
                     probe_at = time.monotonic() + _PROBE_SECONDS
-                due_in = min(probe_at, self._wake_queues_at) - time.monotonic()
+                due_in = min(probe_at, self._wake_queues_at, self._wake_again_at) - time.monotonic()
                 timeout = due_in if self.hearing else _FALLBACK_POLL_SECONDS
                 for key, _ in selector.select(timeout):
                     if key.fileobj is self._wakeup:
@@ -128,6 +134,9 @@ class Listener:
                     self._wake(list(self._subscribers))
                 elif time.monotonic() >= self._wake_queues_at:
                     self._wake_queues()
+                if time.monotonic() >= self._wake_again_at:
+                    self._wake_again_at = math.inf
+                    self._wake(self._registered)
 
     def _follow_subscriptions(self, connection: Connection) -> None:
         with self._lock:
@@ -138,6 +147,11 @@ class Listener:
             ]
         if any(name.startswith(_QUEUE_PREFIXES) for name in changed):
             commands.append(_LISTEN.format(sql.Identifier(_ALL_QUEUES)))
+        others = {name for name in changed if not name.startswith(_QUEUE_PREFIXES)}
+        if new := others - self._registered:
+            connection.execute(_REGISTER, [list(new)])
+            self._registered |= new
+            self._wake_again_at = time.monotonic() + _SECOND_WAKE_UP_SECONDS
         if commands:
             connection.cursor().execute(sql.Composed(commands))
             self._wake(changed)

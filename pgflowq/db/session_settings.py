@@ -20,8 +20,8 @@ _FIXED = {
     "standard_conforming_strings": "on",
     "array_nulls": "on",
     "quote_all_identifiers": "off",
-    # Tells the engine that each statement commits as it ends, which makes a wake-up cheaper.
-    "pgflowq.autocommit": "on",
+    # Tells the engine to leave notifications to `Connection`, which sends them after the commit.
+    "pgflowq.notifies_after_commit": "on",
 }
 
 # In libpq's `options`, a backslash escapes the next character.

@@ -10,7 +10,7 @@ import kombu
 import psycopg
 import pytest
 
-import pgflowq
+import pgflowq.testing
 from pgflowq.db.cluster import find_binaries, temporary_cluster
 from pgflowq.db.database import Database
 from tests.support import unusual
@@ -22,6 +22,10 @@ from tests.support.waiting import eventually, wait_until_blocked
 
 START = "select pgflowq.start_flow('job0')"
 CHANNEL = "pgmq.q_queue0"
+ADVISORY_LOCKS = """
+    select pid from pg_locks join pg_database d on d.oid = database
+    where locktype = 'advisory' and datname = current_database()
+"""
 QUEUES = 6
 _numbers = itertools.count()
 
@@ -79,17 +83,17 @@ def enqueue(request, url, jobs, tmp_path):
 
 
 @contextmanager
-def listening(url):
-    """Yields a function that counts the first queue's notifications since its last call."""
+def listening(url, channel=CHANNEL):
+    """Yields a function that counts a channel's notifications since its last call."""
     with psycopg.connect(url, autocommit=True) as listener:
         heard = []
         listener.add_notify_handler(lambda notification: heard.append(notification.channel))
-        listener.execute(f'listen "{CHANNEL}"; listen marker')
+        listener.execute(f'listen "{channel}"; listen marker')
 
         def count():
             query(url, "notify marker")  # Notifications arrive in the order of their commits.
             eventually(lambda: listener.execute("select") and "marker" in heard)
-            notifications = heard.count(CHANNEL)
+            notifications = heard.count(channel)
             heard.clear()
             return notifications
 
@@ -145,6 +149,46 @@ def test_a_start_outside_a_transaction_neither_waits_nor_leaves_a_dead_row(url, 
         assert jobs[0].delay().status() == "started"
 
 
+@pytest.mark.parametrize("write", ["start", "several statements", "report"])
+def test_no_write_of_ours_holds_up_the_notifications_of_others(url, sql, jobs, write):
+    """A commit that has notified holds one lock for the whole server until the standby answers."""
+    app = pgflowq.App(f"{url}?options=-csynchronous_commit%3Don")
+    task = app.task(name="job0", queue="queue0")(lambda: None)
+    run = jobs[0].delay()
+    work = {
+        "start": task.delay,
+        "several statements": lambda: task.delay_many([()] * 2001),
+        "report": lambda: pgflowq.testing.run(task.get_run(run.id)),
+    }[write]
+    with pytest.raises(TimeoutError):
+        run.wait(0.01)  # So the end of a run has a listener.
+    eventually(lambda: sql(ADVISORY_LOCKS))
+    waiting = "select pid from pg_stat_activity where wait_event = 'SyncRep'"
+    commits = 0
+    with ThreadPoolExecutor() as threads:
+        done = threads.submit(work)
+        while eventually(lambda: sql(waiting) or done.done()) is not True:
+            try:
+                sql("notify somebody_else")
+            finally:
+                commits += len(sql(waiting.replace("pid", "pg_cancel_backend(pid)")))
+        done.result()
+    app.close()
+    assert commits
+
+
+def test_the_end_of_a_run_is_announced_only_once_someone_has_waited_for_one(url, sql, jobs):
+    with listening(url, "pgflowq_runs") as count:
+        pgflowq.testing.run(jobs[0])
+        assert count() == 0
+        run = jobs[0].delay()
+        with pytest.raises(TimeoutError):
+            run.wait(0.01)
+        eventually(lambda: sql(ADVISORY_LOCKS))
+        pgflowq.testing.run(run)
+        assert count() == 1
+
+
 def test_an_enqueue_can_be_prepared(url, sql, enqueue):
     before = count_messages(sql)
     with psycopg.connect(url) as connection:
@@ -195,7 +239,7 @@ def test_a_claim_looks_again_while_a_commit_that_will_not_notify_lasts(url, sql,
     assert count_wake_ups() == 0
     assert len(worker.claim("queue0", 2)) == 1
     assert look_again_in() is None
-    assert sql("select pid from pg_locks where locktype = 'advisory'") == []
+    assert sql(ADVISORY_LOCKS) == []
 
 
 @pytest.mark.parametrize("transient", [False, True])

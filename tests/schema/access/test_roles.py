@@ -230,7 +230,7 @@ def test_each_role_calls_only_its_own_functions(site):
     assert worker.isdisjoint({"grant_access", "prune_runs", "pause_queue", "advance_runs"})
     assert reader == {
         *("current_version", "workflow_states", "awaited_commit", "current_claim"),
-        *("release_of_run", "subscribed_publications"),
+        *("release_of_run", "register_listener", "subscribed_publications"),
         *("why_waiting", "open_waits", "queue_counts", "limit_figures", "held_up_keys"),
         *("stalled_tasks", "unserved_tasks", "limits_in_force"),
         *("celery_etas", "celery_unregistered_workers", "list_celery_messages"),

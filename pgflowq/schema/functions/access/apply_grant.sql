@@ -14,6 +14,7 @@ declare
         unreached_checkpoints
     }';
     reading constant name[] := '{
+        register_listener,
         current_claim, current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
     }';
     monitoring constant name[] := '{
@@ -26,7 +27,7 @@ declare
     starting constant name[] := '{
         start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,
         declare_workflows, create_workflow, unschedule_workflow, start_slots, check_tick,
-        limit_key, pause_limit, resume_limit,
+        notify_after_commit, limit_key, pause_limit, resume_limit,
         celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,
         celery_exchange_kind, celery_bind, celery_queue_length, celery_restore_tables,
         celery_has_durable_exchange, celery_is_bound, celery_size_chord, celery_read_results

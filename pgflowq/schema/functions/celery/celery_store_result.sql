@@ -24,7 +24,7 @@ begin
     where r.expires_at <= now() or not r.succeeded
         and (r.queue_name = queue and r.message_id = message and r.lease_token > token) is not true;
     if found then
-        perform pg_notify(channel, '');
+        perform pgflowq.notify_at_commit(channel);
     end if;
 end
 $$;

@@ -33,6 +33,6 @@ begin
     )
     select request, case when is_locked then 'full' else 'busy' end
     from numbered where not is_locked or item_id > most_items;
-    perform pg_notify('pgflowq_steps', '');
+    perform pgflowq.notify_at_commit('pgflowq_steps');
 end
 $$;

@@ -45,7 +45,7 @@ begin
     end if;
     if cardinality(ended) > 0 then
         delete from pgflowq.run_index i using unnest(ended) e where i.run_id = any (array[e.run_id]);
-        perform pg_notify('pgflowq_runs', '');
+        perform pgflowq.notify_at_commit('pgflowq_runs');
     end if;
     return null;
 end

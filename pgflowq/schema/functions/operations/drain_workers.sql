@@ -24,7 +24,7 @@ begin
     ))
     returning worker_id;
     if found then
-        perform pg_notify('pgflowq.celery_workers', '');
+        perform pgflowq.notify_at_commit('pgflowq.celery_workers');
     end if;
 end
 $$;

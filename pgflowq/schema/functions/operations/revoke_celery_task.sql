@@ -15,6 +15,6 @@ begin
         order by worker_id
         for no key update
     ));
-    perform pg_notify('pgflowq.celery_workers', '');
+    perform pgflowq.notify_at_commit('pgflowq.celery_workers');
 end
 $$;

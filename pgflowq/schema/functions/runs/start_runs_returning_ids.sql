@@ -13,7 +13,7 @@ declare
     step pgflowq.steps;
     ready pgflowq.step_ref[];
     run_ids uuid[];
-    may_wait boolean;
+    may_be_answered boolean;
 begin
     template := jsonb_populate_record(null::pgflowq.new_run, shared);
     if shared ? 'start_delay' then
@@ -36,13 +36,9 @@ begin
         starts := pgflowq.with_checked_keys(starts, step.run_keys);
     end if;
 
-    may_wait := template.idempotency_key is not null or runs -> 0 ? 'idempotency_key'
+    may_be_answered := template.idempotency_key is not null or runs -> 0 ? 'idempotency_key'
         or step.run_keys ?| '{unique_by, debounce}';
-    -- A start can wait for its key's holder after it has sent, so its commit may be a long way off.
-    if may_wait and current_setting('pgflowq.autocommit', true) = 'on' then
-        perform set_config('pgflowq.autocommit', 'off', true);
-    end if;
-    if may_wait or step.run_keys ? 'ordered_by' then
+    if may_be_answered or step.run_keys ? 'ordered_by' then
         select * into run_ids, ready from pgflowq.start_unless_answered(starts, step);
     else
         ready := pgflowq.insert_runs(starts, step);
@@ -50,6 +46,6 @@ begin
     if cardinality(ready) > 0 then
         perform pgflowq.advance_runs(are_new => true, ready => ready);
     end if;
-    return case when may_wait then run_ids end;
+    return case when may_be_answered then run_ids end;
 end
 $$;

@@ -84,7 +84,7 @@ begin
     on conflict (run_id, step_id) do update
     set (status, remaining_deps, started_at, started_event, message_id)
         = ('started', 0, excluded.started_at, excluded.started_event, excluded.message_id);
-    perform pg_notify('pgflowq_steps', '');
+    perform pgflowq.notify_at_commit('pgflowq_steps');
 
     return next (
         queue, null, null, link.priority, new_message_id, 1, report.run_id::text, link.step_id,

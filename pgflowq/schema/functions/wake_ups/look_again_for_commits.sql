@@ -6,11 +6,6 @@ create or replace function pgflowq.look_again_for_commits(channel text)
 returns double precision
 language plpgsql as $$
 begin
-    -- Only a session's lock can be given back at once. Nothing, not even a cancel, can come between
-    -- two calls of one expression, so the session never keeps it.
-    return case
-        when not pg_try_advisory_lock(hashtextextended(channel, 1)) then 0.005::double precision
-        when pg_advisory_unlock(hashtextextended(channel, 1)) then null
-    end;
+    return case when pgflowq.is_held(hashtextextended(channel, 1)) then 0.005 end;
 end
 $$;
