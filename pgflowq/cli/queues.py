@@ -13,6 +13,7 @@ from pgflowq.cli.output import console, print_json, print_table, say, text, with
 from pgflowq.db.database import Database
 from pgflowq.operations import dead_letters
 from pgflowq.operations.queues import (
+    add_key_prefix,
     list_queues,
     pause_queue,
     purge_queue,
@@ -170,6 +171,20 @@ def discard(database: Database, queue: str, ids: tuple[int, ...], yes: bool) -> 
     confirm(yes or bool(ids), f"Delete every dead letter of {queue!r}?")
     count = dead_letters.discard_dead_letters(database, queue, ids or None)
     say(f"Discarded {counted(count, 'message')}.")
+
+
+@queues.command("add-prefix")
+@click.argument("queue")
+@click.argument("prefix")
+@with_database
+def add_prefix(database: Database, queue: str, prefix: str) -> None:
+    """Move old Celery messages to the queue that has their app's global_keyprefix.
+
+    It is needed once, after an upgrade from schema version 5, whose messages are stored without the
+    prefix. It moves no message that a later version has sent.
+    """
+    count = add_key_prefix(database, queue, prefix)
+    say(f"Moved {counted(count, 'message')} to ", f'"{prefix}{queue}".')
 
 
 def _summary(message: dead_letters.DeadLetter) -> str | None:

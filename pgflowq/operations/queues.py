@@ -53,6 +53,16 @@ def resume_queue(database: Database, name: str) -> bool:
     return bool(database.fetch("select pgflowq.pause_queue(%s, false)", [name])[0][0])
 
 
+def add_key_prefix(database: Database, name: str, prefix: str) -> int:
+    """Move the Celery messages that name no prefix to the queue with one, and return how many."""
+    if _task_queue_kind(database, name) != "celery" or not prefix:
+        raise QueueError("Give the name of a Celery queue, and a prefix that is not empty.")
+    total, statement = 0, "select pgflowq.add_key_prefix(%s, %s, 5000)"
+    while moved := database.fetch(statement, [name, prefix])[0][0]:
+        total += moved
+    return total
+
+
 def purge_queue(database: Database, name: str) -> Purged:
     """Remove what now waits in a queue, due or not. In a flow queue that cancels the runs."""
     kind = _task_queue_kind(database, name)

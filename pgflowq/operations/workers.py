@@ -65,11 +65,6 @@ def served_queues(database: Database) -> set[str]:
     return {name for (name,) in rows}
 
 
-def count_unregistered_workers(database: Database) -> int:
-    """How many Celery workers run an earlier release, which does not say what it serves."""
-    return int(database.fetch("select pgflowq.celery_unregistered_workers()")[0][0])
-
-
 def drain_workers(
     database: Database,
     worker_ids: Collection[str] | None = None,

@@ -47,8 +47,10 @@ def test_tasks_due_tomorrow_are_not_read(new_site, sql):
     sql("begin")
     pages = "select pg_stat_get_xact_blocks_fetched('pgmq.q_celery'::regclass)"
     ((pages_before,),) = sql(pages)
-    taken = sql("select message_id from pgflowq.celery_take(null, 'celery', 8, 30, false, true)")
-    assert taken == [(200_001,)]
+    taken = sql(
+        "select message_id from pgflowq.celery_take_from(null, '{celery}', 8, 30, false, true)"
+    )
+    assert [row for row in taken if row != (None,)] == [(200_001,)]
     assert sql(pages)[0][0] - pages_before < 20
     sql("rollback")
 

@@ -1,8 +1,10 @@
 """`global_keyprefix` keeps apps in one database apart."""
 
 import pytest
+from click.testing import CliRunner
 from kombu import Exchange, Queue
 
+from pgflowq.cli import main
 from tests.support.waiting import eventually
 
 PREFIXES = ["prod:", "staging:", ""]
@@ -13,7 +15,12 @@ def take_all(connection, name="jobs"):
     return [message.payload for message in iter(lambda: source.get(no_ack=True), None)]
 
 
-def as_from_the_last_release(sql, queue):
+def add_prefix(url, queue, prefix):
+    arguments = ["queues", "add-prefix", queue, prefix, "--database-url", url]
+    return CliRunner().invoke(main, arguments, catch_exceptions=False).output
+
+
+def as_from_schema_5(sql, queue):
     sql(f"update pgmq.q_{queue} set message = message - 'keyprefix'")
 
 
@@ -36,29 +43,34 @@ def test_a_purge_keeps_to_its_prefix(connect):
     assert (take_all(prod), take_all(staging)) == ([1], [])
 
 
-def test_messages_from_before_the_upgrade_are_not_stranded(connect, sql):
+def test_a_command_moves_the_messages_that_were_sent_without_the_prefix(connect, url, sql):
     plain = connect().Producer()
     for body, priority in [("second", 5), ("first", 0), ("abandoned", 9), ("held", 0), ("late", 0)]:
         plain.publish(body, routing_key="jobs", priority=priority)
-    as_from_the_last_release(sql, "jobs")
+    as_from_schema_5(sql, "jobs")
     sql("""update pgmq.q_jobs set headers = headers || '{"leased": true}' where msg_id in (3, 4)""")
     sql("update pgmq.q_jobs set vt = now() + interval '1 hour' where msg_id in (4, 5)")
     plain.publish("of an app without a prefix", routing_key="jobs")
 
+    assert 'Moved 5 messages to "prod:jobs"' in add_prefix(url, "jobs", "prod:")
+    assert "Moved 0 messages" in add_prefix(url, "jobs", "prod:")
+    assert "not empty" in add_prefix(url, "jobs", "")
+
     jobs = connect(global_keyprefix="prod:", polling_interval=0.05).SimpleQueue("jobs")
-    assert [jobs.get(timeout=60).payload for _ in range(3)] == ["first", "second", "abandoned"]
-    sql("update pgmq.q_jobs set vt = now() where msg_id = 5")
-    assert jobs.get(timeout=60).payload == "late"
-    assert sql("select msg_id from pgmq.q_jobs order by 1") == [(4,), (6,)]
+    assert {jobs.get(timeout=60).payload for _ in range(3)} == {"first", "second", "abandoned"}
+    ((table,),) = sql("select pgflowq.queue_table('prod:jobs')")
+    assert sql(f"select count(*) from {table} where vt > now() + '50 min'") == [(2,)]
+    assert take_all(connect()) == ["of an app without a prefix"]
 
 
-def test_a_stored_revoke_keeps_to_its_prefix(new_site, connect, sql):
+def test_a_stored_revoke_keeps_to_its_prefix(new_site, connect, url, sql):
     plain = new_site()
     sites = [new_site(broker_transport_options={"global_keyprefix": p}) for p in PREFIXES[:2]]
     for task_id in ("revoked before the upgrade", "revoked after it", "not revoked"):
         plain.echo.apply_async([1], task_id=task_id)
     plain.app.control.revoke("revoked before the upgrade")
-    as_from_the_last_release(sql, "celery")
+    as_from_schema_5(sql, "celery")
+    add_prefix(url, "celery", "prod:")
     for site in sites:
         site.echo.apply_async([1], task_id="same id")
     sites[0].app.control.revoke(["same id", "revoked after it"])

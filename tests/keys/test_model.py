@@ -127,7 +127,7 @@ class Trial:
             )
             self.sql(LAPSE, task.token)
             ((lost,),) = self.sql("select reports from pgflowq.find_lost_tasks('{default}', '1h')")
-            self.sql("select pgflowq.settle_lost_tasks(%s)", json.dumps(lost))
+            self.sql("select count(*) from pgflowq.recover_lost_tasks(%s)", json.dumps(lost))
 
     def pass_time(self, seconds=model.TICK):
         self.now += seconds

@@ -3,13 +3,12 @@
 import re
 
 import httpx
-import kombu
 import pytest
 
 from pgflowq.operations.doctor import work
 from pgflowq.operations.metrics import database_registry
 from pgflowq.operations.workers import drain_workers, list_workers
-from tests.support.celery_site import CelerySite, pgflowq_url
+from tests.support.celery_site import CelerySite
 from tests.support.waiting import eventually
 
 
@@ -62,15 +61,6 @@ def test_a_worker_is_listed_and_drained(site, database, program, options):
     assert process.popen.wait(60) == 0
     assert task.state == "SUCCESS"
     assert [each.status for each in list_workers(database, include_ended=True)] == ["stopped"]
-
-
-def test_a_released_worker_sets_off_no_alarm(site, url, database):
-    site.echo.apply_async([1], countdown=3600)
-    assert len(complaints(database)) == 1
-    # All that such a worker shows of itself is its queue for remote control.
-    with kombu.Connection(pgflowq_url(url)) as connection:
-        site.app.control.mailbox.get_queue("old@host")(connection.default_channel).declare()
-        assert complaints(database) == []
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ def test_pinned_runs_need_a_worker_on_their_commit(sql, ping, puppet, new_puppet
     ping.delay().cancel()
     sql("insert into pgflowq.releases (git_commit, step_count) values ('abc123', 1)")
     sql(
-        "select pgflowq.start_runs(jsonb_build_array(jsonb_build_object("
+        "select pgflowq.start_runs_returning_ids(jsonb_build_array(jsonb_build_object("
         """'run_id', pgflowq.new_run_id())), '{"version_id": 1, "pinned_commit": "abc123"}')"""
     )
     puppet.beat()

@@ -10,7 +10,7 @@ def test_a_replayed_poison_message_goes_to_the_back_of_its_priority(url, databas
     with kombu.Connection(pgflowq_url(url)) as connection, connection.SimpleQueue("mail") as mail:
         mail.put("poison", priority=priority)
         for _ in range(3):
-            sql("select from pgflowq.celery_take(null, 'mail', 1, 0, false, true)")
+            sql("select from pgflowq.celery_take_from(null, '{mail}', 1, 0, false, true)")
             sql("select pgflowq.celery_recover('mail', 3)")
         mail.put("before", priority=priority)
         assert replay_dead_letters(database, "mail") == 1

@@ -47,9 +47,6 @@ _EXHAUSTED_DELIVERIES = 3
 """How often an exhausted message is delivered at most, since even reading it may kill a worker."""
 _DRAINED_SECONDS = 0.03
 """When to look at a drained lane again, for delayed messages. New ones are announced."""
-_ADOPTION_BATCH = 500
-_ADOPTION_SHARE = 0.01
-"""The most of its time that a consumer spends on looking for messages to adopt."""
 
 _tags = itertools.count(1)
 
@@ -105,7 +102,6 @@ class DeliveryTracker:
         self._unsent: deque[tuple[Lease, Outcome, str | None]] = deque()
         self._open: set[Lease] = set()
         self._bookmarks = Bookmarks()
-        self._adopt_at: dict[str, float] = {}
 
     @property
     def has_unsent(self) -> bool:
@@ -169,8 +165,6 @@ class DeliveryTracker:
         """Put back what lost consumers held. Returns the seconds until it is worth repeating."""
         if not self._keeper.may_recover:
             return min(1.0, poll_seconds)
-        if self._options.key_prefix and not queue.transient and self._adopt(queue):
-            return 0.0
         most_losses = self._options.max_lost_leases
         if queue.delivers_exhausted:
             most_losses += _EXHAUSTED_DELIVERIES
@@ -193,19 +187,6 @@ class DeliveryTracker:
         except PayloadError as error:
             self.settle(lease, "set_aside", str(error))
             return None
-
-    def _adopt(self, queue: Queue) -> bool:
-        """Take over what an earlier release sent without the prefix. Says if there may be more."""
-        started_at = time.monotonic()
-        if started_at < self._adopt_at.get(queue.name, 0.0):
-            return False
-        prefix = self._options.key_prefix
-        plain_name = queue.name.removeprefix(prefix)
-        if self._database.call("celery_adopt", prefix, plain_name, _ADOPTION_BATCH):
-            return True
-        # The search reads the whole of the plain queue, which may be another app's long backlog.
-        self._adopt_at[queue.name] = started_at + (time.monotonic() - started_at) / _ADOPTION_SHARE
-        return False
 
     def _send(self, statement: str, *params: object) -> Rows:
         """Run a statement whose first parameter is the unsent outcomes. One caller at a time."""

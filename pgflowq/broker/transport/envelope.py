@@ -19,7 +19,7 @@ Envelope = dict[str, Any]
 def pack(envelope: Envelope, key_prefix: str, max_bytes: int) -> str:
     """Write a message as JSON that `jsonb` accepts, whatever it holds.
 
-    The sender's `global_keyprefix` goes with it, for celery_adopt and celery_is_revoked.
+    The sender's `global_keyprefix` goes with it, for add_key_prefix and celery_is_revoked.
     """
     body = envelope["body"]
     body = body.encode() if isinstance(body, str) else bytes(body or b"")

@@ -16,7 +16,7 @@ from pgflowq.definitions.options import full_step_name
 from pgflowq.operations.doctor.finding import Finding, all_clear, ok, problem, warning
 from pgflowq.operations.queues import TRANSIENT_STORE, QueueStats, list_queues
 from pgflowq.operations.wording import counted
-from pgflowq.operations.workers import count_unregistered_workers, served_queues
+from pgflowq.operations.workers import served_queues
 
 SQL = statements(__file__)
 
@@ -51,10 +51,11 @@ def queues(database: Database) -> Iterator[Finding]:
 
 def _queues(database: Database, stats: list[QueueStats]) -> list[QueueFinding]:
     served = served_queues(database)
-    unknown = {q.name for q in stats if q.kind == "celery" and q.name not in served}
-    if unknown and not count_unregistered_workers(database):
-        # A queue whose messages are held has a consumer, though it may be one of plain kombu.
-        unknown &= {q.name for q in stats if q.running or q.name == TRANSIENT_STORE}
+    # A queue whose messages are held has a consumer, though it may be one of plain kombu.
+    in_use = {
+        q.name for q in stats if q.kind == "celery" and (q.running or q.name == TRANSIENT_STORE)
+    }
+    unknown = in_use - served
     return [
         QueueFinding(q.name, *found)
         for q in stats

@@ -224,7 +224,7 @@ def test_each_role_calls_only_its_own_functions(site):
         for url in (site.reader, site.producer, site.worker)
     )
     consuming = {"claim_tasks", "settle_tasks", "settle_and_claim"}
-    consuming |= {"celery_take", "celery_store_result"}
+    consuming |= {"celery_take_from", "celery_store_result"}
     assert producer.isdisjoint({*consuming, "celery_purge_queue", "celery_sweep", "update_limits"})
     assert consuming | producer < worker
     assert worker.isdisjoint({"grant_access", "prune_runs", "pause_queue", "advance_runs"})
@@ -233,7 +233,7 @@ def test_each_role_calls_only_its_own_functions(site):
         *("release_of_run", "register_listener", "subscribed_publications"),
         *("why_waiting", "open_waits", "queue_counts", "limit_figures", "held_up_keys"),
         *("stalled_tasks", "unserved_tasks", "limits_in_force"),
-        *("celery_etas", "celery_unregistered_workers", "list_celery_messages"),
+        *("celery_etas", "list_celery_messages"),
         *("find_celery_message", "describe_celery_message"),
         *("signals_of_failed_steps", "is_resumed_by_retry", "projected_size", "has_skipped_work"),
     }
@@ -280,7 +280,7 @@ def test_access_outlasts_an_upgrade_by_an_administrator(cluster, next_release):
     run(site.owner, f"grant execute on function pgflowq.signal to {site.roles['producer']}")
     run(site.admin, "create role gone; select pgflowq.grant_access('gone', 'reader')")
     run(site.admin, "drop owned by gone; drop role gone")
-    next_release("create table pgflowq.added (); drop function pgflowq.start_runs;")
+    next_release("create table pgflowq.added (); drop function pgflowq.start_runs_returning_ids;")
     with pytest.raises(SchemaError, match="`pgflowq migrate` as the database's owner"):
         Database(site.worker).migrate()
     Database(site.admin).migrate()
@@ -290,7 +290,7 @@ def test_access_outlasts_an_upgrade_by_an_administrator(cluster, next_release):
     assert approval.signal("approved", 1) and approval.get(timeout=0) == {"approved": 1}
     app.close()
     assert run(site.reader, "select count(*) from pgflowq.added") == [(0,)]
-    owners = "select distinct proowner::regrole::text from pg_proc where proname = 'start_runs'"
+    owners = "select proowner::regrole::text from pg_proc where proname ^@ 'start_runs'"
     assert run(site.admin, owners) == [(site.roles["owner"],)]
 
 

@@ -42,7 +42,7 @@ class Driver:
     def start(self, version, input=None, count=1, **shared):
         runs = [{"run_id": str(uuid.uuid4()), "input": input} for _ in range(count)]
         shared = json.dumps({"version_id": version, **shared})
-        self.sql("select pgflowq.start_runs(%s, %s)", json.dumps(runs), shared)
+        self.sql("select pgflowq.start_runs_returning_ids(%s, %s)", json.dumps(runs), shared)
         return runs[0]["run_id"]
 
     def claim(self, count=1, queues=("q",), lease="1h"):

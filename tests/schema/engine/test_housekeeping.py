@@ -37,7 +37,7 @@ def test_lost_tasks_are_recovered_beside_a_locked_run(engine, sql, lock):
     engine.claim(2, lease="0s")
     lock(locked)
     ((reports,),) = sql("select reports from pgflowq.find_lost_tasks('{q}', '1h')")
-    assert sql("select pgflowq.settle_lost_tasks(%s)", json.dumps(reports)) == [(1,)]
+    assert sql("select count(*) from pgflowq.recover_lost_tasks(%s)", json.dumps(reports)) == [(1,)]
     assert [job.run_id for job in engine.claim(2)] == [free]
 
 

@@ -24,7 +24,10 @@ def start_at(sql, version, seconds_ago, count=1):
     first = int((time.time() - seconds_ago) * 1000) << 80
     runs = [{"run_id": f"{first + number:032x}", "input": {}} for number in range(count)]
     shared = {"version_id": version}
-    sql("select pgflowq.start_runs(%s, %s)", *map(psycopg.types.json.Jsonb, (runs, shared)))
+    sql(
+        "select pgflowq.start_runs_returning_ids(%s, %s)",
+        *map(psycopg.types.json.Jsonb, (runs, shared)),
+    )
     return runs[0]["run_id"]
 
 

@@ -19,13 +19,13 @@ declare
     }';
     monitoring constant name[] := '{
         subscribed_publications,
-        queue_figures, stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
+        stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
         projected_size, queue_counts, limit_figures, held_up_keys, has_skipped_work, celery_etas,
-        celery_unregistered_workers, list_celery_messages, find_celery_message, describe_celery_message,
+        list_celery_messages, find_celery_message, describe_celery_message,
         limits_in_force
     }';
     starting constant name[] := '{
-        start_flow, start_runs, start_runs_returning_ids, register_flows, ensure_queue,
+        start_flow, start_runs_returning_ids, register_flows, ensure_queue,
         declare_workflows, create_workflow, unschedule_workflow, start_slots, check_tick,
         notify_after_commit, limit_key, pause_limit, resume_limit,
         celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,
@@ -38,7 +38,7 @@ declare
     operating constant name[] := '{
         drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
         prune_leftovers, cut_release, delete_workflow, pause_workflow, resume_workflow,
-        end_dashboard_session, signal_item, revoke_celery_task
+        end_dashboard_session, signal_item, add_key_prefix, revoke_celery_task
     }';
 begin
     execute format(

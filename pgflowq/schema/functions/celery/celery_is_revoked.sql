@@ -1,5 +1,5 @@
 -- Whether a stored revoke names a message's task, by its id or by one of its stamps. A revoke's
--- value begins with its sender's global_keyprefix, unless it is older than celery_adopt.
+-- value begins with its sender's global_keyprefix, unless it is as old as a message that add_key_prefix has moved.
 create or replace function pgflowq.celery_is_revoked(store text, message_id bigint, body jsonb)
 returns boolean
 language plpgsql as $$

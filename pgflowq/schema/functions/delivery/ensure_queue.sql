@@ -2,11 +2,10 @@
 --
 -- A message waits in a lane, named by its `lane` header. A lane holds what a consumer would
 -- otherwise filter or sort by, such as priority, so that taking from it is one index range.
-create or replace function pgflowq.ensure_queue(queue text, wanted_face pgflowq.queue_kind)
+create or replace function pgflowq.ensure_queue(queue text, wanted_kind pgflowq.queue_kind)
 returns text
 language plpgsql security definer set lock_timeout = '5s' as $$
 declare
-    wanted_kind alias for wanted_face;  -- The released name of the parameter.
     short_name text := pgflowq.pgmq_name(queue);
     queue_table text := pgflowq.queue_table(queue);
     existing_kind pgflowq.queue_kind;

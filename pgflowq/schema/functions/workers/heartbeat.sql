@@ -1,11 +1,10 @@
 -- Registers a worker or says that it lives, and renews its permits. `state` has the columns
 -- of pgflowq.workers that the worker knows, with `stuck_seconds` in place of `stuck_since`. Its
 -- `changed_limits` are for record_changed_limits. Returns whether it has been asked to drain.
-create or replace function pgflowq.heartbeat(state jsonb, lease interval, slot_tokens bigint[])
+create or replace function pgflowq.heartbeat(state jsonb, lease interval, permit_tokens bigint[])
 returns boolean
 language plpgsql security definer as $$
 declare
-    permit_tokens alias for slot_tokens;  -- The released name of the parameter.
     worker pgflowq.workers := jsonb_populate_record(null::pgflowq.workers, state);
 begin
     update pgflowq.limit_permits set expires_at = clock_timestamp() + lease

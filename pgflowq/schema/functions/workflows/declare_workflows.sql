@@ -7,13 +7,11 @@
 --              workflow retired.
 --   release    A release's worker runs old code, so it only adds the workflows that are missing.
 create or replace function pgflowq.declare_workflows(
-    definitions jsonb, app_flows text[], standing text, worker uuid
+    definitions jsonb, app_flows text[], caller_kind text, worker uuid
 )
 returns void
 language plpgsql security definer as $$
 declare
-    -- A parameter cannot be renamed when its function is replaced.
-    caller_kind alias for standing;
     given pgflowq.workflows;
     saved pgflowq.workflows;
     holders uuid[];

@@ -6,15 +6,13 @@
 -- holds fields of pgflowq.new_run. A caller that cannot build the run gives a `refusal`. The result
 -- is the firing that was recorded, or else the seconds to wait before trying again.
 create or replace function pgflowq.fire_workflow(
-    workflow text, seen_digest text, due_at timestamptz, slot timestamptz, next_at timestamptz,
+    workflow text, seen_digest text, due_at timestamptz, tick timestamptz, next_at timestamptz,
     run jsonb, refusal text,
     out outcome text, out run_id uuid, out reason text, out look_again_in double precision
 )
 language plpgsql security definer as $$
 #variable_conflict use_variable
 declare
-    -- A parameter cannot be renamed when its function is replaced.
-    tick alias for slot;
     kept_firings constant integer := 100;
     saved pgflowq.workflows;
     unfinished record;
@@ -56,7 +54,6 @@ begin
         elsif refusal is not null then
             select 'refused', refusal into outcome, reason;
         else
-            -- A worker of an earlier release does not know that a workflow has labels.
             run := run || jsonb_build_object('labels', saved.labels);
             begin
                 select 'started', (pgflowq.start_slots(run, array[tick], may_merge => true))[1], null
