@@ -58,7 +58,7 @@ begin
     if recorded.stopped_runs is not null then
         perform pgflowq.cancel_idle_steps(recorded.stopped_runs);
         perform pgflowq.start_failure_steps(recorded.stopped_runs);
-        perform pg_notify('pgflowq_steps', '');
+        perform pgflowq.notify_at_commit('pgflowq_steps');
     end if;
     perform pgflowq.abandon_waits(with_rows);
     if recorded.incomplete is not null then
