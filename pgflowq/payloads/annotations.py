@@ -8,8 +8,9 @@ import typing
 from collections.abc import Callable, Generator, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
-from types import GenericAlias, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required
+from types import GenericAlias, SimpleNamespace, UnionType
+from typing import Annotated, Any, Final, Literal, NamedTuple, NotRequired, Required
+from zoneinfo import ZoneInfo
 
 import pydantic
 from pydantic import (
@@ -21,7 +22,7 @@ from pydantic import (
     with_config,
 )
 from pydantic_core.core_schema import nullable_schema
-from typing_extensions import TypeAliasType, TypedDict, is_typeddict
+from typing_extensions import ReadOnly, TypeAliasType, TypedDict, is_typeddict
 
 _CONTAINER_MODULES = ("builtins", "collections", "collections.abc")
 SECRETS = (pydantic.Secret, pydantic.SecretStr, pydantic.SecretBytes)
@@ -65,7 +66,7 @@ class Alternative(NamedTuple):
     """One member of a union, or an annotation that is no union."""
 
     bare: Any
-    """Without metadata and aliases. It is Any for `object` and for a type variable."""
+    """Without metadata and aliases. It is Any for `object` and an unbound type variable."""
     annotated: Any = None
     """The outermost `Annotated` around it, if there is one."""
     metadata: tuple[Any, ...] = ()
@@ -74,11 +75,11 @@ class Alternative(NamedTuple):
     def has_serializer(self) -> bool:
         """Whether its values may be written otherwise than their class alone would have them."""
         kind = class_of(self.bare)
-        if any(map(_may_serialize, self.metadata)):
+        if kind is ZoneInfo or any(map(_may_serialize, self.metadata)):
             return True
         if has_own_serializer(kind) or issubclass(kind, SECRETS):
             return False
-        return _may_serialize(kind) or bool(getattr(kind, "__pydantic_config__", None))
+        return _may_serialize(kind) or _is_set_up_for_pydantic(kind)
 
     @property
     def converts(self) -> bool:
@@ -107,6 +108,17 @@ def _may_serialize(thing: object) -> bool:
     return hasattr(thing, "__get_pydantic_core_schema__") and not isinstance(thing, _VALIDATORS)
 
 
+@lru_cache(1024)
+def _is_set_up_for_pydantic(kind: type) -> bool:
+    """Whether a class such as a plain dataclass has a config, or a method that serializes."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return bool(getattr(kind, "__pydantic_config__", None)) or any(
+        "Serializer" in type(getattr(member, "decorator_info", None)).__name__
+        for member in members
+        if type(member).__module__.startswith("pydantic.")
+    )
+
+
 def annotated_alternatives(annotation: Any) -> list[Alternative]:
     """The members of a union, or else the annotation alone."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
@@ -115,17 +127,31 @@ def annotated_alternatives(annotation: Any) -> list[Alternative]:
             Alternative(each.bare, annotation, each.metadata + arguments[1:])
             for each in annotated_alternatives(arguments[0])
         ]
-    if origin in (Required, NotRequired):
+    if origin in (Required, NotRequired, ReadOnly, Final):
         return annotated_alternatives(arguments[0])
     if origin in (typing.Union, UnionType):
         return [each for argument in arguments for each in annotated_alternatives(argument)]
     if type(alias := origin or annotation).__name__ == "TypeAliasType":
         variables = dict(zip(alias.__type_params__, arguments, strict=False))
-        return annotated_alternatives(_substituted(alias.__value__, variables))
+        return annotated_alternatives(_substituted(_value_of_alias(alias), variables))
     if isinstance(annotation, typing.NewType):
         return annotated_alternatives(annotation.__supertype__)
-    is_open = annotation is object or isinstance(annotation, typing.TypeVar)
-    return [Alternative(Any if is_open else annotation)]
+    if isinstance(annotation, typing.TypeVar):
+        allowed = annotation.__constraints__ or [annotation.__bound__ or Any]
+        return [each for one in allowed for each in annotated_alternatives(one)]
+    return [Alternative(Any if annotation is object else annotation)]
+
+
+@lru_cache(1024)
+def _value_of_alias(alias: Any) -> Any:
+    """An alias that holds itself, as pydantic's JsonValue does, has parts that are text."""
+    holder = SimpleNamespace(__annotations__={"value": alias.__value__})
+    module_names = getattr(sys.modules.get(alias.__module__), "__dict__", {})
+    own_names = {each.__name__: each for each in (alias, *alias.__type_params__)}
+    try:
+        return typing.get_type_hints(holder, module_names, own_names, True)["value"]
+    except NameError:  # They name the locals of a function.
+        return Any
 
 
 def alternatives(annotation: Any) -> list[Any]:
@@ -197,7 +223,7 @@ def has_part(annotation: Any, is_wanted: Callable[[Alternative], object]) -> boo
 def _fields_of_class(kind: type) -> Mapping[Any, Any]:
     """The annotations of a model, a dataclass, a TypedDict or a NamedTuple, by field."""
     if issubclass(kind, BaseModel):
-        return {name: field.annotation for name, field in kind.model_fields.items()}
+        return {name: field.rebuild_annotation() for name, field in kind.model_fields.items()}
     if not dataclasses.is_dataclass(kind) and not issubclass(kind, dict | tuple):
         return {}
     try:

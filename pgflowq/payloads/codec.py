@@ -76,7 +76,7 @@ class Codec(TypedDecoder):
             return
         try:
             arrived = self.read_as_stored(encoded)
-        except PayloadError as error:
+        except Exception as error:  # A user's validator may raise anything.
             if self._is_of_annotation(sent):
                 raise PayloadError(f"{self.what} would not be read back: {error}") from None
             return
@@ -99,7 +99,7 @@ class Codec(TypedDecoder):
     def _is_of_annotation(self, value: object) -> bool:
         try:
             self.adapter.validate_python(value, strict=True)
-        except (ValueError, TypeError):
+        except Exception:
             return False
         return True
 

@@ -24,7 +24,10 @@ def members_of(value: object) -> Members | None:
         return [*stored, *(value.model_extra or {}).items()]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
-        return [(name, getattr(value, name, None)) for name in names]
+        excluded = [
+            name for name, f in getattr(value, "__pydantic_fields__", {}).items() if f.exclude
+        ]
+        return [(name, getattr(value, name, None)) for name in names if name not in excluded]
     return None
 
 

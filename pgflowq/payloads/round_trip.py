@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Set
-from datetime import datetime
+from datetime import date, datetime
 from enum import Enum
 from types import NoneType
 from typing import Any
@@ -68,6 +68,8 @@ def changes(
     found = [Any if each.converts and not is_validated else each.bare for each in annotated]
     if Any in found or isinstance(arrived, Iterator) or _is_equal(sent, arrived):
         return
+    if is_validated and isinstance(sent, Enum) and _is_equal(sent.value, arrived):
+        return  # Under `use_enum_values`, a model leaves only its defaults as members.
     if not (fitting := _fitting(found, sent)):
         return
     exact = [each for each in fitting if class_of(each) is type(sent)]
@@ -118,7 +120,7 @@ def _fitting(found: list[Any], value: object) -> list[Any]:
         if (
             any(value is fixed for fixed in fixed_values(each))
             if (kind := class_of(each)) is object
-            else isinstance(value, kind)
+            else isinstance(value, kind) and not (kind is date and isinstance(value, datetime))
         )
     ]
 

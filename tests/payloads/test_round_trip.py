@@ -14,6 +14,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import numpy
+import pydantic
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -25,11 +26,16 @@ from pydantic import (
     ConfigDict,
     Field,
     Json,
+    JsonValue,
     PlainSerializer,
     PlainValidator,
     SecretStr,
     create_model,
+    field_serializer,
+    field_validator,
 )
+from typing_extensions import ReadOnly, TypeAliasType
+from typing_extensions import TypedDict as NewerTypedDict
 
 from pgflowq import App, Context, PayloadError, RunFailed, RunNotFound, testing
 from pgflowq.payloads.encoding import JsonText
@@ -131,6 +137,46 @@ class Post(BaseModel):
 
 class Fee(TypedDict):
     amount: Decimal
+
+
+Tree = TypeAliasType("Tree", "list[Tree] | Base64Bytes")
+
+
+class Signed(NewerTypedDict):
+    signature: ReadOnly[Base64Bytes]
+
+
+class Paint(BaseModel, use_enum_values=True):
+    colour: Colour = Colour.RED
+
+
+@dataclasses.dataclass
+class Deadline:
+    day: date
+
+    @field_serializer("day")
+    def write(self, day):
+        return f"{day:%d.%m.%Y}"
+
+    @field_validator("day", mode="before")
+    @classmethod
+    def read(cls, day):
+        return datetime.strptime(day, "%d.%m.%Y").date() if isinstance(day, str) else day
+
+
+@pydantic.dataclasses.dataclass
+class Page:
+    number: int
+    cached: str = Field("", exclude=True)
+
+
+class Legacy(BaseModel):
+    id: int
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def read(cls, given):
+        return {"id": given["legacy_id"]}
 
 
 def taking(annotation, received):
@@ -352,6 +398,7 @@ def test_every_way_uses_the_serializers_and_refuses_what_would_change(send, way)
         (dict[str | None, int], {None: 1}, "value has the key None, which would arrive as another"),
         (dict[Size | str, int], {Size.SMALL: 1}, "value has the key <Size.SMALL: 1>, which would"),
         (Rounded, 1.5, "value would arrive changed"),
+        (TypeVar("Pet", bound=Animal), Dog(name="Rex", breed="pug"), "is a Dog and would arrive"),
         (Gross, Gross(cents=1), r"value\.cents would arrive changed"),
         (OrderedDict[str, int], OrderedDict(b=1, a=2), "would arrive in another order"),
         (Array, numpy.array([1, numpy.nan]), r"value\[1\] is nan"),
@@ -383,11 +430,20 @@ def test_what_would_change_is_refused(send, annotation, value, cause):
         (Sequence[date], (date(2027, 1, 1),), [date(2027, 1, 1)]),
         (datetime, REPEATED_HOUR, REPEATED_HOUR.astimezone(UTC)),
         (int | Path, "5", Path("5")),
+        (dict[str, JsonValue], *[{"a": [1, {"b": None}]}] * 2),
+        (Tree, *[[[b"abcd"]]] * 2),
+        (Signed, *[{"signature": b"abcd"}] * 2),
+        (ZoneInfo, *[ZoneInfo("Europe/Paris")] * 2),
+        (Deadline, *[Deadline(date(2027, 1, 31))] * 2),
+        (Paint, Paint(), Paint(colour="red")),
+        (Page, Page(1, "text"), Page(1)),
+        (date, datetime(2027, 1, 1), date(2027, 1, 1)),
         (dict[Colour, Any], {Colour.RED: (1,)}, {Colour.RED: [1]}),
         (Annotated[str | Path, AfterValidator(lambda text: Path(text))], "a", Path("a")),
         (Post, *[Post(tags=[Tag(tag_name="a")], top={Tag(tag_name="b")})] * 2),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*ReadOnly")
 def test_what_is_kept_or_converted_on_purpose_is_not(send, annotation, value, arrived):
     assert send(annotation, value) == arrived
 
@@ -446,6 +502,10 @@ def test_so_does_one_that_could_not_be_read_back_but_not_one_of_another_type(sen
     with pytest.raises(PayloadError, match="the output would not be read back"):
         send(set, {(1, 2)}, as_result)
     assert send(Animal, {"error": "none found"}, as_result) == {"error": "none found"}
+
+
+def test_a_validator_that_raises_at_a_result_of_another_type_fails_no_task(app):
+    assert testing.run(app.task(giving(Legacy, {"error": "none found"}))).status() == "completed"
 
 
 def test_serializers_apply_to_items_keywords_schedules_and_tests(app):
