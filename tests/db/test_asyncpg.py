@@ -11,14 +11,16 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 import pgflowq
 from pgflowq import App, TransactionError
-
-AWKWARD = "100% of 'it' \\ :name $1 %s::jsonb größe"
+from tests.support.steering import AWKWARD, invoice_flow, runs_to_steer
 
 app = App()
 
 
 @app.task
 def note(text: str) -> None: ...
+
+
+invoice = invoice_flow(app)
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +77,29 @@ def test_work_follows_the_transaction(kind, url, noted):
 
     asyncio.run(scenario())
     assert noted() == [AWKWARD, "a", "b", "c"]
+
+
+@pytest.mark.parametrize("kind", ["plain", "with codecs", "pooled"])
+def test_steering_follows_the_transaction(kind, url):
+    (signalled, cancelled, retried), happened = runs_to_steer(invoice)
+
+    async def steer(connection):
+        assert await signalled.asignal("paid", AWKWARD, connection=connection)
+        assert await cancelled.acancel(connection=connection)
+        await retried.aretry(connection=connection)
+
+    async def scenario():
+        async with connected(url, kind) as connection:
+            with pytest.raises(ZeroDivisionError):
+                async with connection.transaction():
+                    await steer(connection)
+                    raise ZeroDivisionError
+            async with connection.transaction():
+                await steer(connection)
+                assert happened() == [False] * 3
+
+    asyncio.run(scenario())
+    assert happened() == [True] * 3
 
 
 def test_a_codec_under_sqlalchemy_makes_no_difference(url, noted):

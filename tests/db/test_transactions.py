@@ -23,9 +23,8 @@ from sqlalchemy.orm import Session, scoped_session
 import pgflowq
 from pgflowq import App, DefinitionError, PayloadError, RunStateError, TransactionError
 from tests.support.celery_site import pgflowq_url
+from tests.support.steering import AWKWARD, invoice_flow, runs_to_steer
 from tests.support.waiting import wait_until_blocked
-
-AWKWARD = "100% of 'it' \\ :name $1 %s %(x)s größe"
 
 app = App()
 
@@ -34,11 +33,7 @@ app = App()
 def note(text: str) -> None: ...
 
 
-invoice = app.flow("invoice", labels=["customer"])
-
-
-@invoice.step(depends_on=[invoice.wait_for("paid")])
-def book(paid: str) -> None: ...
+invoice = invoice_flow(app)
 
 
 @pytest.fixture(scope="module")
@@ -143,20 +138,9 @@ def test_work_follows_an_async_transaction(kind, url, noted):
     assert noted() == [AWKWARD, "a", "b", "c"]
 
 
-def runs_to_steer():
-    """Runs to signal, to cancel and to retry, and a function that says which of those happened."""
-    runs = signalled, cancelled, retried = invoice.start_many([{}] * 3)
-    retried.cancel()
-    return runs, lambda: [
-        signalled.steps()["paid"].output == AWKWARD,
-        cancelled.status() == "cancelled",
-        retried.status() == "started",
-    ]
-
-
 @sync_kinds
 def test_steering_follows_a_sync_transaction(kind, url):
-    (signalled, cancelled, retried), happened = runs_to_steer()
+    (signalled, cancelled, retried), happened = runs_to_steer(invoice)
     with closing(open_sync(kind, url)) as connection:
         with pgflowq.transaction(connection):
             assert signalled.signal("paid", AWKWARD) and cancelled.cancel()
@@ -175,7 +159,7 @@ def test_steering_follows_a_sync_transaction(kind, url):
 
 @async_kinds
 def test_steering_follows_an_async_transaction(kind, url):
-    (signalled, cancelled, retried), happened = runs_to_steer()
+    (signalled, cancelled, retried), happened = runs_to_steer(invoice)
 
     async def scenario():
         async with open_async(kind, url) as connection:

@@ -2,6 +2,7 @@
 
 import re
 
+import psycopg
 import pytest
 
 from pgflowq import RunNotFound
@@ -242,3 +243,15 @@ def test_dropping_a_queue_leaves_none_of_its_turns(app, database, sql):
     sql("select pgflowq.drop_queue('default')")
     assert sql("select distinct queue_name from pgflowq.turns") == [("kept",)]
     assert list_limits(database)[0].waiting == 1
+
+
+def test_why_a_map_waits_is_found_without_reading_its_finished_items(app, hand, url):
+    flow = app.flow("wide", queue="default")
+    flow.map(name="each")(lambda item: None)
+    run = flow.start(list(range(600)))
+    hand.end(hand.take(500))
+    with psycopg.connect(url) as connection:
+        causes = connection.execute("select cause from pgflowq.why_waiting(%s)", [run.id])
+        assert causes.fetchall() == [("worker",)]
+        rows_read = "select pg_stat_get_xact_tuples_fetched('pgflowq.run_tasks_pkey'::regclass)"
+        assert 0 < connection.execute(rows_read).fetchone()[0] < 100

@@ -11,6 +11,7 @@ from django.core.cache import caches
 from django.db import connection, connections, transaction
 
 import pgflowq
+from tests.support.steering import AWKWARD, invoice_flow, runs_to_steer
 
 app = pgflowq.App()
 
@@ -80,6 +81,25 @@ def enqueue(broker: str) -> str:
         note.apply_async(["rolled back"], connection=connections["lasting"])
         transaction.set_rollback(True, "lasting")
     return connection.Database.__name__
+
+
+invoice = invoice_flow(app)
+
+
+@app.task(max_attempts=1)
+def steer() -> list[list[bool]]:
+    """Returns what has happened after a block that rolls back, and after one that commits."""
+    (signalled, cancelled, retried), happened = runs_to_steer(invoice)
+    outcomes = []
+    for rolls_back in (True, False):
+        with transaction.atomic():
+            signalled.signal("paid", AWKWARD, connection=connection)
+            with pgflowq.transaction(connection):
+                cancelled.cancel()
+                retried.retry()
+            transaction.set_rollback(rolls_back)
+        outcomes.append(happened())
+    return outcomes
 
 
 assert ContentType._meta.app_config

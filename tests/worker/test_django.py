@@ -71,6 +71,7 @@ def test_work_follows_atomic_blocks(driver, url, call, sql):
     notes = sql("select input ->> 'text' from pgflowq.runs where flow_name = 'note' order by 1")
     assert notes == [("100% kept",), ("awaited",)]
     assert sql("select message #>> '{headers,task}' from pgmq.q_from_django") == [("kept",)]
+    assert call("steer") == [[False] * 3, [True] * 3]
 
 
 @pytest.mark.parametrize("task", ["backend", "async_backend"])

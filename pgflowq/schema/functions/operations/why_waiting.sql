@@ -1,5 +1,6 @@
 -- Why a run waits: a sentence for the run if it is pending, and otherwise one for each step that waits.
--- It looks at 20 steps, at the first 20 waiting tasks of each, and at a step's first unfinished subflow.
+-- It looks at 20 steps, at the last 20 waiting tasks of each, and at a step's last unfinished subflow. A map's
+-- items start in order, so the search from the end passes none that have finished while others wait to start.
 --
 -- The `cause` is `pending`, `signal`, `time` (a retry, a snooze, a delay or a sleep), `queue` (which is
 -- paused), `limit`, `worker` or `runs` (child runs that are at work). A subflow or a child run that itself
@@ -40,7 +41,7 @@ begin
         elsif step.child_version_id is not null then
             select child_run_id into child from pgflowq.run_tasks
             where run_id = run and step_id = step.step_id and finished_at is null
-            order by task_index limit 1;
+            order by task_index desc limit 1;
             return query
             select step.step_name, w.cause, format('%s waits for its subflow, run %s. %s', subject, child, w.reason)
             from pgflowq.why_waiting(child) w where child is not null limit 1;
@@ -55,7 +56,14 @@ begin
         into due, due_at, is_retry
         from (
             select lane, message_id, queued_at, task_index, attempts from pgflowq.step_tasks
-            where run_id = run and step_id = step.step_id and status = 'queued' limit 20
+            where step.kind <> 'map' and run_id = run and step_id = step.step_id and status = 'queued'
+            union all
+            (
+                select lane, message_id, queued_at, task_index, attempts from pgflowq.run_tasks
+                where step.kind = 'map' and run_id = run and step_id = step.step_id and status = 'queued'
+                order by task_index desc limit 20
+            )
+            order by task_index
         ) t;
         continue when due_at is null;
         select * into limiting from pgflowq.steps
