@@ -19,7 +19,7 @@ from pgflowq.payloads.members import Members, members_of, path_to
 from pgflowq.payloads.size import LONGEST_NUMBER, check_size
 
 # What a flawed value leaves in pydantic's JSON. A model writes its NaN as null.
-_SUSPICIOUS = re.compile(rb"NaN|Infinity|\\u0000|null|\*{10}")
+_SUSPICIOUS = (b"NaN", b"Infinity", b"\\u0000", b"null", b"*" * 10)
 _EXPONENT = re.compile(rb"e\+?[0-9]++(?:[,\]}]|\Z)")
 _STRING_OR_LARGE_FLOAT = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|([0-9.]++(?:e\+?[0-9]++)?)')
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -62,7 +62,7 @@ def encode(
         _refuse_flaws(value, what, limits.max_nesting)
         raise PayloadError(f"{what} cannot be written as JSON: {error}") from None
     _check_limits(encoded, what, limits)
-    if _SUSPICIOUS.search(encoded):
+    if any(sign in encoded for sign in _SUSPICIOUS):
         _refuse_flaws(value, what, limits.max_nesting, encoded)
     return encoded
 

@@ -51,10 +51,12 @@ class Serializer:
 
     @cached_property
     def is_needed(self) -> bool:
-        return any(
-            has_part(annotation, lambda each: each.bare is bytes or each.has_serializer)
-            for annotation in self._annotations
-        )
+        has_bytes = (has_part(one, lambda each: each.bare is bytes) for one in self._annotations)
+        return self._has_serializers or any(has_bytes)
+
+    @cached_property
+    def _has_serializers(self) -> bool:
+        return any(has_part(one, lambda each: each.has_serializer) for one in self._annotations)
 
     def __call__(self, value: Any) -> Any:
         if not self.is_needed:
@@ -69,7 +71,7 @@ class Serializer:
         if (members := members_of(value)) is None:
             return value
         is_model = has_own_serializer(type(value))
-        if is_model and _is_storable(value):
+        if (is_model or not self._has_serializers) and _is_storable(value):
             return value
         holders = [each.bare for each in fitting]
         is_in_model = is_model or self._is_in_model
