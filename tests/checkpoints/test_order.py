@@ -203,6 +203,49 @@ def test_a_wait_that_ends_in_time_drops_its_timeout(journal, until_waiting, stat
     assert run.get(60) == "in time"
 
 
+async def in_any_order(calls, seconds, way):
+    if way == "as_completed":
+        branches = [asyncio.create_task(call) for call in calls]
+        return [await each for each in asyncio.as_completed(branches, timeout=seconds)]
+    if way == "around all":
+        async with asyncio.timeout(seconds):
+            return await asyncio.gather(*calls)
+    limits = {"hasty": seconds, "patient": 3600}
+    return await asyncio.gather(*(asyncio.wait_for(each, limits[each.__name__]) for each in calls))
+
+
+async def shuffles(ctx, journal):
+    async def hasty():
+        return await ctx.await_for("first")
+
+    async def patient():
+        return await ctx.await_for("second")
+
+    calls = [hasty(), patient()]
+    if journal.details("timed out"):  # `asyncio.as_completed` orders its branches by their ids.
+        calls.reverse()
+    try:
+        answer = await in_any_order(calls, 0.2, journal.details("way")[0])
+    except TimeoutError:
+        answer = "too late"
+        journal.write("timed out")
+    await ctx.await_for("finish")
+    return answer
+
+
+@pytest.mark.parametrize("way", ["as_completed", "around all", "around each"])
+def test_a_timeout_stays_expired_when_branches_start_in_another_order(
+    journal, until_waiting, sql, way
+):
+    journal.write("way", way)
+    run = start(shuffles, journal)
+    until_waiting(run, "finish")
+    for name in ("first", "second", "finish"):
+        run.signal(name)
+    assert run.get(60) == "too late"
+    assert sql("select name from pgflowq.unreached_checkpoints where run_id = %s", run.id) == []
+
+
 async def reminds(ctx, journal):
     for turn, seconds in enumerate([0.05, 0.05, 3600]):
         try:

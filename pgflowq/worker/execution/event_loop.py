@@ -18,6 +18,8 @@ _MODULES_WITH_TIMEOUTS = {"asyncio.timeouts", "asyncio.tasks"}
 
 new_timeouts: ContextVar[list[Timeout] | None] = ContextVar("new_timeouts", default=None)
 """Where the loop lists the timeouts that the running code sets, for a pass to take them over."""
+timeouts_around: ContextVar[tuple[Timeout, ...]] = ContextVar("timeouts_around", default=())
+"""Those that the running task has set, or that were set when it was created."""
 
 
 def start_event_loop() -> asyncio.AbstractEventLoop:
@@ -54,6 +56,7 @@ class Timeout:
     timer: asyncio.TimerHandle
 
     def __init__(self, callback: Callable[..., object], args: Any, context: Context) -> None:
+        self.task = asyncio.current_task()
         self._callback = callback
         self._args = args
         self._context = context
@@ -100,4 +103,5 @@ class _HandlersLoop(asyncio.SelectorEventLoop):
         if len(listed).bit_count() == 1:  # Seldom enough to cost each timeout the same.
             listed[:] = [each for each in listed if each.is_set]
         listed.append(timeout)
+        timeouts_around.set((*(each for each in timeouts_around.get() if each.is_set), timeout))
         return timeout.timer

@@ -18,12 +18,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from pgflowq.errors import Suspended
 from pgflowq.worker.execution.branches import Branches, FunctionCall, names_of
-from pgflowq.worker.execution.event_loop import Timeout, settle
+from pgflowq.worker.execution.event_loop import Timeout, settle, timeouts_around
 from pgflowq.worker.execution.replay import Stored
 from pgflowq.worker.execution.requests import Request
 from pgflowq.worker.execution.store import Store
@@ -57,6 +57,12 @@ class _Call:
     @property
     def is_awaited(self) -> bool:
         return self.timeout.is_set if self.timeout else not self.result.done()
+
+
+@dataclass(slots=True)
+class _UnnamedTimeout:
+    inside: tuple[FunctionCall, ...]
+    calls_under_it: list[str] = field(default_factory=list)
 
 
 class Scheduler:
@@ -99,7 +105,9 @@ class Scheduler:
         self._numbers = itertools.count()
         self._timers: list[asyncio.TimerHandle] = []
         self._timeouts_named: Counter[str] = Counter()
+        self._unnamed: dict[Timeout, _UnnamedTimeout] = {}
         self._last_name = ""
+        self._calls_since_release: list[str] = []
         self._last_released: asyncio.Task[Any] | None = None
         self._next_look = math.inf
         self._patient_until = math.inf
@@ -109,11 +117,16 @@ class Scheduler:
         self._is_closed = False
 
     async def begin(self, name: str) -> None:
-        """Prepare for a named call, which is the first under any timeout that has just been set."""
-        self._last_name = str(name)
-        timeouts = self._adopt_timeouts(self._branches.enclosing())
+        """Prepare for a named call, which may be the first under a timeout that was just set."""
+        self._calls_since_release.append(name := str(name))
+        self._collect_timeouts(self._branches.enclosing())
+        around = [each for each in timeouts_around.get() if each in self._unnamed]
+        for timeout in around:
+            self._unnamed[timeout].calls_under_it.append(name)
+        # Another task's timeout is named once all the branches under it have made their calls.
+        own = self._adopt_timeouts([each for each in around if each.task is asyncio.current_task()])
         await self.read()
-        self._resume_timeouts(timeouts)
+        self._resume_timeouts(own)
 
     async def read(self) -> None:
         if not self._store.is_read:
@@ -126,7 +139,7 @@ class Scheduler:
         """Return what an earlier pass has stored, once all that ended before it has returned."""
         # A branch that calls again has acted on its last result, so a plain loop need not pause.
         has_acted = asyncio.current_task() is (self._last_released or self.handler_task)
-        if has_acted and not self._ended and self._store.replay.is_next(stored):
+        if has_acted and not (self._ended or self._unnamed) and self._store.replay.is_next(stored):
             self._take(stored)
             return stored
         call = self._call(stored.name)
@@ -229,7 +242,8 @@ class Scheduler:
         if self._is_closed:
             return False
         if self._blocked or self._functions:  # As after `asyncio.wait(started, timeout=5)`.
-            self._resume_timeouts(self._adopt_timeouts(()))
+            self._collect_timeouts(())
+            self._resume_timeouts(self._adopt_timeouts(list(self._unnamed)))
         if self._release_next():
             return True
         if self._unstored:
@@ -282,6 +296,7 @@ class Scheduler:
     def _take(self, stored: Stored) -> None:
         self._store.replay.take(stored)
         self._patient_until = math.inf
+        self._calls_since_release.clear()
         if stored.kind != "timeout":
             self._last_name = stored.name
             self.releases += 1
@@ -333,20 +348,36 @@ class Scheduler:
             self._next_look = 0  # A signal may have come first.
             self._wake()
 
-    def _adopt_timeouts(self, inside: tuple[FunctionCall, ...]) -> list[_Call]:
-        """Name the new timeouts after the handler's last call, which every pass does alike."""
-        adopted = []
+    def _collect_timeouts(self, inside: tuple[FunctionCall, ...]) -> None:
         by_depth = [self.new_timeouts, *(function.new_timeouts for function in inside)]
         for depth, timeouts in enumerate(by_depth):
             for timeout in filter(lambda each: each.is_set, timeouts):
-                stem = self._last_name[:_LONGEST_NAME_IN_A_TIMEOUTS]
-                self._timeouts_named[stem] += 1
-                name = f"{stem} (timeout {self._timeouts_named[stem]})"
-                adopted.append(call := _Call(name, inside[:depth], timeout))
-                deadline = timeout.timer.when()
-                self._timeouts[call] = OpenWait(name, "timeout", names_of(call.inside), deadline)
-                timeout.on_due = partial(self._on_due, call)
+                self._unnamed[timeout] = _UnnamedTimeout(inside[:depth])
             timeouts.clear()
+
+    def _adopt_timeouts(self, timeouts: list[Timeout]) -> list[_Call]:
+        """Name each after a call under it, or else after the handler's latest, as every pass does.
+
+        Of several calls, the least name counts and not the first, since `asyncio.as_completed`
+        starts its branches in another order each time.
+        """
+        if not timeouts:
+            return []
+        adopted = []
+        latest = cache(lambda: min(self._calls_since_release, default=self._last_name))
+        for timeout in timeouts:
+            unnamed = self._unnamed.pop(timeout)
+            if not timeout.is_set:
+                continue
+            stem = (min(unnamed.calls_under_it, default="") or latest())[
+                :_LONGEST_NAME_IN_A_TIMEOUTS
+            ]
+            self._timeouts_named[stem] += 1
+            name = f"{stem} (timeout {self._timeouts_named[stem]})"
+            adopted.append(call := _Call(name, unnamed.inside, timeout))
+            deadline = timeout.timer.when()
+            self._timeouts[call] = OpenWait(name, "timeout", names_of(call.inside), deadline)
+            timeout.on_due = partial(self._on_due, call)
         return adopted
 
     def _resume_timeouts(self, adopted: list[_Call]) -> None:
