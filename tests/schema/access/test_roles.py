@@ -161,6 +161,15 @@ def test_celery_runs_with_a_producer_and_a_worker(site, tmp_path):
         assert "permission denied" not in worker.log
 
 
+def test_a_workers_role_serves_chosen_queues_of_flows_and_of_celery(site, tmp_path):
+    with CelerySite(site.worker, tmp_path) as server:
+        flows = ["-A", "tests.schema.access.shop:app", "--database-url", site.worker]
+        worker = server.start_our_worker(*flows, "-Q", "basket,celery")
+        assert server.add.delay(1, 2).get(timeout=60) == 3
+        assert worker.stop() == 0
+        assert "permission denied" not in worker.log
+
+
 @pytest.mark.parametrize(
     "command",
     [

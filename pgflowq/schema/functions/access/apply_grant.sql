@@ -33,12 +33,13 @@ declare
         celery_has_durable_exchange, celery_is_bound, celery_size_chord, celery_read_results
     }';
     steering constant name[] := '{
-        cancel_run, cancel_batch, signal, retry_run, retry_and_ask_again, try_to_retry, retry_batch, deployed_version
+        cancel_run, cancel_batch, signal, signal_item, retry_run, retry_and_ask_again, try_to_retry, retry_batch,
+        deployed_version
     }';
     operating constant name[] := '{
         drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
         prune_leftovers, cut_release, delete_workflow, pause_workflow, resume_workflow,
-        end_dashboard_session, signal_item, add_key_prefix, revoke_celery_task
+        end_dashboard_session, add_key_prefix, revoke_celery_task
     }';
 begin
     execute format(
@@ -51,6 +52,7 @@ begin
             where relnamespace = 'pgflowq'::regnamespace and relkind in ('r', 'v') and case access
                 -- The address that telemetry is sent to may hold a secret.
                 when 'reader' then relname not like 'telemetry%'
+                when 'worker' then relname = any (run_tables) or relname = 'queues'
                 else relname = any (run_tables)
             end
         ),
