@@ -42,6 +42,7 @@ class Backlog:
         self._held_back: dict[InFlightTask, _HeldBack] = {}
         self._held_back_bytes = 0
         self._changed = asyncio.Event()
+        self._has_locked_runs = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -89,6 +90,11 @@ class Backlog:
             self._changed.clear()
             await self._changed.wait()
 
+    async def wait_for_locked_runs(self) -> None:
+        while not self._behind_locks:
+            self._has_locked_runs.clear()
+            await self._has_locked_runs.wait()
+
     def take(self) -> Batch:
         """The next results to try, if any. New results and retries take turns."""
         self._is_turn_of_retries = not self._is_turn_of_retries
@@ -134,6 +140,7 @@ class Backlog:
         """Keep a result, and those of its run that follow, until `unlock` is called."""
         self._hold_back(task, "another transaction has locked the run")
         self._behind_locks.setdefault(task.claimed.run_id, []).append(task)
+        self._has_locked_runs.set()
 
     def unlock(self, run_id: str) -> None:
         self._new += self._behind_locks.pop(run_id)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
-import math
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -45,7 +43,7 @@ class Completer:
         self.connection = worker.new_connection("report")
         self._spare_connection = worker.new_connection("spare")
         self._is_busy = False
-        self._writing_since = math.inf
+        self._is_write_slow = asyncio.Event()
         self._claimer = claimer
         self._notices = worker.notices
         self._on_recorded = on_recorded
@@ -63,25 +61,27 @@ class Completer:
             await asyncio.sleep(_GATHER_SECONDS)
         if not (batch := self.backlog.take()):
             return
-        self._writing_since = time.monotonic()
+        timer = asyncio.get_running_loop().call_later(_SLOW_WRITE_SECONDS, self._is_write_slow.set)
         try:
             if len(batch) > _LARGEST_BATCH_WITH_CLAIM or not await self._settle_with_claim(batch):
                 await self._settle(self.connection, batch)
         finally:
-            self._writing_since = math.inf
+            timer.cancel()
+            self._is_write_slow.clear()
 
     async def record_past_slow_write(self) -> None:
         """While one write is slow, as when it starts a wide map, record on a spare connection."""
-        is_slow = time.monotonic() - self._writing_since > _SLOW_WRITE_SECONDS
-        if is_slow and self.backlog.has_batch:
-            await self._settle(self._spare_connection, self.backlog.take())
-            return
-        if not is_slow:
+        if not self._is_write_slow.is_set():
             self._spare_connection.disconnect()
-        await asyncio.sleep(_POLL_SECONDS)
+            await self._is_write_slow.wait()
+        if self.backlog.has_batch:
+            await self._settle(self._spare_connection, self.backlog.take())
+        else:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def watch_locks(self) -> None:
         """Take up the results of runs that are no longer locked."""
+        await self.backlog.wait_for_locked_runs()
         await asyncio.sleep(_POLL_SECONDS)
         if run_ids := self.backlog.locked_runs:
             for run_id in run_ids - await _locked_runs(self.connection, list(run_ids)):

@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -68,7 +68,7 @@ class Dispatcher:
         self._available: set[ChildProcess] = set()
         """The children that are ready and not retiring, whether idle or busy."""
         self._held_in_tier = dict.fromkeys([*TIERS, OVERLAPPING], 0)
-        self._poll: asyncio.TimerHandle | None = None
+        self._next_check: asyncio.TimerHandle | None = None
         # Only flows have payloads. With none, Celery decides how long to wait for the database.
         limits = worker.database.payload_limits if has_flows else _NO_PAYLOADS
         setup = tuple(limits), list(worker.catalog.channels)
@@ -105,8 +105,6 @@ class Dispatcher:
         waiting = sorted([*self._waiting, *sequential], key=lambda task: -task.priority)
         self._waiting = deque(waiting)
         self._dispatch()
-        if self._poll is None:
-            self._poll = self._loop.call_later(_POLL_SECONDS, self._check_tasks)
 
     def stop(self, reason: StopReason, leases: Iterable[Lease]) -> None:
         """Give back those of the tasks that have not started, and interrupt the others."""
@@ -123,6 +121,12 @@ class Dispatcher:
                 child.interrupt(task)
         self._give_back(lambda task: task in targets)
         self._dispatch()
+
+    def kill(self, task: PoolTask) -> None:
+        """Stop a task, and give its handler no time to end."""
+        self.stop("lease", [task.lease])
+        task.kill_at = 0.0
+        self._check_by(0.0)
 
     def give_back_unstarted(self, is_unwanted: Callable[[PoolTask], bool] = bool) -> None:
         for child in self.pool.children:
@@ -152,6 +156,8 @@ class Dispatcher:
             self._hand_batch(next(reversed(self._idle)), len(self._idle))
         while self._waiting and self._finishing and _may_wait_in_child(self._waiting[0]):
             self._hand_batch(next(iter(self._finishing)), len(self._finishing))
+        if self.held:
+            self._check_by(time.monotonic() + _POLL_SECONDS)
 
     def _hand_batch(self, child: ChildProcess, sharers: int) -> None:
         """Hand a child its share of the waiting tasks, all of one tier."""
@@ -241,6 +247,8 @@ class Dispatcher:
             self._held_in_tier[task.tier] -= 1
             task.result = task.result_after_stop(result) if task.stop_reason else result
             finished.append(task)
+        if not self.held:
+            self._cancel_check()
         if finished:
             self._on_finished(finished)
         self._on_room()
@@ -254,9 +262,21 @@ class Dispatcher:
             self._waiting = deque(task for task in self._waiting if not is_unwanted(task))
             self._finish((task, task.released()) for task in unwanted)
 
+    def _check_by(self, moment: float) -> None:
+        if moment < (self._next_check.when() if self._next_check else math.inf):
+            self._cancel_check()
+            self._next_check = self._loop.call_at(moment, self._check_tasks)
+
+    def _cancel_check(self) -> None:
+        if self._next_check:
+            self._next_check.cancel()
+            self._next_check = None
+
     def _check_tasks(self) -> None:
-        """Enforce timeouts, and free what waits behind a slow task."""
-        self._poll = self._loop.call_later(_POLL_SECONDS, self._check_tasks) if self.held else None
+        """Enforce timeouts, and free what waits behind a slow task.
+
+        It runs soon after anything has happened, and then only when there may be something to do.
+        """
         now = time.monotonic()
         stale = now - _LONGEST_WAIT_SECONDS
         overdue = []
@@ -279,6 +299,22 @@ class Dispatcher:
         # back, its kind would never get a turn.
         kept = ALONE if self._has_celery else None
         self._give_back(lambda task: task.claimed_at < stale and task.tier is not kept)
+        self._cancel_check()
+        self._check_by(max(min(self._deadlines(), default=math.inf), now + _POLL_SECONDS))
+
+    def _deadlines(self) -> Iterator[float]:
+        """The moments at which a task needs a check. One that waits needs them all the time."""
+        if self.unstarted():
+            yield 0.0
+        for child in self.pool.children:
+            for task in () if child.was_killed else child.running:
+                if task.stop_reason:
+                    yield task.kill_at
+                elif task.began_at is not None:
+                    if task.timeout is not None:
+                        yield task.began_at + task.timeout
+                    if task.tier not in (ALONE, OVERLAPPING):
+                        yield task.began_at + SLOW_SECONDS
 
     def _demote_if_slow(self, child: ChildProcess, now: float) -> None:
         """If a prefetched task turns out slow, stop prefetching its step and free those behind."""

@@ -18,8 +18,6 @@ from pgflowq.worker.maintenance.jobs import Maintenance
 from pgflowq.worker.pauses import PauseWatcher
 from pgflowq.worker.service import Round, Stuck, WorkerState, wait_for
 
-_CONNECTION_CHECK_SECONDS = 0.2
-
 
 class FlowService:
     """Passes tasks from the claimer to the dispatcher, and on to the completer.
@@ -42,6 +40,7 @@ class FlowService:
         self._drain = drain
         self._progress = progress
         self._lack_of_connections: Stuck | None = None
+        self._must_connect = asyncio.Event()
         self._claimer = Claimer(worker, self._budgets, self._on_claimed)
         self._completer = Completer(worker, self._claimer, self._on_recorded)
         self._pauses = PauseWatcher(worker.database, self._claimer, dispatcher)
@@ -59,7 +58,7 @@ class FlowService:
         return not (has_notices or self._completer.backlog or self._claimer.is_claiming)
 
     def services(self) -> dict[str, Round]:
-        """The loops that move tasks along, and the periodic jobs of `maintenance.jobs`."""
+        """The loops that move tasks along, and those of the maintenance."""
         return {
             "open the connections for taking work": self._connect,
             "claim tasks": self._claimer.claim,
@@ -68,7 +67,7 @@ class FlowService:
             "record results meanwhile": self._completer.record_past_slow_write,
             "store checkpoints": self._dispatcher.checkpointer.answer,
             "watch locked runs": self._completer.watch_locks,
-            **self.maintenance.periodic_jobs(),
+            **self.maintenance.services(),
             **({"check for work": self._end_burst} if self._worker.settings.burst else {}),
         }
 
@@ -88,7 +87,8 @@ class FlowService:
         return all(each.is_connected for each in needed)
 
     async def _connect(self) -> None:
-        """Keep open the connections without which no task is claimed."""
+        """Open the connections without which no task is claimed, and wait until one is missed."""
+        self._must_connect.clear()
         if not self._is_connected:
             try:
                 await asyncio.to_thread(self._leases.connect)
@@ -101,12 +101,14 @@ class FlowService:
                 raise
         self._lack_of_connections = None
         self._claimer.notice_room()
-        await asyncio.sleep(_CONNECTION_CHECK_SECONDS)
+        await self._must_connect.wait()
 
     def _budgets(self, with_async: bool) -> list[int]:
-        is_draining = self._worker.draining.is_set()
+        if not self._is_connected:
+            self._must_connect.set()
+            return []
         is_behind = self._completer.backlog.is_full or (self._notices and self._notices.is_behind)
-        if is_draining or is_behind or not self._is_connected:
+        if is_behind or self._worker.draining.is_set():
             return []
         return self._dispatcher.budgets(with_async)
 

@@ -217,10 +217,10 @@ class CeleryService:
         child = next((child for child, running in self._running() if running is job), None)
         if child and number == signal.SIGUSR1 and child.has_begun(job):
             child.raise_soft_timeout(job)
-            return
-        self._dispatcher.stop("lease", [job.lease])
-        if number == signal.SIGKILL:
-            job.kill_at = 0.0
+        elif number == signal.SIGKILL:
+            self._dispatcher.kill(job)
+        else:
+            self._dispatcher.stop("lease", [job.lease])
 
     def _running(self) -> list[tuple[ChildProcess, Job]]:
         children = self._dispatcher.pool.children

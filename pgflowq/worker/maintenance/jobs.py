@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from pgflowq.broker.leases import LeaseKeeper
 from pgflowq.db.loops import on_loop
+from pgflowq.errors import PgflowqError
 from pgflowq.operations import retention, telemetry
 from pgflowq.worker.claimer import Claimer
 from pgflowq.worker.dispatcher import Dispatcher
@@ -18,6 +19,7 @@ from pgflowq.worker.maintenance.scheduler import Scheduler
 from pgflowq.worker.service import Round, Stuck, WorkerState, wait_for
 
 _UPDATE_LIMITS = "select pgflowq.update_limits()"
+_USUAL_PAUSE_SECONDS = 5.0
 
 
 class Maintenance:
@@ -43,24 +45,29 @@ class Maintenance:
         self._repair_seconds = 0.0
         self._heartbeat = Heartbeat(worker)
         self._scheduler = Scheduler(worker)
+        self._jobs: dict[str, Callable[[], Awaitable[float]]] = {
+            "check the queues": self._repair_queues,
+            "index the runs": self._advance_run_index,
+            "update the limits": self._update_limits,
+            "apply the retention": self._apply_retention,
+            "send the telemetry report": self._send_telemetry,
+        }
+        """The periodic jobs, under the words that complete "could not ..." in the log.
 
-    def periodic_jobs(self) -> dict[str, Round]:
-        """Each job, under the words that complete "could not ..." in the log when it fails.
-
-        To add one, write a method that does one round and sleeps until the next, and list it here.
-        It runs on the supervisor's event loop, so it must not block, and on every worker at once.
-        If it raises a `PgflowqError`, it is retried with backoff. Any other error stops the worker.
+        Each does one round and returns the seconds until its next. It runs on the supervisor's
+        event loop, so it must not block, and on every worker at once. If it raises a
+        `PgflowqError`, it is tried again later. Any other error stops the worker.
         """
+        self._due_at = dict.fromkeys(self._jobs, 0.0)
+
+    def services(self) -> dict[str, Round]:
+        """One loop for the periodic jobs, and one for each duty that must not wait behind them."""
         return {
             "send a heartbeat": self._send_heartbeat,
             "guard leases": self._stop_tasks_with_expiring_leases,
             "recover lost tasks": self._queues.sweep,
-            "check the queues": self._repair_queues,
-            "index the runs": self._advance_run_index,
             "read new versions": self._read_new_versions,
-            "update the limits": self._update_limits,
-            "apply the retention": self._apply_retention,
-            "send the telemetry report": self._send_telemetry,
+            "run the periodic jobs": self._run_due_jobs,
             # A burst worker fires its schedules in `catch_up`.
             **({} if self._worker.settings.burst else {"fire schedules": self._scheduler.fire}),
         }
@@ -82,8 +89,7 @@ class Maintenance:
             return True
         await self._queues.read_new_versions()
         await self._queues.repair()
-        await self._queues.expire()
-        await self._queues.begin_due_runs()
+        await self._queues.pass_deadlines()
         return False
 
     async def _send_heartbeat(self) -> None:
@@ -97,27 +103,41 @@ class Maintenance:
         if self._dispatcher.held:
             self._dispatcher.stop("lease", self._leases.running_out())
 
-    async def _repair_queues(self) -> None:
+    async def _read_new_versions(self) -> None:
+        await wait_for(self._new_versions, _USUAL_PAUSE_SECONDS)
+        await self._queues.read_new_versions()
+
+    async def _run_due_jobs(self) -> None:
+        """Run the jobs that are due in a row, so that the worker and the server wake only once."""
+        began_at, pauses = time.monotonic(), {}
+        for what, job in self._jobs.items():
+            if self._due_at[what] <= began_at:
+                try:
+                    pauses[what] = await job()
+                except PgflowqError as error:
+                    logger.warning("could not %s, trying again later: %s", what, error)
+                    pauses[what] = _USUAL_PAUSE_SECONDS
+        now = time.monotonic()
+        self._due_at |= {what: now + pause for what, pause in pauses.items()}
+        await asyncio.sleep(min(self._due_at.values()) - now)
+
+    async def _repair_queues(self) -> float:
         """Pause longer once two rounds running are slow, as when a snapshot keeps dead rows."""
         began_at, before = time.monotonic(), self._repair_seconds
         await self._queues.repair()
         self._repair_seconds = time.monotonic() - began_at
-        await asyncio.sleep(min(max(5, 50 * min(before, self._repair_seconds)), 60))
+        return min(max(_USUAL_PAUSE_SECONDS, 50 * min(before, self._repair_seconds)), 60)
 
-    async def _advance_run_index(self) -> None:
+    async def _advance_run_index(self) -> float:
         statement = "select pgflowq.advance_run_index()"
         ((has_more,),) = await asyncio.to_thread(self._worker.database.fetch_once, statement)
-        await asyncio.sleep(0.5 if has_more else 5)
+        return 0.5 if has_more else _USUAL_PAUSE_SECONDS
 
-    async def _read_new_versions(self) -> None:
-        await wait_for(self._new_versions, 5)
-        await self._queues.read_new_versions()
-
-    async def _update_limits(self) -> None:
-        await asyncio.sleep(min(self._worker.settings.lease / 2, 5.0))
+    async def _update_limits(self) -> float:
         await asyncio.to_thread(self._worker.database.fetch_once, _UPDATE_LIMITS)
+        return min(self._worker.settings.lease / 2, _USUAL_PAUSE_SECONDS)
 
-    async def _apply_retention(self) -> None:
+    async def _apply_retention(self) -> float:
         began_at = time.monotonic()
         batch = await asyncio.to_thread(retention.apply_retention, self._worker.database)
         took = time.monotonic() - began_at
@@ -125,11 +145,10 @@ class Maintenance:
             logger.debug("pruned %d runs", batch.deleted_runs)
         if batch.goes_on:
             # Deleting gets at most half the time, and scanning the runs that stay far less.
-            await asyncio.sleep(took if batch.deleted_runs else min(100 * took, 1.0))
-        else:
-            await asyncio.sleep(1 if batch.deleted_runs else 5)
+            return took if batch.deleted_runs else min(100 * took, 1.0)
+        return 1 if batch.deleted_runs else _USUAL_PAUSE_SECONDS
 
-    async def _send_telemetry(self) -> None:
+    async def _send_telemetry(self) -> float:
         if outcome := await asyncio.to_thread(telemetry.send_if_due, self._worker.database):
             logger.info("sent the daily telemetry report: %s", outcome)
-        await asyncio.sleep(20)
+        return 20

@@ -9,14 +9,17 @@ from collections.abc import Callable
 
 from pgflowq.broker.leases import LeaseKeeper
 from pgflowq.db.loops import on_loop
+from pgflowq.db.statements import Prepared
 from pgflowq.worker.logs import logger
 from pgflowq.worker.service import WorkerState
 
 _POLLED_PER_ROUND = 8
-_FIND_LOST_TASKS = """
+_FIND_LOST_TASKS = Prepared("""
     select reports::text, leased_queues, pauses
     from pgflowq.find_lost_tasks(%s, make_interval(secs => %s), %s)
-"""
+""")
+_EXPIRE = Prepared("select pgflowq.expire_waits() + pgflowq.expire_runs()")
+_BEGIN_DUE_RUNS = Prepared("select pgflowq.begin_due_runs()")
 _RECOVER = """
     select run_id, step_id, task_index, token, attempt, queue_name, message_id, details, error,
         is_last
@@ -47,7 +50,7 @@ class QueueMonitor:
         """The queues that have been notified since the last round, or had leases in it."""
         self._active_before: set[str] = set()
         self._search_at: dict[str, float] = {}
-        """When to search a queue for lost tasks again, if dead rows made the last search dear."""
+        """When to search a queue for lost tasks again, if dead rows made the last search slow."""
         self._subscribe()
 
     async def sweep(self) -> None:
@@ -59,20 +62,18 @@ class QueueMonitor:
         began_at = time.monotonic()
         if self._leases.may_recover:
             await self._recover_lost_tasks(polled)
-        while await self.expire():
-            pass
-        await self.begin_due_runs()
+        await self.pass_deadlines()
         interval = min(1.0, self._lease_seconds / 4)
         await asyncio.sleep(max(interval, 10 * min(time.monotonic() - began_at, interval / 4)))
 
-    async def expire(self) -> int:
-        """End some of the waits and the unbegun runs whose time is up, and return how many."""
-        statement = "select pgflowq.expire_waits() + pgflowq.expire_runs()"
-        return int((await self._connection.fetch(statement))[0][0])
+    async def pass_deadlines(self) -> None:
+        """End the waits and the unbegun runs whose time is up, and begin the pending runs.
 
-    async def begin_due_runs(self) -> None:
-        """Begin pending runs. Claims do that sooner, but a flow with no handler has no queue."""
-        await self._connection.fetch("select pgflowq.begin_due_runs()")
+        Claims begin runs sooner, but a flow with no handler has no queue.
+        """
+        while (await self._connection.fetch(_EXPIRE))[0][0]:
+            pass
+        await self._connection.fetch(_BEGIN_DUE_RUNS)
 
     async def repair(self) -> None:
         """Put back queues and messages that were removed directly through PGMQ."""

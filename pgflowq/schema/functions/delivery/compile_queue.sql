@@ -123,6 +123,21 @@ begin
         end
         $$;
 
+        create or replace function pgflowq_queues.next_%1$s(head pgflowq.lane_head)
+        returns timestamptz
+        language plpgsql set search_path = pg_catalog, pg_temp as $$
+        begin
+            return (
+                select vt from pgmq.q_%1$s
+                where headers -> 'leased' is null
+                    and coalesce(headers ->> 'lane', '') collate "C" = head.lane
+                    and (vt, msg_id) >= (head.due_at, head.message_id)
+                order by vt, msg_id
+                limit 1
+            );
+        end
+        $$;
+
         create or replace function pgflowq_queues.lease_%1$s(
             lane text, first_due_at timestamptz, first_message_id bigint, wanted integer,
             lease interval, worker uuid, out messages pgflowq.leased_message[]
@@ -245,7 +260,8 @@ begin
         revoke all on function pgflowq_queues.send_%1$s, pgflowq_queues.lanes_%1$s,
             pgflowq_queues.lease_%1$s, pgflowq_queues.delete_%1$s, pgflowq_queues.end_%1$s,
             pgflowq_queues.replace_%1$s, pgflowq_queues.resume_%1$s, pgflowq_queues.peek_%1$s,
-            pgflowq_queues.pick_%1$s, pgflowq_queues.hold_%1$s, pgflowq_queues.mark_%1$s from public;
+            pgflowq_queues.pick_%1$s, pgflowq_queues.hold_%1$s, pgflowq_queues.mark_%1$s,
+            pgflowq_queues.next_%1$s from public;
         $functions$,
         short_name,
         format(leasing, short_name, format(

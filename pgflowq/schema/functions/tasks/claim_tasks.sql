@@ -85,13 +85,15 @@ begin
                     queue, head.lane, head.due_at, wanted, lease,
                     case step.kind when 'single' then worker end, head.message_id
                 ));
-                wait := case cardinality(claimed)
-                    when wanted then 0
-                    -- Someone else has them locked, and will most likely take them.
-                    when 0 then 0.02
-                    -- A drained lane may hold delayed tasks. New ones are announced, so there is no hurry.
-                    else 0.03
-                end;
+                if cardinality(claimed) = wanted then
+                    wait := 0;
+                else
+                    wait := extract(epoch from pgflowq.next_due_in_lane(
+                        queue, (head.lane, head.due_at, head.message_id)
+                    ) - clock_timestamp());
+                    -- A message that is due already is locked by someone who will most likely take it.
+                    wait := case when wait <= 0 then 0.02 else wait end;
+                end if;
             else
                 select * into claimed, wait from pgflowq.claim_in_turn(
                     worker, queue, head.lane, head.message_id is null, head.priority, step, limiting, wanted, lease
