@@ -108,6 +108,7 @@ class Dispatcher:
 
     def stop(self, reason: StopReason, leases: Iterable[Lease]) -> None:
         """Give back those of the tasks that have not started, and interrupt the others."""
+        self._read_results()
         targets = {task for task in map(self.held.get, leases) if task and not task.stop_reason}
         if not targets:
             return
@@ -116,7 +117,7 @@ class Dispatcher:
         for child in self.pool.children:
             if not targets.isdisjoint(child.queued):
                 self._take_back(child)
-            for task in targets.intersection(child.tasks):
+            for task in filter(targets.__contains__, child.tasks):  # The one that runs comes last.
                 task.kill_at = time.monotonic() + KILL_AFTER_SECONDS
                 child.interrupt(task)
         self._give_back(lambda task: task in targets)
@@ -191,6 +192,12 @@ class Dispatcher:
     def _tasks_left(self, child: ChildProcess) -> int:
         most = self._settings.max_tasks_per_child
         return most - child.tasks_given if most else 2**31
+
+    def _read_results(self) -> None:
+        """Catch up with the children that are in the middle of a batch, and so wake nobody."""
+        for child in self.pool.children:
+            if len(child.queued) > 1:
+                child.read_results()
 
     def _on_messages(self, child: ChildProcess, messages: list[Any]) -> None:
         finished = []
@@ -277,6 +284,7 @@ class Dispatcher:
 
         It runs soon after anything has happened, and then only when there may be something to do.
         """
+        self._read_results()
         now = time.monotonic()
         stale = now - _LONGEST_WAIT_SECONDS
         overdue = []

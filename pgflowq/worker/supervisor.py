@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _LAST_WRITE_SECONDS = 5.0
 _CELERY_EXIT_SECONDS = 10.0  # For the receivers of `worker_process_shutdown`.
-_DESCRIPTORS_PER_CHILD = 8
+_DESCRIPTORS_PER_CHILD = 9
 
 Afterwards = Literal["exit", "restart", "start over"]
 """What follows a drain. A restart runs the program again. Starting over keeps the imported app."""

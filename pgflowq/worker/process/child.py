@@ -3,6 +3,9 @@
 Sync tasks arrive in batches, and the child starts one only after it has read that task's ticket.
 The supervisor can read the same tickets, so it can take back whatever has not started, even
 from a child whose handler never lets go of the GIL.
+
+Each result is written at once, but the supervisor is woken only as a batch runs out. Until then it
+looks for results on a timer, so none waits long behind a slow task.
 """
 
 from __future__ import annotations
@@ -39,7 +42,7 @@ from pgflowq.worker.logs import logger
 from pgflowq.worker.process.hooks import OutcomeHooks, call_stop_hooks
 from pgflowq.worker.process.inherited_pools import reopen_pools
 from pgflowq.worker.process.process_table import ProcessTable
-from pgflowq.worker.process.protocol import TICKET_BYTES, BlockingChannel, Channel
+from pgflowq.worker.process.protocol import TICKET_BYTES, BlockingChannel, Channel, ResultWriter
 from pgflowq.worker.process.signals import (
     die_with_supervisor,
     ignore_shutdown_signals,
@@ -59,6 +62,7 @@ class Descriptors(NamedTuple):
     tickets: int
     control: int
     requests: int
+    results: int
     lifeline: int
 
 
@@ -112,6 +116,7 @@ class _Child:
         self._interrupt_signal = signal.SIGUSR1 if celery else signal.SIGUSR2
         self._pid = os.getpid()
         self._work = BlockingChannel(socket.socket(fileno=descriptors.work))
+        self._results = ResultWriter(descriptors.results, self._work)
         self._tickets = socket.socket(fileno=descriptors.tickets)
         self._requests = BlockingChannel(socket.socket(fileno=descriptors.requests))
         self._requests_lock = threading.Lock()
@@ -159,7 +164,7 @@ class _Child:
         self._loop.call_soon_threadsafe(self._announce)
 
         inbox: deque[tuple[Any, Any]] = deque()
-        while ticket := self._tickets.recv(TICKET_BYTES):
+        while ticket := self._next_ticket():
             token = int.from_bytes(ticket)
             while True:  # Tasks whose tickets were taken back are passed over.
                 if not inbox:
@@ -170,16 +175,30 @@ class _Child:
                     row[0] if facts is None else (claimed := ClaimedTask._make(row)).token
                 ):
                     break
+            if not inbox:  # It is time for the next batch.
+                self._results.wake_supervisor()
             if facts is None:
                 result = celery_context.run(self._run_celery_task, *row)
             else:
                 result = self._context.copy().run(self._run, claimed, StepFacts._make(facts))
             if os.getpid() != self._pid:  # The handler forked, and both halves returned.
                 os._exit(0)
-            self._send_result(result, self._work)
+            self._send_result(result, self._results.send, self._tell_supervisor)
         if self._outcome_hooks:
             self._outcome_hooks.close()
         self._context.copy().run(call_stop_hooks, self._execution)
+
+    def _next_ticket(self) -> bytes:
+        """Wait for a ticket. There is none once the child has been dismissed."""
+        try:
+            return self._tickets.recv(TICKET_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            self._results.wake_supervisor()
+            return self._tickets.recv(TICKET_BYTES)
+
+    def _tell_supervisor(self, message: tuple[Any, ...]) -> None:
+        self._results.send(message)
+        self._results.wake_supervisor()
 
     def _run_start_hooks(self) -> None:
         for hook in self._execution.client.app.process_hooks:
@@ -213,25 +232,27 @@ class _Child:
                 if address:
                     if not self._celery.mark_begun(*address):
                         return Result(token, "released", seconds=time.perf_counter() - began_at)
-                    self._work.send(("began", token))
+                    self._tell_supervisor(("began", token))
                 output = self._celery.run(call)
             finally:
                 self._running = None
         except BaseException as error:
             # Celery would have lost this process, and with it whatever the task has left undone.
-            self._work.send(("retire",))
+            self._tell_supervisor(("retire",))
             return Result(token, "failed", error=f"its task raised {error!r}")
         return Result(token, "completed", output, None, None, None, time.perf_counter() - began_at)
 
-    def _send_result(self, result: Result, channel: BlockingChannel | Channel) -> None:
+    def _send_result(
+        self, result: Result, send: Callable[[Any], None], send_urgently: Callable[[Any], None]
+    ) -> None:
         _flush_output()
         subprocesses = self._subprocesses.pop(result.token)
         if subprocesses.is_stopped:
             self._has_killed |= subprocesses.kill()
             self._stopped_since = min(self._stopped_since, subprocesses.began_at)
         if self._kill_leftover_processes() or self._exceeds_memory_limit():
-            channel.send(("retire",))
-        channel.send(tuple(result))
+            send_urgently(("retire",))
+        send(tuple(result))
 
     def _kill_leftover_processes(self) -> bool:
         """Once no handler runs, kill the rest of what stopped ones may have started.
@@ -356,7 +377,7 @@ class _Child:
         value, error = await _caught(attempt.acall())
         del self._overlapping[claimed.token]
         result = attempt.succeeded(value) if error is None else attempt.failed(error)
-        self._send_result(result, self._control)
+        self._send_result(result, self._control.send, self._control.send)
 
 
 async def _caught(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:

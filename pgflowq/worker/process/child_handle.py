@@ -14,7 +14,7 @@ from pgflowq.worker.in_flight import PoolTask
 from pgflowq.worker.process.child import Descriptors
 from pgflowq.worker.process.fork_server import ForkServer, kill_group
 from pgflowq.worker.process.process_table import ProcessTable
-from pgflowq.worker.process.protocol import TICKET_BYTES, Channel
+from pgflowq.worker.process.protocol import TICKET_BYTES, Channel, ResultReader
 
 OnMessages = Callable[["ChildProcess", list[Any]], None]
 
@@ -38,7 +38,10 @@ class ChildProcess:
         self.was_killed = False
         self.tasks_given = 0
         self.queued: deque[PoolTask] = deque()
-        """The sync tasks that it has been handed. The first is the one that runs."""
+        """The sync tasks that it has been handed. The first is the one that runs.
+
+        That is as of the last `read_results`. While there are several, the child may be further.
+        """
         self.overlapping: dict[int, PoolTask] = {}
         """The async tasks that it runs, by token."""
 
@@ -46,13 +49,19 @@ class ChildProcess:
         control, their_control = socket.socketpair()
         requests, their_requests = socket.socketpair()
         self._ticket_writer, self._ticket_reader = socket.socketpair()
+        results, their_results = os.pipe()
         their_lifeline, self._lifeline = os.pipe()
         theirs = (their_work, self._ticket_reader, their_control, their_requests)
-        fork_server.request(Descriptors._make([*(end.fileno() for end in theirs), their_lifeline]))
+        fork_server.request(
+            Descriptors._make([*(end.fileno() for end in theirs), their_results, their_lifeline])
+        )
+        os.close(their_results)
         os.close(their_lifeline)
         for end in (their_work, their_control, their_requests):
             end.close()
-        self._work = Channel(work, partial(on_messages, self))
+        self._on_messages = on_messages
+        self._results = ResultReader(results)
+        self._work = Channel(work, lambda _: self.read_results())
         self._control = Channel(control, partial(on_messages, self))
         self._requests = Channel(requests, partial(on_requests, self))
         self._requests.send((index, setup))
@@ -69,12 +78,17 @@ class ChildProcess:
     def run_sequentially(self, tasks: list[PoolTask]) -> None:
         self.queued.extend(tasks)
         self._work.send(self._hand_over(tasks))
-        tickets = b"".join(task.token.to_bytes(TICKET_BYTES) for task in tasks)
+        tickets = b"".join([task.token.to_bytes(TICKET_BYTES) for task in tasks])
         self._ticket_writer.sendall(tickets)
 
     def run_overlapping(self, tasks: list[PoolTask]) -> None:
         self.overlapping.update((task.token, task) for task in tasks)
         self._control.send(("run", self._hand_over(tasks)))
+
+    def read_results(self) -> None:
+        """Deliver the results of the sync tasks that have ended."""
+        if messages := self._results.read():
+            self._on_messages(self, messages)
 
     def take_back(self) -> list[PoolTask]:
         """Take back, in order, the sync tasks that have not started."""
@@ -123,12 +137,13 @@ class ChildProcess:
                 process.kill()
 
     def read_remaining_messages(self) -> None:
-        while self._work.read() or self._control.read():
+        self.read_results()
+        while self._control.read():
             pass
 
     def close(self) -> None:
         channels = self._work, self._control, self._requests
-        for link in (*channels, self._ticket_writer, self._ticket_reader):
+        for link in (*channels, self._results, self._ticket_writer, self._ticket_reader):
             link.close()
         os.close(self._lifeline)
 

@@ -1,8 +1,11 @@
 """The messages between the supervisor and a child, and how they are framed.
 
-Each child has four sockets, and a pipe that only tells it when the supervisor has died.
+Each child has four sockets, a pipe for results, and a pipe that only tells it when the supervisor
+has died.
 
-- `work` carries batches of sync tasks to the child, and their results back.
+- `work` carries batches of sync tasks to the child. Any message back means "read `results`".
+- `results` carries the result of each sync task as soon as it has one, so that none dies with the
+  child. The supervisor does not wait on it, and so is not woken for each task of a batch.
 - `tickets` carries the token of each sync task, which the child must read before it starts that
   task. The supervisor can read from the child's end too, and so takes back tasks that wait.
 - `control` carries `("run", tasks)` for async tasks and `("stop", token, why)` to the child, and
@@ -13,7 +16,7 @@ Each child has four sockets, and a pipe that only tells it when the supervisor h
 
 A Celery task is a sync one, with no facts. `("soft timeout", token)` on `control` raises Celery's
 exception in it. One without `acks_late` comes with its message's address. The child marks that
-message as begun, and sends `("began", token)` on `work` before it runs the task.
+message as begun, and sends `("began", token)` on `results` before it runs the task.
 
 A child that wants to be replaced sends `("retire",)` just before a result or a `noticed`.
 
@@ -26,6 +29,8 @@ from __future__ import annotations
 
 import asyncio
 import marshal
+import os
+import selectors
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -77,6 +82,62 @@ class BlockingChannel:
             if messages := self._frames.feed(data):
                 return messages
         raise EOFError
+
+
+class ResultWriter:
+    """A child's end of `results`. It wakes the supervisor through `work`."""
+
+    def __init__(self, descriptor: int, work: BlockingChannel) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor = descriptor
+        self._work = work
+        self._has_news = False
+
+    def send(self, message: Any) -> None:
+        """Write a message, and wake the supervisor only if the pipe is full."""
+        data: bytes | memoryview = frame(message)
+        while (written := self._write(data)) < len(data):
+            data = memoryview(data)[written:]
+            self.wake_supervisor()
+            with selectors.DefaultSelector() as selector:
+                selector.register(self._descriptor, selectors.EVENT_WRITE)
+                selector.select()
+
+    def wake_supervisor(self) -> None:
+        """Have the supervisor read what was sent since the last call, if anything was."""
+        if self._has_news:
+            self._work.send(None)
+            self._has_news = False
+
+    def _write(self, data: bytes | memoryview) -> int:
+        self._has_news = True
+        try:
+            return os.write(self._descriptor, data)
+        except BlockingIOError:
+            return 0
+
+
+class ResultReader:
+    """The supervisor's end of `results`."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor = descriptor
+        self._frames = _Frames()
+
+    def read(self) -> list[Any]:
+        """All the messages that have arrived. It never blocks."""
+        messages = []
+        with suppress(BlockingIOError):
+            while True:
+                data = os.read(self._descriptor, _READ_BYTES)
+                messages += self._frames.feed(data)
+                if len(data) < _READ_BYTES:
+                    break
+        return messages
+
+    def close(self) -> None:
+        os.close(self._descriptor)
 
 
 class Channel:
