@@ -22,7 +22,7 @@ from pgflowq.schedules.declaring import own_definitions
 from pgflowq.suggestions import choices
 from pgflowq.worker.execution.records import StepFacts
 from pgflowq.worker.own_limits import OwnLimits
-from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier, RecentKeys, Stopwatch
+from pgflowq.worker.prefetch import ALONE, OVERLAPPING, RecentKeys, Stopwatch
 
 T = TypeVar("T")
 
@@ -50,6 +50,7 @@ class ServedStep:
         limits: Limits,
         new_names: Mapping[str, str],
         own_limits: OwnLimits | None,
+        overall: Stopwatch,
     ) -> None:
         self.flow_name = flow_name
         self.spec = spec
@@ -60,7 +61,8 @@ class ServedStep:
         """Whether this version of a task allows calls that the worker's function cannot take."""
         self.has_end_hook = own.end_hook is not None
         self.fails_at_shutdown = spec["max_attempts"] == 1 and not own.is_safe_to_repeat
-        self.stopwatch = Stopwatch()
+        self._is_async = own.handler and own.handler.is_async
+        self.stopwatch = Stopwatch(None if self._is_async else overall)
         self.own_step_ids = own_limits.own_step_ids(own.name) if own_limits else {}
         """The worker's own step in each environment, if its limits differ from this version's."""
         limiting = own_limits.own_specs(own.name) if own_limits and self.own_step_ids else [spec]
@@ -69,7 +71,6 @@ class ServedStep:
         self._may_prefetch = spec["interruptible"] and all(
             _limits_allow_prefetch(each, limits) for each in limiting
         )
-        self._is_async = own.handler and own.handler.is_async
         facts = StepFacts(
             flow_name=flow_name,
             step_name=spec["name"],
@@ -82,12 +83,12 @@ class ServedStep:
         self.facts = tuple(facts)  # marshal takes only plain tuples.
 
     @property
-    def tier(self) -> PrefetchTier:
+    def depth(self) -> int:
         if self._is_async:
             return OVERLAPPING
         if not self._may_prefetch:
             return ALONE
-        return self.stopwatch.tier(self.recent_keys.deepest if self.recent_keys else math.inf)
+        return self.stopwatch.depth(self.recent_keys.deepest if self.recent_keys else math.inf)
 
 
 def _limits_allow_prefetch(spec: StepSpec, limits: Limits) -> bool:
@@ -122,6 +123,8 @@ class Catalog:
         """By step id."""
         self.channels: dict[str, str] = {}
         """Each queue that is served, with its notification channel."""
+        self.stopwatch = Stopwatch()
+        """Times the sync tasks of all the steps."""
         self.own_versions: list[int] = []
         self.workflows: list[WorkflowDefinition] = []
         self.newest_version = _NO_VERSION
@@ -228,6 +231,13 @@ class Catalog:
                 own = own_steps.get(name)
                 if own and own.handler and spec["queue"] and own.binding.fits(spec, specs):
                     served = ServedStep(
-                        flow.name, spec, own, next_queues[name], limits, new_names, own_limits
+                        flow.name,
+                        spec,
+                        own,
+                        next_queues[name],
+                        limits,
+                        new_names,
+                        own_limits,
+                        self.stopwatch,
                     )
                     yield step_ids[name], served

@@ -14,7 +14,7 @@ from pgflowq.db.statements import Prepared, array_literal
 from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
-from pgflowq.worker.prefetch import ALONE, OVERLAPPING, PrefetchTier
+from pgflowq.worker.prefetch import ALONE, DEPTHS, OVERLAPPING, UNTRIED
 from pgflowq.worker.service import WorkerState
 
 # If the database has lost the catalog's newest version, as after a restore, the step ids may have
@@ -40,14 +40,14 @@ _PAUSE_SECONDS = 0.003
 class Claimer:
     """Decides when to claim, from which queues, and how many tasks.
 
-    `budgets` says how many tasks of each prefetch tier there is room for. It is told whether the
+    `budgets` says how many tasks of each prefetch depth there is room for. It is told whether the
     worker has async steps. `on_claimed` gets the tasks, and the time just before their claim.
     """
 
     def __init__(
         self,
         worker: WorkerState,
-        budgets: Callable[[bool], list[int]],
+        budgets: Callable[[bool], dict[int, int]],
         on_claimed: Callable[[list[InFlightTask], float], None],
     ) -> None:
         self.is_claiming = False
@@ -64,9 +64,10 @@ class Claimer:
         self._bookmarks = Bookmarks()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._steps: dict[int, ServedStep] = {}
-        self._tiers: dict[int, PrefetchTier] = {}
+        self._depths: dict[int, int] = {}
         self._budget_of_step = "{}"
-        self._budgets_in_use: set[int] = set()
+        self._depths_in_use: set[int] = set()
+        self._prefetches_untried = False
         self._steps_with_results: set[int] = set()
         self._paused_until = 0.0
         self._has_left_tasks = False
@@ -85,7 +86,7 @@ class Claimer:
 
     async def has_work(self) -> bool:
         """Whether anything that this worker can run is due or running, here or elsewhere."""
-        self._update_tiers()
+        self._update_depths()
         params = [list(self._catalog.channels), self._budget_of_step, *self._pin, self._environment]
         rows = await self.connection.fetch(_HAS_WORK, params)
         return bool(rows[0][0])
@@ -134,7 +135,7 @@ class Claimer:
         self._has_left_tasks = False
         unvisited = dict.fromkeys(queues)
         try:
-            asked_at, tiers, steps = time.monotonic(), self._tiers, self._steps
+            asked_at, depths, steps = time.monotonic(), self._depths, self._steps
             lease = f"{self._worker.settings.lease:f} s"
             wanted = [
                 array_literal(queues),
@@ -156,8 +157,8 @@ class Claimer:
                     self._bookmarks.keep(claimed.queue_name, claimed.details)
                     self._plan_next_look(claimed)
                 else:
-                    tier = ALONE if claimed.lost_leases else tiers[claimed.step_id]
-                    tasks.append(InFlightTask(claimed, steps[claimed.step_id], tier, now))
+                    depth = ALONE if claimed.lost_leases else depths[claimed.step_id]
+                    tasks.append(InFlightTask(claimed, steps[claimed.step_id], depth, now))
             if tasks:
                 _record_keys(tasks)
                 self._on_claimed(tasks, asked_at)
@@ -169,12 +170,12 @@ class Claimer:
             self.notice_room()
 
     def _useful_budgets(self) -> list[int]:
-        """The room in each tier, or zero for a tier that none of the steps is in."""
-        self._update_tiers()
-        rooms = self._budgets(OVERLAPPING.budget in self._budgets_in_use)
+        """The room at each depth, or zero for a depth that none of the steps has."""
+        self._update_depths()
+        rooms = self._budgets(OVERLAPPING in self._depths_in_use)
         return [
-            min(room, _TASKS_PER_CLAIM) if number in self._budgets_in_use else 0
-            for number, room in enumerate(rooms, 1)
+            min(rooms.get(depth, 0), _TASKS_PER_CLAIM) if depth in self._depths_in_use else 0
+            for depth in DEPTHS
         ]
 
     def _worth_trying(self, budgets: list[int]) -> list[str]:
@@ -200,22 +201,24 @@ class Claimer:
             loop = asyncio.get_running_loop()
             self._timers[queue] = loop.call_later(row.look_again_in, self.look_at, queue)
 
-    def _update_tiers(self) -> None:
-        """Work out the prefetch tier of each new step, and of each that has had results since."""
+    def _update_depths(self) -> None:
+        """Work out the prefetch depth of each step for which it may have changed."""
         changed: Iterable[int] = self._steps_with_results
         self._steps_with_results = set()
-        if self._steps is not self._catalog.steps:
+        prefetches_untried = self._catalog.stopwatch.allows(UNTRIED)
+        if self._steps is not self._catalog.steps or prefetches_untried != self._prefetches_untried:
             changed = self._steps = self._catalog.steps
+            self._prefetches_untried = prefetches_untried
         moved = {
-            step_id: tier
+            step_id: depth
             for step_id in changed
-            if (tier := self._steps[step_id].tier) is not self._tiers.get(step_id)
+            if (depth := self._steps[step_id].depth) != self._depths.get(step_id)
         }
         if moved:
-            self._tiers = self._tiers | moved
-            budgets = {step_id: tier.budget for step_id, tier in self._tiers.items()}
+            self._depths = self._depths | moved
+            budgets = {step_id: DEPTHS.index(depth) + 1 for step_id, depth in self._depths.items()}
             self._budget_of_step = json.dumps(self._catalog.with_decline_markers(budgets))
-            self._budgets_in_use = {tier.budget for tier in (ALONE, *self._tiers.values())}
+            self._depths_in_use = {ALONE, *self._depths.values()}
             self._due = {queue: [] for queue in self._due}
 
 

@@ -19,7 +19,7 @@ from pgflowq.worker.execution.records import Result
 from pgflowq.worker.execution.requests import Request
 from pgflowq.worker.in_flight import InFlightTask, PoolTask, StopReason
 from pgflowq.worker.logs import logger
-from pgflowq.worker.prefetch import ALONE, OVERLAPPING, SLOW_SECONDS, TIERS
+from pgflowq.worker.prefetch import ALONE, DEPTHS, OVERLAPPING, SLOW_SECONDS, UNTRIED
 from pgflowq.worker.process.child_handle import ChildProcess
 from pgflowq.worker.process.fork_server import ForkServer
 from pgflowq.worker.process.pool import ProcessPool
@@ -29,6 +29,7 @@ KILL_AFTER_SECONDS = 2.0
 """How long a handler has to stop before its child is killed."""
 
 _NO_PAYLOADS = PayloadLimits(0, 0, 0, 0)
+_SEQUENTIAL_DEPTHS = sorted(set(DEPTHS) - {OVERLAPPING})
 _POLL_SECONDS = 0.025
 _LONGEST_WAIT_SECONDS = 0.5
 """A task that has not started this long after its claim is given back, for another worker."""
@@ -67,7 +68,7 @@ class Dispatcher:
         """The children that are on their last task, if it is a short one. The oldest is first."""
         self._available: set[ChildProcess] = set()
         """The children that are ready and not retiring, whether idle or busy."""
-        self._held_in_tier = dict.fromkeys([*TIERS, OVERLAPPING], 0)
+        self._held_at_depth = dict.fromkeys(DEPTHS, 0)
         self._next_check: asyncio.TimerHandle | None = None
         # Only flows have payloads. With none, Celery decides how long to wait for the database.
         limits = worker.database.payload_limits if has_flows else _NO_PAYLOADS
@@ -76,32 +77,34 @@ class Dispatcher:
         size = worker.settings.concurrency
         self.pool = ProcessPool(fork_server, size, new_child, self._on_child_died, on_failure)
 
-    def budgets(self, with_async: bool) -> list[int]:
-        """How many more tasks of each tier to claim.
+    def budgets(self, with_async: bool) -> dict[int, int]:
+        """How many more tasks of each depth to claim.
 
         Quicker tasks do not count against slower ones: their children will be free in a moment.
         """
-        budgets, free = [], float(len(self._available))
-        for tier in TIERS:
-            reserve = free * (tier.depth - 1)
-            free -= self._held_in_tier[tier] / tier.depth
-            room = int(free * tier.depth + 1e-6)
+        # Nothing is claimed to wait behind a task that is only guessed to be short.
+        on_trial = sum(c.queued[0].depth == UNTRIED for c in self._available if c.queued)
+        budgets, free = {}, float(len(self._available) - on_trial)
+        for depth in _SEQUENTIAL_DEPTHS:
+            reserve = free * (depth - 1)
+            free -= (self._held_at_depth[depth] - on_trial * (depth == UNTRIED)) / depth
+            room = int(free * depth + 1e-6)
             # While half of what may be claimed ahead is still here, a larger claim can wait.
-            budgets.append(room if room > 0 and (room >= reserve / 2 or self._idle) else 0)
-        overlap = sum(map(self._overlap_room, self._available)) if with_async else 0
-        return [*budgets, overlap]
+            budgets[depth] = room if room > 0 and (room >= reserve / 2 or self._idle) else 0
+        budgets[OVERLAPPING] = sum(map(self._overlap_room, self._available)) if with_async else 0
+        return budgets
 
     def add(self, tasks: Sequence[PoolTask]) -> None:
         sequential: list[PoolTask] = []
         overlapping: list[PoolTask] = []
         for task in tasks:
             self.held[task.lease] = task
-            self._held_in_tier[task.tier] += 1
-            (overlapping if task.tier is OVERLAPPING else sequential).append(task)
+            self._held_at_depth[task.depth] += 1
+            (overlapping if task.depth == OVERLAPPING else sequential).append(task)
         if overlapping:
             self._spread(overlapping)
         # Within a claim the quick go first, or a backlog of slow ones would starve them.
-        sequential.sort(key=lambda task: -task.tier.budget)
+        sequential.sort(key=lambda task: -task.depth)
         waiting = sorted([*self._waiting, *sequential], key=lambda task: -task.priority)
         self._waiting = deque(waiting)
         self._dispatch()
@@ -161,13 +164,12 @@ class Dispatcher:
             self._check_by(time.monotonic() + _POLL_SECONDS)
 
     def _hand_batch(self, child: ChildProcess, sharers: int) -> None:
-        """Hand a child its share of the waiting tasks, all of one tier."""
+        """Hand a child its share of the waiting tasks, all of one depth."""
         waiting = self._waiting
-        size = min(
-            math.ceil(len(waiting) / sharers), waiting[0].tier.batch, self._tasks_left(child)
-        )
+        depth = waiting[0].depth
+        size = min(math.ceil(len(waiting) / sharers), depth // 2, self._tasks_left(child))
         batch = [waiting.popleft()]
-        while len(batch) < size and waiting[0].tier is batch[0].tier:
+        while len(batch) < size and waiting[0].depth == depth:
             batch.append(waiting.popleft())
         if not child.queued:
             batch[0].began_at = time.monotonic()
@@ -244,14 +246,18 @@ class Dispatcher:
             self._available.add(child)
             if not child.queued:
                 self._idle[child] = None
-            elif takes_more and len(child.queued) == 1 and child.queued[0].tier is not ALONE:
+            elif (
+                takes_more
+                and len(child.queued) == 1
+                and child.queued[0].depth not in (ALONE, UNTRIED)
+            ):
                 self._finishing[child] = None
 
     def _finish(self, results: Iterable[tuple[PoolTask, Result]]) -> None:
         finished = []
         for task, result in results:
             del self.held[task.lease]
-            self._held_in_tier[task.tier] -= 1
+            self._held_at_depth[task.depth] -= 1
             task.result = task.result_after_stop(result) if task.stop_reason else result
             finished.append(task)
         if not self.held:
@@ -286,7 +292,6 @@ class Dispatcher:
         """
         self._read_results()
         now = time.monotonic()
-        stale = now - _LONGEST_WAIT_SECONDS
         overdue = []
         for child in self.pool.children:
             for task in child.running:
@@ -297,16 +302,16 @@ class Dispatcher:
                     self._update_availability(child)
                 elif timeout is not None and began_at is not None and now > began_at + timeout:
                     overdue.append(task.lease)
-            if child.queued and child.queued[0].tier is not ALONE:
+            if child.queued and child.queued[0].depth != ALONE:
                 self._demote_if_slow(child, now)
-            if len(child.queued) > 1 and child.queued[-1].claimed_at < stale:
+            if len(child.queued) > 1 and _must_not_wait(child.queued[-1]):
                 self._take_back(child)
         self.stop("timeout", overdue)
         self._dispatch()
         # Flows and Celery may each take a task for the same free child. If the later one were given
         # back, its kind would never get a turn.
         kept = ALONE if self._has_celery else None
-        self._give_back(lambda task: task.claimed_at < stale and task.tier is not kept)
+        self._give_back(lambda task: task.depth != kept and _must_not_wait(task))
         self._cancel_check()
         self._check_by(max(min(self._deadlines(), default=math.inf), now + _POLL_SECONDS))
 
@@ -321,17 +326,17 @@ class Dispatcher:
                 elif task.began_at is not None:
                     if task.timeout is not None:
                         yield task.began_at + task.timeout
-                    if task.tier not in (ALONE, OVERLAPPING):
+                    if task.depth not in (ALONE, OVERLAPPING):
                         yield task.began_at + SLOW_SECONDS
 
     def _demote_if_slow(self, child: ChildProcess, now: float) -> None:
         """If a prefetched task turns out slow, stop prefetching its step and free those behind."""
         head = child.queued[0]
         if head.began_at is not None and now > head.began_at + SLOW_SECONDS:
-            head.stopwatch.reset()
-            self._held_in_tier[head.tier] -= 1
-            self._held_in_tier[ALONE] += 1
-            head.tier = ALONE
+            head.stopwatch.start_over(now - head.began_at)
+            self._held_at_depth[head.depth] -= 1
+            self._held_at_depth[ALONE] += 1
+            head.depth = ALONE
             self._take_back(child)
 
     def _on_child_died(self, child: ChildProcess, cause: str) -> None:
@@ -372,4 +377,11 @@ class Dispatcher:
 
 
 def _may_wait_in_child(task: PoolTask) -> bool:
-    return task.tier is not ALONE and time.monotonic() < task.claimed_at + _LONGEST_WAIT_SECONDS
+    return task.depth != ALONE and not _must_not_wait(task)
+
+
+def _must_not_wait(task: PoolTask) -> bool:
+    """Whether it has waited too long, or was claimed on a guess that has proved wrong."""
+    if task.depth == UNTRIED and task.stopwatch.expected * UNTRIED > _LONGEST_WAIT_SECONDS:
+        return True
+    return time.monotonic() > task.claimed_at + _LONGEST_WAIT_SECONDS

@@ -103,13 +103,13 @@ class FlowService:
         self._claimer.notice_room()
         await self._must_connect.wait()
 
-    def _budgets(self, with_async: bool) -> list[int]:
+    def _budgets(self, with_async: bool) -> dict[int, int]:
         if not self._is_connected:
             self._must_connect.set()
-            return []
+            return {}
         is_behind = self._completer.backlog.is_full or (self._notices and self._notices.is_behind)
         if is_behind or self._worker.draining.is_set():
-            return []
+            return {}
         return self._dispatcher.budgets(with_async)
 
     def _on_claimed(self, tasks: list[InFlightTask], asked_at: float) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pgflowq.broker.leases import Lease
 from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import ClaimedTask, Result
-from pgflowq.worker.prefetch import PrefetchTier, Stopwatch
+from pgflowq.worker.prefetch import Stopwatch
 
 StopReason = Literal["timeout", "lease", "shutdown"]
 
@@ -18,8 +18,8 @@ class PoolTask:
     """What the dispatcher knows of a task, a flow's or Celery's. Its times are monotonic."""
 
     __slots__ = (
-        *("began_at", "claimed_at", "kill_at", "lease", "pid", "priority", "result"),
-        *("stop_reason", "stopwatch", "tier", "timeout", "token"),
+        *("began_at", "claimed_at", "depth", "kill_at", "lease", "pid", "priority", "result"),
+        *("stop_reason", "stopwatch", "timeout", "token"),
     )
 
     def __init__(
@@ -29,7 +29,7 @@ class PoolTask:
         lease: Lease,
         stopwatch: Stopwatch,
         timeout: float | None,
-        tier: PrefetchTier,
+        depth: int,
         claimed_at: float,
     ) -> None:
         self.token = token
@@ -37,7 +37,8 @@ class PoolTask:
         self.lease = lease
         self.stopwatch = stopwatch
         self.timeout = timeout
-        self.tier = tier
+        self.depth = depth
+        """How many like it may be held for each child: see `prefetch`."""
         self.claimed_at = claimed_at
         self.began_at: float | None = None
         self.stop_reason: StopReason | None = None
@@ -82,12 +83,12 @@ class InFlightTask(PoolTask):
     __slots__ = ("claimed", "limits", "new_status", "step")
 
     def __init__(
-        self, claimed: ClaimedTask, step: ServedStep, tier: PrefetchTier, claimed_at: float
+        self, claimed: ClaimedTask, step: ServedStep, depth: int, claimed_at: float
     ) -> None:
         lease = Lease(claimed.queue_name, claimed.message_id, claimed.lease_token)
         timeout = step.spec["timeout"]
         super().__init__(
-            claimed.token, claimed.priority, lease, step.stopwatch, timeout, tier, claimed_at
+            claimed.token, claimed.priority, lease, step.stopwatch, timeout, depth, claimed_at
         )
         self.claimed = claimed
         self.step = step

@@ -1,71 +1,71 @@
-"""How far ahead a step's tasks are claimed, which depends on how long they have taken so far."""
+"""How far ahead tasks are claimed: about a tenth of a second of work, by their recent times.
+
+A task's depth is how many like it may be claimed for each child.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
-from dataclasses import dataclass
-from typing import NamedTuple
 
-
-class PrefetchTier(NamedTuple):
-    """How the tasks of a step are claimed and handed out, given how long they take."""
-
-    budget: int
-    """Its place, from 1, in a claim's budgets: how many tasks of each tier may be claimed."""
-    longest_mean: float
-    """The longest mean running time, in seconds, of a step in this tier."""
-    min_samples: int
-    """How many tasks must have been timed."""
-    depth: float
-    """How many tasks may be claimed for each child."""
-    batch: int
-    """How many a child is handed at once."""
-
-
-# In every tier, what is claimed ahead is about a tenth of a second of work or less.
-ALONE = PrefetchTier(1, float("inf"), 0, 1, 1)
+ALONE = 1
 """No prefetch: a task is claimed only for a child that is free."""
-TIERS = (
-    ALONE,
-    PrefetchTier(2, 0.1, 4, 2, 1),
-    PrefetchTier(3, 0.02, 4, 4, 1),
-    PrefetchTier(4, 0.0025, 6, 40, 10),
-    PrefetchTier(5, 0.00025, 16, 500, 250),
-)
-OVERLAPPING = PrefetchTier(6, float("inf"), 0, 0, 0)
-"""The tier of async handlers, whose number is bounded by `--async-concurrency` instead."""
+UNTRIED = 64
+"""The depth of a step that has too few times of its own, while the worker's tasks are short."""
+OVERLAPPING = 0
+"""That of async handlers, whose number is bounded by `--async-concurrency` instead."""
+_MEASURED = (2, 8, 32, 128, 500)
+"""Any other depth is rounded down to one of these, so that similar steps share a budget."""
+
+DEPTHS = (ALONE, UNTRIED, OVERLAPPING, *_MEASURED)
+"""A claim has a budget for each, in this order. `claim_tasks` knows the first two."""
 
 SLOW_SECONDS = 0.15
 """Once a prefetched task has run this long, its step goes back to `ALONE`."""
 
-_REMEMBERED_TASKS = 64
+_SECONDS_AHEAD = 0.1
+_FEWEST_TIMES = 4
+_REMEMBERED_TIMES = 64
 _REMEMBERED_KEYS = 500
 
 
-@dataclass(slots=True)
 class Stopwatch:
-    """The moving mean of a step's running times."""
+    """The moving mean of a step's running times. They count on the worker's, `overall`, too."""
 
-    _count: int = 0
-    mean: float = 0.0
+    __slots__ = ("_count", "_mean", "_overall")
+
+    def __init__(self, overall: Stopwatch | None = None) -> None:
+        self._overall = overall
+        self._count = 0
+        self._mean = 0.0
 
     def record(self, seconds: float) -> None:
-        if self._count < _REMEMBERED_TASKS:
+        if self._count < _REMEMBERED_TIMES:
             self._count += 1
-        self.mean += (seconds - self.mean) / self._count
+        self._mean += (seconds - self._mean) / self._count
+        if self._overall:
+            self._overall.record(seconds)
 
-    def reset(self) -> None:
-        self._count = 0
+    def start_over(self, seconds: float) -> None:
+        """Forget the times, because a task that they called short has run so long already."""
+        self._count, self._mean = 0, seconds
+        if self._overall:
+            self._overall.start_over(seconds)
 
-    def tier(self, deepest: float) -> PrefetchTier:
-        """The deepest tier that the times allow, and whose depth is no more than `deepest`."""
-        return next(
-            tier
-            for tier in reversed(TIERS)
-            if self._count >= tier.min_samples
-            and self.mean <= tier.longest_mean
-            and tier.depth <= deepest
-        )
+    @property
+    def expected(self) -> float:
+        """The seconds that the next task will probably take, or infinity if there is no telling."""
+        if self._count >= _FEWEST_TIMES:
+            return self._mean
+        return max(self._mean, self._overall.expected) if self._overall else math.inf
+
+    def allows(self, depth: int) -> bool:
+        return (depth - 1) * self.expected <= _SECONDS_AHEAD
+
+    def depth(self, deepest: float = math.inf) -> int:
+        """The greatest depth that the times allow, up to `deepest`."""
+        choices = _MEASURED if self._count >= _FEWEST_TIMES else (UNTRIED,)
+        return max((d for d in choices if d <= deepest and self.allows(d)), default=ALONE)
 
 
 class RecentKeys:

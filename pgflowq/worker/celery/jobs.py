@@ -11,7 +11,7 @@ from typing import Any
 
 from pgflowq.broker.leases import Lease
 from pgflowq.worker.in_flight import PoolTask
-from pgflowq.worker.prefetch import PrefetchTier, Stopwatch
+from pgflowq.worker.prefetch import Stopwatch
 
 # The database draws the tokens of flows' tasks from 1 up.
 _tokens = itertools.count(1 << 62)
@@ -33,7 +33,7 @@ class Job(PoolTask):
         call: bytes,
         options: dict[str, Any],
         stopwatch: Stopwatch,
-        tier: PrefetchTier,
+        depth: int,
         on_terminate: Callable[[Job, int], None],
     ) -> None:
         token = next(_tokens)
@@ -41,7 +41,7 @@ class Job(PoolTask):
         self.awaits_mark = not self.request.task.acks_late
         """Whether its child has yet to mark its message as begun. Until then, it has not run."""
         lease, timeout = Lease("", token, 0), None if self.awaits_mark else options["timeout"]
-        super().__init__(token, 0, lease, stopwatch, timeout, tier, time.monotonic())
+        super().__init__(token, 0, lease, stopwatch, timeout, depth, time.monotonic())
         self.call = call
         self.options = options
         self.soft_timeout: float | None = options["soft_timeout"]

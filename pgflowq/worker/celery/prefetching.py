@@ -6,11 +6,7 @@ import math
 from typing import Any
 
 from pgflowq.worker.celery.jobs import Job
-from pgflowq.worker.prefetch import ALONE, TIERS, Stopwatch
-
-_QUICK_SECONDS = 0.001
-"""Celery's own code would keep even an empty task that stores a result from the deepest tier."""
-_SECONDS_AHEAD = 0.1
+from pgflowq.worker.prefetch import ALONE, Stopwatch
 
 
 class PrefetchControl:
@@ -19,7 +15,7 @@ class PrefetchControl:
     def __init__(self, consumer: Any) -> None:
         conf = consumer.app.conf
         self.stopwatch = Stopwatch()
-        self.tier = ALONE
+        self.depth = ALONE
         self._consumer = consumer
         self._children = consumer.pool.num_processes
         self._multiplier = conf.worker_prefetch_multiplier or math.inf
@@ -45,15 +41,11 @@ class PrefetchControl:
         if consumer.qos is not self._qos:  # Celery has connected anew.
             self._qos, self._count = consumer.qos, self._children
             self._reserve()
-        self.tier = self.stopwatch.tier(math.inf) if self._may_prefetch else ALONE
-        depth, mean = self.tier.depth, self.stopwatch.mean
-        if self.tier is TIERS[-2] and mean <= _QUICK_SECONDS:
-            self.tier = TIERS[-1]
-            depth = min(self.tier.depth, _SECONDS_AHEAD / max(mean, self.tier.longest_mean))
+        self.depth = self.stopwatch.depth() if self._may_prefetch else ALONE
         # As with Celery's own prefetch, a few tasks can wait for their rate and block no other.
         rate_limited = sum(len(bucket.contents) for bucket in consumer.buckets_in_use)
         extra = min(rate_limited, (self._multiplier - 1) * self._children)
-        count = int(self._children * depth + extra)
+        count = int(self._children * self.depth + extra)
         if count > self._count:
             self._qos.increment_eventually(count - self._count)
         elif count < self._count:

@@ -73,7 +73,7 @@ class SharedPool(BasePool):
             options[limit] = options[limit] or self.options[limit]
         prefetch = self.prefetch
         call = pickle.dumps((target, args), pickle.HIGHEST_PROTOCOL)
-        job = Job(call, options, prefetch.stopwatch, prefetch.tier, self.supervisor.terminate)
+        job = Job(call, options, prefetch.stopwatch, prefetch.depth, self.supervisor.terminate)
         if not self._new:
             self._wakeup.set()
         self._new.append(job)

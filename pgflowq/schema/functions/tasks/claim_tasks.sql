@@ -1,7 +1,8 @@
 -- Claims due tasks from queues, in the order given, until the worker's budgets are spent.
 --
 -- `budget_of_step` maps each step that the worker can run to one of its `budgets`. The first is
--- for tasks that get a child to themselves, as any task does that has lost a lease.
+-- for tasks that get a child to themselves, as any task does that has lost a lease. The second is
+-- for steps that the worker only guesses to be short.
 --
 -- Each queue that was visited gets a row without a task, which says when to look again. Its
 -- `details` are the queue's bookmark, to pass back under the queue's name in `bookmarks`.
@@ -65,6 +66,10 @@ begin
 
             continue when head.priority < starved_priority;
             budget := case when head.is_solo then 1 else (budget_of_step -> head.step_key)::integer end;
+            if budget = 2 then
+                -- A claim ends a run's expiry, so a guess must not claim one that would then wait.
+                budget := case when exists (select from pgflowq.expiring_runs) then 1 else 2 end;
+            end if;
             wanted := budgets[budget];
             if wanted <= 0 then
                 awaited := awaited || budget;
