@@ -81,6 +81,13 @@ class StepBinding:
             receivers.append(self._handler.reader(items, "input"))
         return receivers
 
+    def annotations_of(self, dependency: str) -> list[Any]:
+        """What the handler says of a dependency's output, as a parameter or as its map's source."""
+        taker = next((p for p in self.dependencies if p.name == dependency), self.rest)
+        items = self.item_annotations if self._step["source"] == dependency else []
+        lists = [GenericAlias(list, (each,)) for each in items]
+        return [annotation_of(taker), *lists] if taker else lists
+
     def fits(self, step: StepSpec, steps: Mapping[str, StepSpec]) -> bool:
         """Whether the handler can serve its step as another version of the flow has it."""
         return (
@@ -299,7 +306,7 @@ class _Fields:
                 fields[p.name] = NotRequired[list[annotation]]
             else:
                 is_required = strict and p.default is p.empty
-                annotation = or_none(annotation) if p.default is None else annotation
+                annotation = annotation_of(p)
                 fields[p.name] = annotation if is_required else NotRequired[annotation]
         self.annotation = cast(Any, TypedDict)("Fields", fields)
         self._named = handler.reader(self.annotation, what)
@@ -346,6 +353,11 @@ class _Fields:
 
     def _others(self, values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if key not in self._taken}
+
+
+def annotation_of(parameter: Parameter) -> Any:
+    """A parameter whose default is None takes None, whatever its annotation says."""
+    return or_none(parameter.annotation) if parameter.default is None else parameter.annotation
 
 
 def _accepts_none(parameter: Parameter) -> bool:

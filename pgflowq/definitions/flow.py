@@ -238,6 +238,8 @@ class FlowDefinition:
         return outputs
 
     def _add(self, step: Step, options: Mapping[str, Any]) -> Step:
+        for dependency in step.spec["depends_on"]:
+            self.steps[dependency].dependents.append(step)
         if step.spec["kind"] == "failure":
             self.failure_step = step
         else:

@@ -5,15 +5,14 @@ They are also stored with the flow's graph as plain data, for a sender that lack
 
 from __future__ import annotations
 
-from inspect import Parameter
 from types import GenericAlias
 from typing import Any
 
-from pgflowq.definitions.binding import StepBinding
+from pgflowq.definitions.binding import StepBinding, annotation_of
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.graph import has_condition
 from pgflowq.definitions.step import Step
-from pgflowq.payloads.annotations import adapter_for, or_none
+from pgflowq.payloads.annotations import adapter_for
 from pgflowq.payloads.codec import Codec
 from pgflowq.payloads.portable_schemas import ANY, Schema, schema_of
 
@@ -54,19 +53,14 @@ def payload_codecs(flow: FlowDefinition, name: str) -> list[Codec]:
 
 def _annotations(flow: FlowDefinition, step: Step, dependency: str) -> list[Any]:
     """What the output of a dependency must fit for the step to accept it."""
-    items: list[Any] = []
-    annotations = []
     if step.handler and isinstance(binding := step.binding, StepBinding):
-        items = binding.item_annotations
-        if taker := next((p for p in binding.dependencies if p.name == dependency), binding.rest):
-            annotations.append(_annotation_of(taker))
-    if step.spec["source"] != dependency:
-        return annotations
-    sources = _input_annotations(flow.subflows[child]) if (child := step.spec["subflow"]) else []
-    sources += items
+        return binding.annotations_of(dependency)
+    if step.spec["source"] != dependency or not (child := step.spec["subflow"]):
+        return []
+    inputs = _input_annotations(flow.subflows[child])
     if step.spec["kind"] == "map":
-        sources = [GenericAlias(list, (each,)) for each in sources or [Any]]
-    return annotations + sources
+        return [GenericAlias(list, (each,)) for each in inputs or [Any]]
+    return inputs
 
 
 def _input_annotations(flow: FlowDefinition) -> list[Any]:
@@ -76,9 +70,5 @@ def _input_annotations(flow: FlowDefinition) -> list[Any]:
         is_first = not step.spec["depends_on"] and not has_condition(step.spec)
         if is_first and step.handler and isinstance(binding := step.binding, StepBinding):
             annotations += [GenericAlias(list, (each,)) for each in binding.item_annotations]
-            annotations += map(_annotation_of, binding.required_inputs)
+            annotations += map(annotation_of, binding.required_inputs)
     return annotations
-
-
-def _annotation_of(parameter: Parameter) -> Any:
-    return or_none(parameter.annotation) if parameter.default is None else parameter.annotation

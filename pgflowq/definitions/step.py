@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import NoneType
 from typing import Any
@@ -16,8 +16,9 @@ from pgflowq.definitions.graph import StepSpec
 from pgflowq.definitions.handler import Handler
 from pgflowq.errors import PayloadError
 from pgflowq.payloads.annotations import adapter_for, element_annotation, or_none
-from pgflowq.payloads.codec import Codec
+from pgflowq.payloads.codec import Codec, encode_for
 from pgflowq.payloads.limits import PayloadLimits
+from pgflowq.payloads.serializing import Serializer
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class Step:
     the attempt raised. It is for Django's `task_finished`."""
     is_safe_to_repeat: bool = True
     """If not, a stopping worker that has to interrupt a task's only attempt fails the task."""
+    dependents: list[Step] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -73,6 +75,8 @@ class Step:
 
     def encode_result(self, result: object, limits: PayloadLimits) -> bytes:
         """What its handler has returned, as JSON. Raises PayloadError if that would change it."""
+        if codecs := self._codecs_of_dependents:
+            return encode_for([self._result_codec, *codecs], result, "the output", limits)
         return self._result_codec.encode(result, "the output", limits)
 
     def check_result_count(self, encoded: bytes, item_count: int) -> None:
@@ -92,7 +96,7 @@ class Step:
     def warm_up(self) -> None:
         """Do the few milliseconds of work on annotations that would fall to the first task."""
         if self.handler:
-            _ = self.binding, self._result_codec
+            _ = self.binding, self._result_codec, self._codecs_of_dependents
             for reader in self.handler.readers:
                 reader.warm_up()
 
@@ -100,6 +104,20 @@ class Step:
     def _result_codec(self) -> Codec:
         assert self.handler
         return self.handler.reader(self.handler.returns, "the output")
+
+    @cached_property
+    def _codecs_of_dependents(self) -> list[Codec]:
+        """Those with serializers, whose validators would misread a result that went without."""
+        taken = [
+            annotation
+            for step in self.dependents
+            if step.handler and isinstance(step.binding, StepBinding)
+            for annotation in step.binding.annotations_of(self.name)
+        ]
+        if self.spec["kind"] == "map" and "batch" not in self.spec:
+            taken = list(map(element_annotation, taken))
+        needed = (each for each in taken if Serializer(each, what="the output").is_needed)
+        return [Codec(each, adapter_for(each), "the output") for each in needed]
 
     def __repr__(self) -> str:
         return f"<Step {self.flow_name}.{self.name}>"

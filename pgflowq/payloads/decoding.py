@@ -13,7 +13,7 @@ import re
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, Flag
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
@@ -228,6 +228,9 @@ def _from_key(found: list[Any], key: str) -> Any:
     for each in found:
         with suppress(KeyError):
             return _fixed_values_by(key_text, each)[key]
+        if issubclass(kind := class_of(each), Flag):  # Its members can be combined.
+            with suppress(ValueError):
+                return kind(int(key))
     return _from_text(found, key)
 
 

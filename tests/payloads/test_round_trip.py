@@ -67,6 +67,9 @@ class Planet(enum.Enum):
     MARS = (6.42e23, 3390)
 
 
+Access = enum.Flag("Access", "READ WRITE")
+
+
 class Animal(BaseModel):
     name: str
 
@@ -419,6 +422,7 @@ def test_what_would_change_is_refused(send, annotation, value, cause):
     [
         (Counter, counter(0), counter(0)),
         (set[tuple[int, int]], {(1, 2)}, {(1, 2)}),
+        (dict[Access, int], *[{Access.READ | Access.WRITE: 1}] * 2),
         (Words, ["a", "b"], ["a", "b"]),
         (Words, "a,b", ["a", "b"]),
         (Json[list[int]], [1], [1]),
@@ -530,6 +534,21 @@ def test_serializers_apply_to_items_keywords_schedules_and_tests(app):
     daily = app.schedule("daily", count, input={"first": b"abcd"}, cron="@daily")
     assert testing.run(daily.run_now()).get(0) == {"count": b"abcd"}
     assert testing.run(count, {"first": b""}, mocks={count: b"\xff"}).get(0) == b"\xff"
+
+
+def test_a_result_without_an_annotation_is_written_for_the_step_that_takes_it(app):
+    flow = app.flow("unannotated")
+    flow.step(name="chunks")(lambda: [b"abcd"])
+
+    @flow.map(over="chunks")
+    def codes(chunk: Base64Bytes):
+        return numpy.array(list(chunk))
+
+    @flow.step(depends_on=[codes])
+    def total(codes: list[Array]) -> int:
+        return int(codes[0].sum())
+
+    assert testing.run(flow).get(0) == {"total": sum(b"abcd")}
 
 
 def test_metadata_without_a_hash_may_default_to_none(app):
