@@ -61,7 +61,7 @@ def test_the_source_paths_that_are_named_exist(page):
 def test_the_index_lists_every_page():
     index = ROOT / "docs/index.md"
     listed = {index.parent / link for link in links(index)}
-    assert set(PAGES) - listed == {ROOT / "README.md", index}
+    assert set(PAGES) - listed == {ROOT / "README.md", ROOT / "CHANGELOG.md", index}
 
 
 @every_page
