@@ -29,7 +29,7 @@ class QueueError(PgflowqError):
 
 
 class TransactionError(PgflowqError):
-    """The connection that was given for a start cannot be used for it, or failed during it."""
+    """The connection that was given for a call cannot be used for it, or failed during it."""
 
 
 class DefinitionError(PgflowqError):

@@ -124,7 +124,7 @@ def sql(url, pytestconfig):
 
 @pytest.fixture
 def read_committed(sql):
-    """For a test that steers runs on its own connection, which the unusual isolation level bars."""
+    """For a test whose own connection must see what commits while it waits for a lock."""
     ((name,),) = sql("select current_database()")
     sql(f"alter database {name} reset default_transaction_isolation")
 

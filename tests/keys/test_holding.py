@@ -160,6 +160,7 @@ def test_the_failure_handler_of_a_pending_run_waits_for_its_turn(app, hand, data
     third = flow.start({"account": 1})
     assert prune(database, timedelta(0)).runs == 0
     assert (second.status(), hand.take()) == ("cancelled", [])
+    assert "its failure handler starts in its turn" in second.why_waiting()
     hand.end(running)
     assert hand.take(queue="other") == []
     (refunding,) = hand.take(9)

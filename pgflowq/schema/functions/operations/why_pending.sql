@@ -8,6 +8,9 @@ declare
 begin
     select concat_ws(
         ' ',
+        case when r.finished_at is not null and ahead <> '{}' then
+            'The run has stopped, and its failure handler starts in its turn.'
+        end,
         case when entry.due_at > clock_timestamp() then
             format('The run is debounced until %s.', pgflowq.time_in_words(entry.due_at))
         end,
