@@ -8,11 +8,9 @@ from pgflowq.errors import PayloadError, PgflowqError
 
 # Bad data, past one of PostgreSQL's limits, an allocation that is too large.
 _DATA_SQLSTATES = ("22", "54", "XX000")
-# A lock, a deadlock, no memory, a full or failing disk, a dropped table: no fault of the write.
-_TRANSIENT_SQLSTATES = ("55", "40", "53", "58", "42")
 _STATEMENT_TIMEOUT = "57014"
-# An output of this size can be the items of a map that is too wide to start in time.
-_SLOW_TO_WRITE_BYTES = 65_536
+# A lock, a deadlock, no memory, a full or failing disk, a dropped table: no fault of the write.
+_TRANSIENT_SQLSTATES = ("55", "40", "53", "58", "42", _STATEMENT_TIMEOUT)
 
 
 def is_about_data(error: PgflowqError) -> bool:
@@ -20,11 +18,13 @@ def is_about_data(error: PgflowqError) -> bool:
     return is_bad_value or _sqlstate(error).startswith(_DATA_SQLSTATES)
 
 
-def is_transient(error: PgflowqError, output_bytes: int = 0) -> bool:
+def is_transient(error: PgflowqError) -> bool:
     """Whether the cause lies outside the write, so that it can be stored once that is gone."""
-    if _sqlstate(error) == _STATEMENT_TIMEOUT:
-        return output_bytes < _SLOW_TO_WRITE_BYTES
     return not _sqlstate(error) or _sqlstate(error).startswith(_TRANSIENT_SQLSTATES)
+
+
+def has_timed_out(error: PgflowqError) -> bool:
+    return _sqlstate(error) == _STATEMENT_TIMEOUT
 
 
 def cause_of(error: PgflowqError) -> str:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pgflowq.db.statements import Prepared
 from pgflowq.errors import DatabaseUnavailable, PgflowqError
 from pgflowq.worker.backlog import Backlog, Batch
-from pgflowq.worker.causes import cause_of, is_about_data, is_transient
+from pgflowq.worker.causes import cause_of, has_timed_out, is_about_data, is_transient
 from pgflowq.worker.claimer import Claimer
 from pgflowq.worker.execution.records import Result
 from pgflowq.worker.in_flight import InFlightTask
@@ -145,11 +145,12 @@ class Completer:
         cause = cause_of(error)
         tries = self.backlog.count_failure(task, cause)
         is_permanent = is_about_data(error) or (
-            tries >= _TRIES_BEFORE_FAILING
-            and not is_transient(error, len(task.result.output or b""))
+            tries >= _TRIES_BEFORE_FAILING and not is_transient(error)
         )
         if is_permanent and await self._fail(connection, task, cause):
             return
+        if has_timed_out(error):
+            connection.disconnect()  # Only a new session sees a timeout that has been raised.
         delay = min(2 ** min(tries, 10) / 4, _LONGEST_RETRY_SECONDS)
         message = "could not record %s, trying again in %.1f s: %s"
         fields = {"run_id": task.claimed.run_id}

@@ -23,16 +23,3 @@ def first(gate: Input[str]):
 @approved.step(depends_on=[first])
 def second(first: str):
     return first
-
-
-wide = app.flow("wide")
-
-
-@wide.step
-def numbers():
-    return list(range(300_000))
-
-
-@wide.map(over=numbers, start_delay=3600)
-def each(number: int):
-    return number

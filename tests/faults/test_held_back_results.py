@@ -5,10 +5,9 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from pgflowq.errors import RunFailed
 from pgflowq.operations.doctor import work
 from pgflowq.operations.doctor.checks import run_checks
-from tests.faults.crowded_app import app, approved, echo, wide
+from tests.faults.crowded_app import app, approved, echo
 from tests.faults.deployment import Gate
 from tests.support.waiting import eventually, wait_until_blocked
 
@@ -66,14 +65,23 @@ def test_a_slow_write_holds_back_no_other(url, sql, start_worker):
 
 
 @pytest.mark.slow
-def test_a_result_that_always_times_out_fails_its_task(sql, start_worker):
-    run = wide.start()
+@pytest.mark.parametrize("way_out", ["raise the timeout", "cancel"])
+def test_a_large_result_outlasts_statement_timeouts(database, sql, start_worker, way_out):
+    large = "x" * 70_000
+    before_storing(sql, large, "perform pg_sleep(1.2)")
+    run = echo.delay(large)
     ((name,),) = sql("select current_database()")
     sql(f"alter database {name} set statement_timeout = '1s'")
-    start_worker(APP, "-c", 1).wait_for_log("could not record wide.numbers")
+    worker = start_worker(APP, "-c", 1)
+    eventually(lambda: worker.log.count("could not record echo") > 3)
     assert echo.delay("other").get(timeout=60) == "other"
-    with pytest.raises(RunFailed, match=r'"numbers" failed.*statement timeout'):
-        run.get(timeout=60)
+    assert "statement timeout" in eventually(lambda: stuck_workers(database))[0]
+    if way_out == "cancel":
+        assert run.cancel()
+        eventually(lambda: not stuck_workers(database))
+    else:
+        sql(f"alter database {name} reset statement_timeout")
+        assert run.get(timeout=60) == large
 
 
 @pytest.mark.slow
