@@ -100,6 +100,8 @@ class CelerySite:
         for process in self._processes:
             process.kill()
             print(f"--- {process.name}\n{process.log}")
+        if self.app.conf.result_backend == "rpc://" and self.app.backend.result_consumer._consumer:
+            self.app.backend.result_consumer.stop()  # It would go on reconnecting.
         self.app.pool.force_close_all()
         self.app.pool._closed = False  # Sites with one URL share it. kombu 5.3 has no close_pool.
         self.app.pool.setup()
