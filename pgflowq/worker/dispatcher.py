@@ -91,6 +91,8 @@ class Dispatcher:
             room = int(free * depth + 1e-6)
             # While half of what may be claimed ahead is still here, a larger claim can wait.
             budgets[depth] = room if room > 0 and (room >= reserve / 2 or self._idle) else 0
+        # While runs can expire, untried tasks are claimed from this budget, so they must use it up.
+        budgets[ALONE] = max(budgets[ALONE] - (self._held_at_depth[UNTRIED] - on_trial), 0)
         budgets[OVERLAPPING] = sum(map(self._overlap_room, self._available)) if with_async else 0
         return budgets
 

@@ -381,3 +381,18 @@ def test_a_restored_database_wakes_workers(server, url, jobs, tmp_path):
     with listening(restored) as count_wake_ups:
         query(restored, START)
         assert count_wake_ups() == 1
+
+
+@pytest.mark.parametrize("delayed", [False, True])
+def test_a_claim_that_drains_a_lane_says_when_its_next_task_is_due(sql, jobs, delayed):
+    jobs[0].delay()
+    if delayed:
+        jobs[0].apply_async(countdown=3600)
+    ((claimed, look_again_in),) = sql("""
+        select count(token), max(look_again_in) from pgflowq.claim_tasks(
+            gen_random_uuid(), '{queue0}', (select jsonb_object_agg(step_id, 1) from pgflowq.steps),
+            '{5}', '1 hour'
+        )
+    """)
+    assert claimed == 1
+    assert look_again_in == (pytest.approx(3600, abs=100) if delayed else None)
