@@ -71,6 +71,20 @@ def test_a_kill_before_the_acks_repeats_no_task_and_loses_none(new_site, sql, ur
 
 
 @slow
+def test_a_kill_among_quick_tasks_loses_at_most_one_result_for_each_child(new_site, sql):
+    site = new_site(lease=2)
+    chains = [(site.note.si("first") | site.echo.si(number)).delay() for number in range(400)]
+    victim = site.start_worker(pool=OURS, concurrency=2)
+    site.wait_for_starts("first", 150)
+    victim.kill()
+    heir = site.start_worker(pool=OURS, concurrency=2)
+    eventually(lambda: is_empty(sql))
+    assert heir.stop() == 0
+    assert 398 <= len(site.starts("first")) <= 400
+    assert sum(chain.successful() and chain.parent.successful() for chain in chains) >= 398
+
+
+@slow
 @pytest.mark.parametrize("pool", ["prefork", "threads", OURS])
 def test_a_task_that_has_passed_to_another_worker_does_not_start(new_site, sql, pool):
     site = new_site()

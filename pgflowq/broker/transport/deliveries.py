@@ -38,7 +38,11 @@ _TAKE = Prepared("""
     from pgflowq.celery_take_from(%s, %s, %s, %s, %s, %s, %s)
 """)
 _SETTLE = Prepared("select pgflowq.celery_settle(%s)")
-_MARK_BEGUN = Prepared("select pgflowq.celery_mark_begun(%s, %s, %s)")
+_MARK_BEGUN = Prepared("""
+    select pgflowq.celery_mark_begun(%s, %s, %s), set_config('synchronous_commit', 'off', true)
+""")
+"""The commit does not wait for the disk. The ack follows in the worker's next batch and does wait,
+so a mark is missed only if the server crashes and the worker is lost too, before that ack."""
 _MARK_RETRY_SECONDS = 0.1
 """Time to replace a stale connection. In an outage, a task goes back rather than wait."""
 

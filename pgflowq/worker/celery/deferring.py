@@ -1,8 +1,8 @@
 """Batches the writes that follow a task: its result, and the tasks that come after it.
 
-A child collects them in place of making them. The supervisor writes those of many tasks in one
-transaction, before any of those tasks is acknowledged. So this is only for tasks with `acks_late`:
-any other is not run again, and what it had deferred would be lost with its worker.
+A child collects them in place of making them. For tasks with `acks_late`, the supervisor writes
+those of many in one transaction, before it acknowledges any. Any other task is not run again, so
+its child writes them itself, in the statement that marks its next task as begun.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +20,8 @@ from celery.app.trace import task_has_custom
 
 from pgflowq.broker.celery.database import CeleryDatabase, broker_url
 from pgflowq.broker.celery.deferred import Deferred
+from pgflowq.broker.leases import Lease
+from pgflowq.db.database import Rows
 from pgflowq.db.statements import Prepared
 from pgflowq.errors import PgflowqError
 
@@ -27,6 +29,7 @@ Writes = tuple[list[str], list[str]]
 """A task's results and its sends, each as a JSON object for pgflowq.celery_record."""
 
 _RECORD = Prepared("select pgflowq.celery_record(%s, %s, %s, %s)")
+_RECORD_AND_MARK = Prepared(f"{_RECORD}, pgflowq.celery_mark_begun(%s, %s, %s)")
 _BYTES_PER_BATCH = 4_000_000
 
 
@@ -67,7 +70,7 @@ class Deferrer:
             self._task = None
             value = original(task, *args, **kwargs)
             # A chord's member has to learn at once whether it is the last.
-            if task.acks_late and not task.request.chord and not _is_watched(task):
+            if not task.request.chord and not _is_watched(task):
                 deferring = self._database.deferring(task.request.id)
                 self._collected = self._collecting.enter_context(deferring)
             return value
@@ -90,7 +93,7 @@ def _is_watched(task: Any) -> bool:
 
 
 class DeferredWrites:
-    """In the supervisor. A batch has a number, so one that is sent again is not written twice."""
+    """A batch has a number, so one that is sent again is not written twice."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -98,9 +101,21 @@ class DeferredWrites:
         self._sender = uuid.uuid4()
         self._numbers = itertools.count(1)
 
+    @property
+    def database(self) -> CeleryDatabase:
+        self._database = self._database or _broker_database(self._app)
+        return self._database
+
     def record(self, writes: Sequence[Writes | None]) -> dict[int, PgflowqError]:
         """Write them, through any outage. Returns the errors of those that fail, by their place."""
         return self._record({place: each for place, each in enumerate(writes) if each})
+
+    def record_and_mark(self, writes: Writes, next_lease: Lease | None) -> bool:
+        """Write one task's, through any outage. Returns whether the next task is marked."""
+        if next_lease:
+            return bool(self._send(_RECORD_AND_MARK, *_as_arrays([writes]), *next_lease)[0][1])
+        self._send(_RECORD, *_as_arrays([writes]))
+        return False
 
     def close(self) -> None:
         if self._database:
@@ -109,21 +124,26 @@ class DeferredWrites:
     def _record(self, writes: dict[int, Writes]) -> dict[int, PgflowqError]:
         if not writes:
             return {}
-        results, sends = (
-            f"[{','.join(itertools.chain.from_iterable(kind))}]"
-            for kind in zip(*writes.values(), strict=True)
-        )
+        results, sends = _as_arrays(writes.values())
         if len(writes) == 1 or len(results) + len(sends) <= _BYTES_PER_BATCH:
-            database = self._database = self._database or _broker_database(self._app)
-            params = [self._sender, next(self._numbers), results, sends]
             try:
-                database.retry(lambda: database.fetch_once(_RECORD, params), math.inf)
+                self._send(_RECORD, results, sends)
                 return {}
             except PgflowqError as error:
                 if len(writes) == 1:
                     return dict.fromkeys(writes, error)
         items, half = list(writes.items()), len(writes) // 2
         return self._record(dict(items[:half])) | self._record(dict(items[half:]))
+
+    def _send(self, statement: str, *arguments: object) -> Rows:
+        database, params = self.database, [self._sender, next(self._numbers), *arguments]
+        return database.retry(lambda: database.fetch_once(statement, params), math.inf)
+
+
+def _as_arrays(writes: Iterable[Writes]) -> list[str]:
+    """All the results, and all the sends."""
+    kinds = zip(*writes, strict=True)
+    return [f"[{','.join(itertools.chain.from_iterable(kind))}]" for kind in kinds]
 
 
 def _broker_database(app: Any) -> CeleryDatabase:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -20,9 +21,11 @@ from celery.fixups.django import DjangoFixup
 from pgflowq.broker.celery.database import CeleryDatabase
 from pgflowq.broker.leases import Lease
 from pgflowq.broker.transport.deliveries import mark_begun
-from pgflowq.worker.celery.deferring import Deferrer
+from pgflowq.errors import PgflowqError
+from pgflowq.worker.celery.deferring import DeferredWrites, Deferrer, Writes
 from pgflowq.worker.celery.log_sharing import share_log
 from pgflowq.worker.celery.unix_signals import listen_for_debugger
+from pgflowq.worker.process.child import Address
 
 _BACKOFF_SECONDS = 1.0
 """Without it, a child that cannot connect would take and give back tasks as fast as it can."""
@@ -36,6 +39,9 @@ class CeleryRunner:
         self.hostname = hostname
         self._deferrer = Deferrer(app)
         self._database_at = cache(CeleryDatabase.acquire)
+        self._writes: DeferredWrites
+        self._marked: Address | None = None
+        """The message of the next task, if it was marked along with the last one's writes."""
 
     def catch_up(self, log_level: str, log_format: str) -> None:
         """Do in a spawned child what a forked one inherits from the supervisor."""
@@ -54,6 +60,7 @@ class CeleryRunner:
         process = billiard.current_process()
         process.index = index
         process.name = multiprocessing.current_process().name = f"ForkPoolWorker-{index + 1}"
+        self._writes = DeferredWrites(self._app)
         self._deferrer.wrap_tasks()
         process_initializer(self._app, self.hostname)
         listen_for_debugger()
@@ -64,15 +71,22 @@ class CeleryRunner:
         if sentry := sys.modules.get("sentry_sdk"):
             sentry.flush()
 
-    def mark_begun(self, url: str, store: str, message_id: int, token: int) -> bool:
+    def mark_begun(self, address: Address) -> bool:
         """Mark the message at a `Message.address`, and return whether its task may begin."""
-        return mark_begun(self._database_at(url), Lease(store, message_id, token), _BACKOFF_SECONDS)
+        database, lease = self._database_at(address[0]), Lease(*address[1:])
+        return address == self._marked or mark_begun(database, lease, _BACKOFF_SECONDS)
 
-    def run(self, call: bytes) -> bytes:
-        """Returns, pickled: whether the call returned, its value or error, and deferred writes."""
+    def run(self, call: bytes, take_next: Callable[[], Address | None]) -> bytes:
+        """Returns, pickled: whether the call returned, its value or error, and deferred writes.
+
+        `take_next` commits the child to its next task, and returns the message to mark for that.
+        """
         try:
             target, args = pickle.loads(call)
-            value, writes = self._deferrer.call(self._app.tasks[args[0]], partial(target, *args))
+            task = self._app.tasks[args[0]]
+            value, writes = self._deferrer.call(task, partial(target, *args))
+            if writes and not task.acks_late and self._write(writes, take_next()):
+                writes = None
             outcome = True, value, writes
         except MemoryError:
             raise  # The child is replaced. Given this error, Celery would end the whole worker.
@@ -84,3 +98,13 @@ class CeleryRunner:
             failure = MaybeEncodingError(error, outcome[1])
             info = ExceptionInfo((MaybeEncodingError, failure, error.__traceback__))
             return pickle.dumps((False, info, outcome[2]))
+
+    def _write(self, writes: Writes, address: Address | None) -> bool:
+        """Returns whether it worked. If not, the supervisor tries, and may fail the task."""
+        is_here = address and self._database_at(address[0]) is self._writes.database
+        lease = Lease(*address[1:]) if address and is_here else None
+        try:
+            self._marked = address if self._writes.record_and_mark(writes, lease) else None
+        except PgflowqError:
+            return False
+        return True

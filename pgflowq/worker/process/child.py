@@ -25,6 +25,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import Context, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -50,6 +51,9 @@ from pgflowq.worker.process.signals import (
 )
 from pgflowq.worker.process.subprocesses import Subprocesses, track_subprocesses
 
+Address = tuple[str, str, int, int]
+"""A Celery message's database and lease."""
+
 
 class Interrupted(BaseException):
     """Raised in a handler that must stop. `except Exception` does not catch it."""
@@ -73,8 +77,8 @@ class CeleryTasks(Protocol):
     soft_timeout_error: type[Exception]
 
     def start(self, index: int) -> None: ...
-    def mark_begun(self, url: str, store: str, message_id: int, token: int) -> bool: ...
-    def run(self, call: bytes) -> bytes: ...
+    def mark_begun(self, address: Address) -> bool: ...
+    def run(self, call: bytes, take_next: Callable[[], Address | None]) -> bytes: ...
     def stop(self) -> None: ...
 
 
@@ -118,6 +122,9 @@ class _Child:
         self._work = BlockingChannel(socket.socket(fileno=descriptors.work))
         self._results = ResultWriter(descriptors.results, self._work)
         self._tickets = socket.socket(fileno=descriptors.tickets)
+        self._inbox: deque[tuple[Any, Any]] = deque()
+        self._next: tuple[Any, Any] | None = None
+        """A task whose ticket was read before the end of the task before it."""
         self._requests = BlockingChannel(socket.socket(fileno=descriptors.requests))
         self._requests_lock = threading.Lock()
         ((self._index, (limits, self._queues)),) = self._requests.receive()
@@ -163,24 +170,14 @@ class _Child:
             )
         self._loop.call_soon_threadsafe(self._announce)
 
-        inbox: deque[tuple[Any, Any]] = deque()
-        while ticket := self._next_ticket():
-            token = int.from_bytes(ticket)
-            while True:  # Tasks whose tickets were taken back are passed over.
-                if not inbox:
-                    for batch in self._work.receive():
-                        inbox += batch
-                row, facts = inbox.popleft()
-                if token == (
-                    row[0] if facts is None else (claimed := ClaimedTask._make(row)).token
-                ):
-                    break
-            if not inbox:  # It is time for the next batch.
+        while task := self._next or self._task_of(self._next_ticket()):
+            self._next, (row, facts) = None, task
+            if not self._inbox:  # It is time for the next batch.
                 self._results.wake_supervisor()
             if facts is None:
                 result = celery_context.run(self._run_celery_task, *row)
             else:
-                result = self._context.copy().run(self._run, claimed, StepFacts._make(facts))
+                result = self._context.copy().run(self._run, row, StepFacts._make(facts))
             if os.getpid() != self._pid:  # The handler forked, and both halves returned.
                 os._exit(0)
             self._send_result(result, self._results.send, self._tell_supervisor)
@@ -195,6 +192,29 @@ class _Child:
         except BlockingIOError:
             self._results.wake_supervisor()
             return self._tickets.recv(TICKET_BYTES)
+
+    def _task_of(self, ticket: bytes) -> tuple[Any, Any] | None:
+        """A task's row, and its step's facts. A Celery task has no facts."""
+        token = int.from_bytes(ticket)
+        while ticket:  # Tasks whose tickets were taken back are passed over.
+            if not self._inbox:
+                for batch in self._work.receive():
+                    self._inbox += batch
+            row, facts = self._inbox.popleft()
+            if token == (row[0] if facts is None else (row := ClaimedTask._make(row)).token):
+                return row, facts
+        return None
+
+    def _take_next_task(self) -> Address | None:
+        """End a Celery task's turn, and take any task that waits. Returns its message to mark."""
+        self._running = None
+        if os.getpid() == self._pid:
+            with suppress(BlockingIOError):
+                self._next = self._task_of(self._tickets.recv(TICKET_BYTES, socket.MSG_DONTWAIT))
+        if not self._next or self._next[1] is not None:
+            return None
+        address: Address | None = self._next[0][-1]
+        return address
 
     def _tell_supervisor(self, message: tuple[Any, ...]) -> None:
         self._results.send(message)
@@ -221,7 +241,7 @@ class _Child:
             return attempt.failed(error)
         return attempt.succeeded(value)
 
-    def _run_celery_task(self, token: int, call: bytes, address: tuple[Any, ...] | None) -> Result:
+    def _run_celery_task(self, token: int, call: bytes, address: Address | None) -> Result:
         assert self._celery
         self._subprocesses[token] = Subprocesses()
         began_at = time.perf_counter()
@@ -230,10 +250,10 @@ class _Child:
                 self._running = token
                 self._interrupt_if_requested()
                 if address:
-                    if not self._celery.mark_begun(*address):
+                    if not self._celery.mark_begun(address):
                         return Result(token, "released", seconds=time.perf_counter() - began_at)
                     self._tell_supervisor(("began", token))
-                output = self._celery.run(call)
+                output = self._celery.run(call, self._take_next_task)
             finally:
                 self._running = None
         except BaseException as error:

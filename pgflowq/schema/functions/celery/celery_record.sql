@@ -7,7 +7,8 @@ language plpgsql security definer as $$
 declare
     batch record;
 begin
-    if not pgflowq.celery_is_new_send(sender_id, '', batch_number) then
+    -- A result can be stored twice, so only sends need a receipt.
+    if json_array_length(sends) > 0 and not pgflowq.celery_is_new_send(sender_id, '', batch_number) then
         return;
     end if;
     -- In order of key, so that two batches cannot deadlock.
