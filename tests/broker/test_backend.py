@@ -44,6 +44,15 @@ def test_a_chord_member_that_is_delivered_twice_counts_once(running, running_url
     assert len(running.starts(label)) == 1
 
 
+def test_a_retry_that_is_noted_late_does_not_hide_the_final_failure(new_site):
+    app = new_site().app
+    app.backend.mark_as_retry("id", KeyError(0), request=Context(retries=0))
+    assert app.AsyncResult("id").state == "RETRY"
+    app.backend.mark_as_failure("id", KeyError(2), request=Context(retries=2))
+    app.backend.mark_as_retry("id", KeyError(1), request=Context(retries=1))
+    assert app.AsyncResult("id").get(timeout=0.1, propagate=False).args == (2,)
+
+
 def test_members_may_finish_before_the_size_is_known_or_be_added(new_site, connect):
     site = new_site()
     report(site, 1, "b")

@@ -37,7 +37,10 @@ def summarize(meta: dict[str, Any], request: Any, value: bytes) -> ResultSummary
             # The dashboard reads the traceback from a value that is plain JSON, and from no other.
             end = traceback[-_TRACEBACK_CHARACTERS:]
             details["traceback"] = plain_text(end, _TRACEBACK_CHARACTERS)
-    return ResultSummary(name, json.dumps({key: text for key, text in details.items() if text}))
+    stated: dict[str, object] = {key: text for key, text in details.items() if text}
+    if isinstance(retries := getattr(request, "retries", None), int):
+        stated["retries"] = retries
+    return ResultSummary(name, json.dumps(stated))
 
 
 def _error_in_words(error: object) -> str:

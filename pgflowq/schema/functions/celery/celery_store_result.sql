@@ -1,5 +1,5 @@
 -- Stores a task's state or a group, and announces it. Success is final, and a delivery that has
--- been followed by another changes nothing. The last two parameters are for the dashboard.
+-- been followed by another changes nothing. The last two parameters are a ResultSummary.
 create or replace function pgflowq.celery_store_result(
     result_key text, encoded bytea, is_success boolean, life interval, channel text,
     task_id text, queue text, message bigint, token integer, name text default null, summary jsonb default null
@@ -22,7 +22,9 @@ begin
         queue_name = queue, message_id = message, lease_token = token,
         stored_at = now(), task_name = coalesce(name, r.task_name), details = summary
     where r.expires_at <= now() or not r.succeeded
-        and (r.queue_name = queue and r.message_id = message and r.lease_token > token) is not true;
+        and (r.queue_name = queue and r.message_id = message and r.lease_token > token) is not true
+        -- Celery sends a retry before it stores RETRY, by when the retry may have failed for good.
+        and (summary ->> 'state' = 'RETRY' and r.details -> 'retries' > summary -> 'retries') is not true;
     if found then
         perform pgflowq.notify_at_commit(channel);
     end if;
