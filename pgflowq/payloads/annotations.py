@@ -79,7 +79,7 @@ class Alternative(NamedTuple):
             return True
         if has_own_serializer(kind) or issubclass(kind, SECRETS):
             return False
-        return _may_serialize(kind) or _is_set_up_for_pydantic(kind)
+        return _may_serialize(kind) or _is_set_up_for_pydantic(class_of(self.bare))
 
     @property
     def converts(self) -> bool:
@@ -109,7 +109,7 @@ def _may_serialize(thing: object) -> bool:
 
 
 @lru_cache(1024)
-def _is_set_up_for_pydantic(kind: type[Any]) -> bool:
+def _is_set_up_for_pydantic(kind: type) -> bool:
     """Whether a class such as a plain dataclass has a config, or a method that serializes."""
     members = (member for base in kind.__mro__ for member in vars(base).values())
     return bool(getattr(kind, "__pydantic_config__", None)) or any(
