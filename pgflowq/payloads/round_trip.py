@@ -75,12 +75,12 @@ def changes(
     exact = [each for each in fitting if class_of(each) is type(sent)]
     if len(found) > 1 and not _fitting(exact or fitting, arrived):
         yield keys, _becomes(sent, arrived)
-    elif _is_record(sent) and _class_of_value(sent) is not _class_of_value(arrived):
+    elif _loses_its_class(sent, arrived):
         new = type(arrived).__name__
         yield (
             keys,
-            f"is a {type(sent).__name__} and would arrive as a {new}, without what its own class "
-            f"adds. Annotate it with that class, or convert it to {new}",
+            f"is of type {type(sent).__name__} and would arrive as {new}, without what its own "
+            f"class adds. Annotate it with that class, or convert it to {new}",
         )
     elif members_of(sent) is None or members_of(arrived) is None:
         yield keys, _ALTERED
@@ -102,7 +102,7 @@ def _is_equal(sent: Any, arrived: Any) -> bool:
         while getattr(result, "ndim", 0):  # An array or a data frame compares item by item.
             result = result.all()
         return bool(result) and getattr(sent, "shape", None) == getattr(arrived, "shape", None)
-    except (ValueError, TypeError, ArithmeticError):
+    except (ValueError, TypeError, ArithmeticError, AttributeError):
         return False
 
 
@@ -182,10 +182,16 @@ def _becomes(sent: object, arrived: object) -> str:
     )
 
 
+def _loses_its_class(sent: object, arrived: object) -> bool:
+    """A list or a dict may arrive as another kind, as long as it keeps its members."""
+    is_collection = members_of(sent) is not None and not _is_record(sent)
+    return not is_collection and _class_of_value(sent) is not _class_of_value(arrived)
+
+
 def _is_record(value: object) -> bool:
     return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
 
 
 def _class_of_value(value: object) -> object:
     """Its class, where the generic models `Page` and `Page[int]` count as one."""
-    return getattr(value, "__pydantic_generic_metadata__", {}).get("origin") or type(value)
+    return getattr(type(value), "__pydantic_generic_metadata__", {}).get("origin") or type(value)

@@ -20,11 +20,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import (
     AfterValidator,
+    AnyUrl,
     Base64Bytes,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    HttpUrl,
     Json,
     JsonValue,
     PlainSerializer,
@@ -388,7 +390,7 @@ def test_every_way_uses_the_serializers_and_refuses_what_would_change(send, way)
     value = b"abcd", b"\x89PNG\0", {Size.LARGE: Planet.MARS}, numpy.eye(2), 1e23
     arrived = send(tuple[Base64Bytes, bytes, dict[Size, Planet], Vector, Any], value, way)
     assert plain(arrived) == plain(value)
-    with pytest.raises(PayloadError, match="is a Dog and would arrive as a Animal"):
+    with pytest.raises(PayloadError, match="is of type Dog and would arrive as Animal"):
         send(list[Animal], [Dog(name="Rex", breed="pug")], way)
     with pytest.raises(PayloadError, match="has the keys 1 and '1', which would arrive as one"):
         send(Any, [{1: "a", "1": "b"}], way)
@@ -400,8 +402,10 @@ def test_every_way_uses_the_serializers_and_refuses_what_would_change(send, way)
         (list[Counter], [counter(5)], r"value\[0\]\.count is a field with init=False"),
         (dict[str | None, int], {None: 1}, "value has the key None, which would arrive as another"),
         (dict[Size | str, int], {Size.SMALL: 1}, "value has the key <Size.SMALL: 1>, which would"),
+        (BaseModel, Animal(name="Rex"), "is of type Animal and would arrive as BaseModel"),
+        (AnyUrl, HttpUrl("http://a.example"), "is of type HttpUrl and would arrive as AnyUrl"),
         (Rounded, 1.5, "value would arrive changed"),
-        (TypeVar("Pet", bound=Animal), Dog(name="Rex", breed="pug"), "is a Dog and would arrive"),
+        (TypeVar("Pet", bound=Animal), Dog(name="Rex", breed="pug"), "Dog and would arrive as"),
         (Gross, Gross(cents=1), r"value\.cents would arrive changed"),
         (OrderedDict[str, int], OrderedDict(b=1, a=2), "would arrive in another order"),
         (Array, numpy.array([1, numpy.nan]), r"value\[1\] is nan"),
