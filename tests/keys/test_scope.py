@@ -174,3 +174,16 @@ def test_a_debounced_run_takes_its_signal_to_the_next_version(url, hand):
             flow.wait_for("approval")
         flows[0].start().signal("approval", True)
         assert run(flows[1].start()).get() == {"approval": True, "lint": 1}
+
+
+def test_a_debounced_run_keeps_an_early_signal_when_its_wait_is_renamed(url):
+    def deploy(name, **options):
+        flow = (app := App(url)).flow("review", debounce=3600)
+        flow.wait_for(name, **options)
+        return app, flow
+
+    old_app, old = deploy("approval")
+    new_app, new = deploy("verdict", aliases=["approval"])
+    assert old.start().signal("approval", "yes")
+    assert run(new.start()).get(0) == {"verdict": "yes"}
+    old_app.close(), new_app.close()

@@ -19,10 +19,12 @@ begin
     with sent as (delete from pgflowq.signals where run_id = any (run_ids) returning *)
     insert into pgflowq.signals (run_id, step_id, payload, sent_at)
     select sent.run_id, d.step_id, sent.payload, sent.sent_at
-    from sent, lateral (
+    from sent, lateral (select step_name from pgflowq.steps where step_id = sent.step_id offset 0) former, lateral (
         select step_id from pgflowq.steps
-        where version_id = step.version_id and kind = 'wait'
-            and step_name = (select step_name from pgflowq.steps where step_id = sent.step_id)
+        where version_id = step.version_id and kind = 'wait' and step_name = coalesce(
+            (select step_aliases ->> former.step_name from pgflowq.flow_versions where version_id = step.version_id),
+            former.step_name
+        )
         offset 0
     ) d;
 end
