@@ -39,7 +39,7 @@ def test_the_guard_tells_edits_from_additions(next_release):
     released = releases.checksums()
     directory = next_release("")
     append(directory / "migrations/0001_delivery.sql", "-- A comment.\n")
-    append(directory / "functions/runs/start_flow.sql", "select 1;")
+    append(directory / "functions/runs/starting.sql", "select 1;")
     assert releases.breaches(released) == []
     next(directory.glob("migrations/*_next.sql")).unlink()
     append(directory / "migrations/0001_delivery.sql", "select 1;")

@@ -1,0 +1,169 @@
+-- Who may do what.
+
+-- Makes a role a producer, a controller, a worker or a reader, replacing whatever access it had before.
+create or replace function pgflowq.grant_access(role_name text, access text)
+returns void
+language plpgsql as $$
+declare
+    grantee regrole := to_regrole(quote_ident(role_name));
+begin
+    if access is null or access not in ('producer', 'controller', 'worker', 'reader') then
+        raise exception 'There is no access "%".', access
+            using errcode = 'PQ001', hint = 'Choose controller, producer, worker or reader.';
+    end if;
+    perform pgflowq.revoke_access(role_name);
+    insert into pgflowq.grants values (grantee, access, role_name, 'pgflowq.grants'::regclass);
+    perform pgflowq.apply_grant(grantee, access);
+    -- A partial restore may have left the functions open, and the role could then call them all.
+    if has_function_privilege('public', 'pgflowq.apply_access()', 'execute') then
+        refresh materialized view pgflowq.access_applied;
+    end if;
+end
+$$;
+
+-- Revokes every privilege that a role has in this schema, whether from grant_access or by hand.
+create or replace function pgflowq.revoke_access(role_name text)
+returns void
+language plpgsql as $$
+declare
+    former regrole := to_regrole(quote_ident(role_name));
+begin
+    if former is null then
+        raise exception 'There is no role "%".', role_name
+            using errcode = 'PQ001', hint = 'Create it first, and mind the case of its name.';
+    end if;
+    if former = (select relowner from pg_class where oid = 'pgflowq.grants'::regclass) then
+        raise exception 'Role "%" owns the schema, and needs all its access.', role_name
+            using errcode = 'PQ001', hint = 'Create another role.';
+    end if;
+    perform pgflowq.match_grants_to_roles();
+    delete from pgflowq.grants where grantee = former;
+    execute format(
+        'revoke all on all functions in schema pgflowq from %1$s;'
+        'revoke all on all tables in schema pgflowq from %1$s;'
+        'revoke all on schema pgflowq from %1$s',
+        former
+    );
+end
+$$;
+
+-- Closes every function to PUBLIC, gives each role what grant_access has promised it, and returns the
+-- time. Each migration and each restore calls it, by refreshing the view `access_applied`.
+--
+-- To withhold usage of the schema would not be enough. Every role with any access has that, and so
+-- has every member of pg_read_all_data.
+create or replace function pgflowq.apply_access()
+returns timestamptz
+language plpgsql as $$
+declare
+    open_function regprocedure;
+begin
+    perform pgflowq.match_grants_to_roles();
+    for open_function in
+        select p.oid
+        from pg_proc p
+            join pg_namespace n on n.oid = p.pronamespace
+            join pgflowq.private_schemas on schema_name = n.nspname
+        where has_function_privilege('public', p.oid, 'execute') and pg_has_role(p.proowner, 'usage')
+    loop
+        execute format('revoke all on routine %s from public', open_function);
+    end loop;
+    revoke all on all tables in schema pgflowq from public;
+
+    -- The view step_tasks calls it.
+    grant execute on function pgflowq.current_claim to pg_read_all_data;
+    perform pgflowq.apply_grant(grantee, access) from pgflowq.grants;
+    return now();
+end
+$$;
+
+-- Brings the table of grants in line with the server's roles, and forgets those that are gone.
+--
+-- A role is followed by its id, so it keeps its access when it is renamed, and a new role does not
+-- inherit that of a dropped namesake. A restored database has only the name to go by.
+create or replace function pgflowq.match_grants_to_roles()
+returns void
+language plpgsql as $$
+declare
+    matched pgflowq.grants[];
+begin
+    -- Two transactions that change one object's privileges do not wait for each other: one fails.
+    perform pg_advisory_xact_lock(hashtextextended('pgflowq.migrate', 0));
+    select array_agg((r.oid, g.access, r.rolname, g.tableoid)::pgflowq.grants) into matched
+    from pgflowq.grants g join pg_roles r
+        on case g.table_id when g.tableoid then r.oid = g.grantee else r.rolname = g.role_name end;
+    delete from pgflowq.grants;
+    insert into pgflowq.grants select * from unnest(matched);
+end
+$$;
+
+-- Grants a role the tables and functions that its kind of access includes. This is the one place
+-- that defines what a producer, a controller, a worker and a reader may do.
+--
+-- No role may write to a table, or see a queue, except through the functions. Those run as their
+-- owner, so a queue that is created later needs no grant.
+create or replace function pgflowq.apply_grant(grantee regrole, access text)
+returns void
+language plpgsql as $$
+declare
+    run_tables constant name[] := '{
+        migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
+        incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
+        ended_dashboard_sessions, limits, checkpoints, stream_items, run_labels, celery_worker_states,
+        unreached_checkpoints
+    }';
+    reading constant name[] := '{
+        register_listener,
+        current_claim, current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
+    }';
+    monitoring constant name[] := '{
+        subscribed_publications,
+        stalled_tasks, unserved_tasks, signals_of_failed_steps, is_resumed_by_retry,
+        projected_size, queue_counts, limit_figures, held_up_keys, has_skipped_work, celery_etas,
+        list_celery_messages, find_celery_message, describe_celery_message,
+        limits_in_force
+    }';
+    starting constant name[] := '{
+        start_flow, start_runs_returning_ids, register_flows, ensure_queue,
+        declare_workflows, create_workflow, unschedule_workflow, start_slots, check_tick,
+        notify_after_commit, limit_key, pause_limit, resume_limit,
+        celery_send, celery_routes, celery_channel, celery_declare_queue, celery_declare_exchange,
+        celery_exchange_kind, celery_bind, celery_queue_length, celery_restore_tables,
+        celery_has_durable_exchange, celery_is_bound, celery_size_chord, celery_read_results
+    }';
+    steering constant name[] := '{
+        cancel_run, cancel_batch, signal, signal_item, retry_run, retry_and_ask_again, try_to_retry, retry_batch,
+        deployed_version
+    }';
+    operating constant name[] := '{
+        drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
+        prune_leftovers, cut_release, delete_workflow, pause_workflow, resume_workflow,
+        end_dashboard_session, add_key_prefix, revoke_celery_task
+    }';
+begin
+    execute format(
+        'grant usage on schema pgflowq to %1$s;'
+        'grant select on %2$s to %1$s;'
+        'grant execute on function %3$s to %1$s',
+        grantee,
+        (
+            select string_agg(oid::regclass::text, ', ') from pg_class
+            where relnamespace = 'pgflowq'::regnamespace and relkind in ('r', 'v') and case access
+                -- The address that telemetry is sent to may hold a secret.
+                when 'reader' then relname not like 'telemetry%'
+                when 'worker' then relname = any (run_tables) or relname = 'queues'
+                else relname = any (run_tables)
+            end
+        ),
+        (
+            select string_agg(oid::regprocedure::text, ', ') from pg_proc
+            where pronamespace = 'pgflowq'::regnamespace and prosecdef and case access
+                when 'reader' then proname = any (reading || monitoring)
+                when 'producer' then proname = any (reading || starting)
+                when 'controller' then proname = any (reading || starting || steering)
+                when 'worker' then proname <> all (operating)
+            end
+        )
+    );
+end
+$$;

@@ -1,0 +1,326 @@
+-- Sending, taking, acknowledging and revoking Celery's messages.
+
+-- Sends a message down one of celery_routes' routes. It reads no table, so it also works in a
+-- caller's transaction whose snapshot is older than the queue. With a sender, and a number that
+-- rises with each of its messages, it is safe to repeat.
+create or replace function pgflowq.celery_send(
+    queue text, body jsonb, lane text default '', due_at timestamptz default null,
+    ttl interval default null, transient_id bigint default null,
+    sender_id uuid default null, send_number integer default null
+)
+returns void
+language plpgsql security definer as $$
+begin
+    if sender_id is not null and not pgflowq.celery_is_new_send(sender_id, queue, send_number) then
+        return;
+    end if;
+    if ttl is not null then
+        body := body
+            || jsonb_build_object('expires_at', extract(epoch from clock_timestamp() + ttl));
+    end if;
+    if transient_id is not null then
+        perform pgflowq.notify_at_commit(pgflowq.celery_channel(queue, true));
+        queue := 'pgflowq.transient';
+        lane := transient_id || ':' || lane;
+    end if;
+    perform pgflowq.send_messages(queue, array[body], array[lane], array[due_at]);
+end
+$$;
+
+-- Notes a sender's number for a queue, and says whether it is higher than any before.
+create or replace function pgflowq.celery_is_new_send(sender_id uuid, queue text, send_number integer)
+returns boolean
+language plpgsql as $$
+begin
+    -- The expiry changes only once an hour, so most updates need not touch its index.
+    insert into pgflowq.celery_receipts as r (sender, queue_name, last_number, expires_at)
+    values (sender_id, queue, send_number, date_trunc('hour', now()) + interval '2 hours')
+    on conflict (sender, queue_name) do update
+    set last_number = excluded.last_number, expires_at = excluded.expires_at
+    where r.last_number < excluded.last_number;
+    return found;
+end
+$$;
+
+-- Settles earlier deliveries and leases the next messages of some queues, in one round trip and one
+-- commit. The best priority goes first whichever queue has it, and a tie goes to the queue that is
+-- listed first. Besides the messages, it returns a row without one for each lane that has any
+-- waiting, which says how long until the first of them is due, and likewise for each queue to which
+-- a message is being committed. A row with only a queue and a `body` has that queue's bookmark, to
+-- pass back under its name in `bookmarks`.
+create or replace function pgflowq.celery_take_from(
+    settlements jsonb, queues text[], wanted integer, lease_seconds float8,
+    highest_first boolean, takes_suspect boolean, bookmarks jsonb default null
+)
+returns table (
+    queue text, store text, message_id bigint, lease_token integer, lost_leases integer, body text,
+    priority integer, expired boolean, revoked boolean, due_in float8
+)
+language plpgsql security definer as $$
+declare
+    has_revokes boolean := exists (select from pgflowq.celery_revokes);
+    room integer := wanted;
+    taken integer;
+    head record;
+begin
+    if settlements is not null then
+        perform pgflowq.celery_settle(settlements);
+    end if;
+
+    foreach queue in array queues loop
+        due_in := pgflowq.look_again_for_commits(
+            pgflowq.celery_channel(queue, (pgflowq.celery_place(queue)).store <> queue)
+        );
+        if due_in is not null then
+            return next;
+        end if;
+    end loop;
+
+    for head in
+        select q.name, place.store, l.lane, l.due_at, l.message_id, own.lane as own_lane,
+            lanes.bookmark
+        from unnest(queues) with ordinality as q (name, position),
+            pgflowq.celery_place(q.name) place,
+            pgflowq.read_lanes(place.store, place.prefix, bookmarks -> q.name) lanes,
+            -- The bookmark's row has no lane.
+            unnest(lanes.heads || case when lanes.bookmark is not null
+                then array[null::pgflowq.lane_head]
+            end) l,
+            substr(l.lane, length(place.prefix) + 1) as own (lane)
+        order by l.lane <> 'suspect', case when highest_first then own.lane end collate "C" desc,
+            own.lane collate "C", q.position
+    loop
+        if head.lane is null then
+            return query select head.name, null, null::bigint, null::integer, null::integer,
+                head.bookmark::text, null::integer, null::boolean, null::boolean, null::float8;
+            continue;
+        end if;
+        continue when head.lane = 'suspect' and not takes_suspect;
+        if room > 0 and head.due_at <= clock_timestamp() then
+            return query
+            select head.name, head.store, m.message_id, m.lease_token, m.lost_leases, m.body::text,
+                case when head.own_lane ~ '^[0-9]{3}$' then head.own_lane::integer else 0 end,
+                jsonb_typeof(m.body -> 'expires_at') = 'number'
+                    and m.body -> 'expires_at' < to_jsonb(extract(epoch from now())),
+                has_revokes and pgflowq.celery_is_revoked(head.store, m.message_id, m.body),
+                null::float8
+            from unnest(pgflowq.lease_messages(
+                head.store, head.lane, head.due_at,
+                case head.lane when 'suspect' then 1 else room end,
+                make_interval(secs => lease_seconds), null, head.message_id
+            )) m;
+            get diagnostics taken = row_count;
+            room := room - taken;
+            takes_suspect := takes_suspect and not (head.lane = 'suspect' and taken > 0);
+        end if;
+        queue := head.name;
+        due_in := extract(epoch from head.due_at) - extract(epoch from clock_timestamp());
+        return next;
+    end loop;
+end
+$$;
+
+-- Marks a leased message whose task is about to begin and must not run twice. Returns false if the lease is no
+-- longer the caller's. It is safe to repeat, and a release of the message takes the mark away.
+create or replace function pgflowq.celery_mark_begun(
+    store text, message_id bigint, lease_token integer, out is_marked boolean
+)
+language plpgsql security definer as $$
+begin
+    execute 'select pgflowq_queues.mark_' || pgflowq.pgmq_name(store) || '($1, $2)'
+    into is_marked using message_id, lease_token;
+end
+$$;
+
+-- Ends leases, given as an array of [store, message id, lease token, outcome, reason]. One that
+-- is no longer the caller's is skipped, so this is safe to repeat. The outcome 'set_aside' makes a
+-- message a dead letter. 'abandoned' releases it, unless its task is marked as begun.
+create or replace function pgflowq.celery_settle(settlements jsonb)
+returns void
+language plpgsql security definer as $$
+declare
+    batch record;
+begin
+    for batch in
+        select s ->> 0 as store, s ->> 3 as outcome, array_agg(s ->> 4) as reasons,
+            array_agg((s -> 1)::bigint) as ids, array_agg((s -> 2)::integer) as tokens
+        from jsonb_array_elements(settlements) s
+        group by 1, 2
+    loop
+        case batch.outcome
+            when 'done' then
+                perform pgflowq.delete_messages(batch.store, batch.ids, batch.tokens);
+            when 'released' then
+                perform pgflowq.release_messages(batch.store, batch.ids, batch.tokens, null, null);
+            when 'abandoned' then
+                perform pgflowq.celery_delete_begun(batch.store, batch.ids, batch.tokens);
+                perform pgflowq.release_messages(batch.store, batch.ids, batch.tokens, null, null);
+            when 'set_aside' then
+                perform pgflowq.move_to_dead_letters(
+                    batch.store, batch.ids, batch.tokens, batch.reasons
+                );
+            when 'lost' then
+                -- The lease runs out now, and celery_recover counts it.
+                perform pgflowq.renew_leases(batch.store, batch.ids, batch.tokens, interval '0');
+        end case;
+    end loop;
+end
+$$;
+
+-- Stores the results of many tasks, and sends the tasks that follow them. Each object in `results` and `sends`
+-- has the arguments of celery_store_result or celery_send. A sender's batches have rising numbers, so one
+-- that is repeated changes nothing.
+create or replace function pgflowq.celery_record(sender_id uuid, batch_number integer, results json, sends json)
+returns void
+language plpgsql security definer as $$
+declare
+    batch record;
+begin
+    -- A result can be stored twice, so only sends need a receipt.
+    if json_array_length(sends) > 0 and not pgflowq.celery_is_new_send(sender_id, '', batch_number) then
+        return;
+    end if;
+    -- In order of key, so that two batches cannot deadlock.
+    perform pgflowq.celery_store_result(
+        key, decode(value, 'base64'), true, life * interval '1s', channel, task_id, queue_name, message_id,
+        lease_token, task_name, details::jsonb
+    )
+    from (
+        select * from json_to_recordset(results) r (
+            key text, value text, life float8, channel text, task_id text, queue_name text, message_id bigint,
+            lease_token integer, task_name text, details text
+        )
+        order by key collate "C"
+    ) in_order;
+    for batch in
+        select queue, ttl, transient_id, array_agg(body) as bodies, array_agg(lane) as lanes,
+            array_agg(due_at) as due_at
+        from json_to_recordset(sends)
+            s (queue text, body jsonb, lane text, due_at timestamptz, ttl float8, transient_id bigint)
+        group by 1, 2, 3
+    loop
+        if num_nonnulls(batch.ttl, batch.transient_id) = 0 then
+            perform pgflowq.send_messages(batch.queue, batch.bodies, batch.lanes, batch.due_at);
+        else
+            perform pgflowq.celery_send(
+                batch.queue, body, lane, due_at, batch.ttl * interval '1s', batch.transient_id
+            )
+            from unnest(batch.bodies, batch.lanes, batch.due_at) s (body, lane, due_at);
+        end if;
+    end loop;
+end
+$$;
+
+-- Puts back the messages whose leases ran out, and returns the seconds until the next one does,
+-- or `poll_seconds` if that is sooner. After an expensive search it asks for a longer pause instead.
+-- A message whose task is marked as begun is deleted, since that task must not run again.
+--
+-- When a message kills its worker, the other messages that the worker had prefetched lose their
+-- leases too. So after two losses a message waits in the lane "suspect", from which a consumer takes
+-- one at a time. Then only the message that is at fault goes on to become a dead letter.
+create or replace function pgflowq.celery_recover(
+    queue text, max_lost_leases integer, poll_seconds float8 default null
+)
+returns float8
+language plpgsql security definer as $$
+declare
+    store text := (pgflowq.celery_place(queue)).store;
+    first_lease record;
+    batch record;
+begin
+    if store is null then
+        return poll_seconds;
+    end if;
+    first_lease := pgflowq.next_lease_expiry(store);
+    if first_lease.expires_at <= clock_timestamp() then
+        for batch in
+            select lost_leases >= max_lost_leases as is_exhausted,
+                array_agg(message_id) as ids, array_agg(lease_token) as tokens,
+                array_agg(case when lost_leases >= 2 and store = queue then 'suspect' end) as lanes,
+                array_agg(format('Its worker was lost %s times.', lost_leases)) as reasons
+            from pgflowq.lease_expired(store, 1000, interval '1 minute')
+            group by 1
+        loop
+            perform pgflowq.celery_delete_begun(store, batch.ids, batch.tokens);
+            if batch.is_exhausted then
+                perform pgflowq.move_to_dead_letters(store, batch.ids, batch.tokens, batch.reasons);
+            else
+                perform pgflowq.release_messages(store, batch.ids, batch.tokens, null, batch.lanes);
+            end if;
+        end loop;
+        first_lease := pgflowq.next_lease_expiry(store);
+    end if;
+    if first_lease.expires_at <= clock_timestamp() then
+        return 0;
+    end if;
+    return greatest(
+        least(extract(epoch from first_lease.expires_at - clock_timestamp()), poll_seconds),
+        extract(epoch from first_lease.ask_again_in)
+    );
+end
+$$;
+
+-- Of leased messages that their worker has left behind, deletes those that celery_mark_begun has marked.
+create or replace function pgflowq.celery_delete_begun(store text, message_ids bigint[], lease_tokens integer[])
+returns void
+language plpgsql as $$
+begin
+    execute format(
+        $delete$
+        delete from %s m
+        using unnest($1, $2) as d (message_id, lease_token)
+        where m.msg_id = any (array[d.message_id]) and m.read_ct = d.lease_token
+            and m.headers ->> 'leased' = 'begun'
+        $delete$,
+        pgflowq.queue_table(store)
+    ) using message_ids, lease_tokens;
+end
+$$;
+
+-- Stores revokes. One by stamp covers the messages sent so far. One by id also covers those of
+-- the next three hours, which is as long as a worker remembers it: a chain sends its tasks late.
+create or replace function pgflowq.celery_revoke(stamps text[], stamp_values text[])
+returns void
+language plpgsql security definer as $$
+begin
+    insert into pgflowq.celery_revokes (stamp, value, sent_before)
+    select distinct stamp, value, now() + case stamp when '' then interval '3 hours' else '0' end
+    from unnest(stamps, stamp_values) as r (stamp, value)
+    order by 1, 2
+    on conflict (stamp, value) do update set sent_before = excluded.sent_before;
+end
+$$;
+
+-- Whether a stored revoke names a message's task, by its id or by one of its stamps. A revoke's
+-- value begins with its sender's global_keyprefix, unless it is as old as a message that add_key_prefix has moved.
+create or replace function pgflowq.celery_is_revoked(store text, message_id bigint, body jsonb)
+returns boolean
+language plpgsql as $$
+declare
+    stamps jsonb := body #> '{headers,stamps}';
+    prefix text := coalesce(body ->> 'keyprefix', '');
+    earlier_prefix text := case when body -> 'adopted' is not null then '' end;
+    revoked_before timestamptz;
+    sent_at timestamptz;
+begin
+    select max(r.sent_before) into revoked_before
+    from (
+        select '', coalesce(body #>> '{headers,id}', body #>> '{properties,correlation_id}')
+        union all
+        select key, item #>> '{}'
+        from jsonb_each(case jsonb_typeof(stamps) when 'object' then stamps end),
+            jsonb_array_elements('[]' || value) item
+    ) as marks (stamp, value)
+    -- `= any (array[...])` cannot be hashed, so each stamp is looked up in the index.
+    join pgflowq.celery_revokes r
+        on r.stamp = any (array[marks.stamp])
+        and r.value = any (array[prefix || marks.value, earlier_prefix || marks.value]);
+    if revoked_before is null then
+        return false;
+    end if;
+
+    execute format('select enqueued_at from %s where msg_id = $1', pgflowq.queue_table(store))
+    into sent_at using message_id;
+    return sent_at < revoked_before;
+end
+$$;

@@ -1,0 +1,125 @@
+-- The heartbeats of Celery's workers, and the deletion of what has expired.
+
+-- Registers a Celery worker or says that it lives. `state` has the columns of pgflowq.celery_workers that the
+-- worker knows. Its `revokes` are those of the last answer, which need not be repeated any more.
+create or replace function pgflowq.celery_heartbeat(
+    state jsonb, lease interval, out must_drain boolean, out new_revokes jsonb
+)
+language plpgsql security definer as $$
+declare
+    worker pgflowq.celery_workers := jsonb_populate_record(null::pgflowq.celery_workers, state);
+    heard constant jsonb := worker.revokes;
+begin
+    -- The worker takes no message while it waits for this, and the next heartbeat replaces a lost one.
+    perform set_config('synchronous_commit', 'off', true);
+    worker.drain_requested := false;
+    worker.revokes := '{}';
+    worker.started_at := now();
+    worker.heartbeat_at := now();
+    worker.expires_at := case worker.status when 'stopped' then now() else now() + lease end;
+    insert into pgflowq.celery_workers as w values (worker.*)
+    on conflict (worker_id) do update
+    set status = excluded.status, queues = excluded.queues, concurrency = excluded.concurrency,
+        running_tasks = excluded.running_tasks, hears_notifications = excluded.hears_notifications,
+        -- A long list is stored apart from its row, and keeping the old value spares writing it again.
+        tasks = case when w.tasks = excluded.tasks then w.tasks else excluded.tasks end,
+        heartbeat_at = excluded.heartbeat_at, expires_at = excluded.expires_at,
+        revokes = (
+            select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(w.revokes)
+            where value is distinct from heard -> key
+        )
+    returning w.drain_requested, w.revokes into must_drain, new_revokes;
+end
+$$;
+
+-- Deletes a batch of whatever has expired, and says whether there may be more. It waits for no
+-- row, and only one caller at a time does any work.
+create or replace function pgflowq.celery_sweep(batch_size integer)
+returns boolean
+language plpgsql security definer set lock_timeout = '1s' as $$
+declare
+    results integer;
+    chords integer;
+    receipts integer;
+    oldest_sent_at timestamptz := now();
+    first_sent_at timestamptz;
+    queue_table regclass;
+begin
+    if not pg_try_advisory_xact_lock(hashtextextended('pgflowq.celery_sweep', 0)) then
+        return false;
+    end if;
+
+    -- `= any (array(...))` locks a batch first and then deletes it by key. With `in (...)` the
+    -- planner could join instead, and scan the whole table.
+    delete from pgflowq.celery_results where key = any (array(
+        select key from pgflowq.celery_results where expires_at <= now()
+        order by expires_at limit batch_size for update skip locked
+    ));
+    get diagnostics results = row_count;
+
+    delete from pgflowq.celery_chords where chord_key = any (array(
+        select chord_key from pgflowq.celery_chords where expires_at <= now()
+        order by expires_at limit batch_size for update skip locked
+    ));
+    get diagnostics chords = row_count;
+
+    delete from pgflowq.celery_receipts where ctid = any (array(
+        select ctid from pgflowq.celery_receipts where expires_at <= now()
+        order by expires_at limit batch_size for update skip locked
+    ));
+    get diagnostics receipts = row_count;
+
+    delete from pgflowq.celery_queues where queue_name = any (array(
+        select queue_name from pgflowq.celery_queues where transient_id > 0 and expires_at <= now()
+        for update skip locked
+    ));
+    delete from pgflowq.celery_exchanges where exchange = any (array(
+        select exchange from pgflowq.celery_exchanges e
+        where expires_at <= now()
+            and not exists (select from pgflowq.celery_bindings where exchange = e.exchange)
+        for update skip locked
+    ));
+
+    delete from pgflowq.celery_workers where worker_id = any (array(
+        select worker_id from pgflowq.celery_workers where expires_at < now() - interval '1 day'
+        for update skip locked
+    ));
+
+    -- Ids are never used again, so a lane whose queue is gone can have no reader.
+    perform pgflowq.celery_clear_lanes('pgflowq.transient', lane)
+    from pgflowq.celery_orphan_lanes() lane;
+
+    -- A revoke is kept until no message that it could cover is left in any queue.
+    if exists (select from pgflowq.celery_revokes where sent_before <= now()) then
+        for queue_table in
+            select to_regclass(pgflowq.queue_table(queue_name)) from pgflowq.queues
+            where face = 'celery'
+        loop
+            continue when queue_table is null;
+            execute format('select enqueued_at from %s order by msg_id limit 1', queue_table)
+            into first_sent_at;
+            oldest_sent_at := least(oldest_sent_at, first_sent_at);
+        end loop;
+        delete from pgflowq.celery_revokes where sent_before <= oldest_sent_at;
+    end if;
+    return batch_size in (results, chords, receipts);
+end
+$$;
+
+-- The lanes that hold messages for transient queues that are gone.
+create or replace function pgflowq.celery_orphan_lanes()
+returns setof text
+language plpgsql as $$
+declare
+    lanes text[];
+begin
+    -- The lanes are read first: a queue is committed before anything is sent to it.
+    select array_agg(lane) into lanes from pgflowq.waiting_lanes('pgflowq.transient');
+    return query
+    select lane from unnest(lanes) lane
+    where not exists (
+        select from pgflowq.celery_queues
+        where transient_id = any (array[substring(lane from '^([0-9]{1,18}):')::bigint])
+    ) and lane <> '';
+end
+$$;

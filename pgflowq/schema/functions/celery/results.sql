@@ -1,0 +1,208 @@
+-- Celery's results and chords.
+
+-- Stores a task's state or a group, and announces it. Success is final, and a delivery that has
+-- been followed by another changes nothing. The last two parameters are a ResultSummary.
+create or replace function pgflowq.celery_store_result(
+    result_key text, encoded bytea, is_success boolean, life interval, channel text,
+    task_id text, queue text, message bigint, token integer, name text default null, summary jsonb default null
+)
+returns void
+language plpgsql security definer as $$
+begin
+    if queue is not null and pgflowq.celery_is_superseded(task_id, queue, message, token) then
+        return;
+    end if;
+    insert into pgflowq.celery_results as r
+        (key, value, succeeded, queue_name, message_id, lease_token, expires_at, stored_at, task_name, details)
+    values (
+        result_key, encoded, is_success, queue, message, token,
+        -- A result that is kept for ever gets a time too, so that the index on it lists the newest first.
+        now() + coalesce(life, '1000 years'), now(), name, summary
+    )
+    on conflict (key) do update
+    set value = encoded, succeeded = is_success, expires_at = excluded.expires_at,
+        queue_name = queue, message_id = message, lease_token = token,
+        stored_at = now(), task_name = coalesce(name, r.task_name), details = summary
+    where r.expires_at <= now() or not r.succeeded
+        and (r.queue_name = queue and r.message_id = message and r.lease_token > token) is not true
+        -- Celery sends a retry before it stores RETRY, by when the retry may have failed for good.
+        and (summary ->> 'state' = 'RETRY' and r.details -> 'retries' > summary -> 'retries') is not true;
+    if found then
+        perform pgflowq.notify_at_commit(channel);
+    end if;
+end
+$$;
+
+-- Whether a task's delivery has been followed by another, whose report is the one that counts.
+create or replace function pgflowq.celery_is_superseded(
+    task_id text, queue text, message_id bigint, lease_token integer
+)
+returns boolean
+language plpgsql as $$
+declare
+    store text := (pgflowq.celery_place(queue)).store;
+    superseded boolean;
+begin
+    if store is not null then
+        -- The broker may be another database, where the same id is another task's message.
+        execute format(
+            $check$
+            select read_ct > $2 and message #>> '{headers,id}' = $3 from %s where msg_id = $1
+            $check$,
+            pgflowq.queue_table(store)
+        ) into superseded using message_id, lease_token, task_id;
+    end if;
+    return coalesce(superseded, false);
+end
+$$;
+
+-- Those of the results that exist and have not expired.
+create or replace function pgflowq.celery_read_results(keys text[])
+returns table (key text, value bytea)
+language plpgsql stable security definer as $$
+begin
+    -- The test is not a plain comparison, or the planner might walk the index of expiry times.
+    return query
+    select r.key, r.value
+    from pgflowq.celery_results r
+    where r.key = any (keys) and (r.expires_at > now()) is true;
+end
+$$;
+
+-- Deletes a task's result, or a group.
+create or replace function pgflowq.celery_forget_result(result_key text)
+returns void
+language plpgsql security definer as $$
+begin
+    delete from pgflowq.celery_results where key = result_key;
+end
+$$;
+
+-- Sets how many members a chord was sent with, or counts one that a member has added. A chord
+-- that has fired and is given a size is being sent again, and starts over.
+create or replace function pgflowq.celery_size_chord(
+    chord text, members integer, newly_added integer, life interval
+)
+returns void
+language plpgsql security definer as $$
+begin
+    delete from pgflowq.celery_chords where chord_key = chord and fired and members is not null;
+    insert into pgflowq.celery_chords as c (chord_key, size, added, expires_at)
+    values (chord, members, newly_added, coalesce(now() + life, 'infinity'))
+    on conflict (chord_key) do update
+    set size = coalesce(members, c.size), added = c.added + newly_added,
+        expires_at = excluded.expires_at;
+end
+$$;
+
+-- Records a chord member's outcome, once however often it is delivered. If the chord is then
+-- complete and has not fired, returns the outcomes of all its members in order.
+create or replace function pgflowq.celery_finish_chord_part(
+    chord text, part_index integer, encoded bytea, life interval,
+    task text, queue text, message bigint, token integer
+)
+returns setof bytea
+language plpgsql security definer as $$
+declare
+    counts pgflowq.celery_chords;
+begin
+    if queue is not null and pgflowq.celery_is_superseded(task, queue, message, token) then
+        return;
+    end if;
+    -- The expiry changes only once a minute, so most updates need not touch its index. The upsert
+    -- also locks the chord's row, so that its members are counted one at a time.
+    insert into pgflowq.celery_chords as c (chord_key, expires_at)
+    values (chord, coalesce(date_trunc('minute', now()) + interval '1 minute' + life, 'infinity'))
+    on conflict (chord_key) do update set expires_at = excluded.expires_at where not c.fired
+    returning * into counts;
+    if not found then
+        return;
+    end if;
+
+    insert into pgflowq.celery_chord_parts (chord_key, group_index, task_id, value)
+    values (chord, coalesce(part_index, 2147483647), task, encoded)
+    on conflict do nothing;
+    if found then
+        update pgflowq.celery_chords set finished = finished + 1 where chord_key = chord
+        returning * into counts;
+    end if;
+
+    if counts.finished = counts.size + counts.added then
+        return query
+        select value from pgflowq.celery_chord_parts
+        where chord_key = chord
+        order by group_index, task_id;
+    end if;
+end
+$$;
+
+-- Claims the right to send a complete chord's callback, or to fail it. The caller sends it before it
+-- commits, so the claim of one that dies on the way is rolled back. The row stays a day to turn duplicates
+-- away. A chord that has failed keeps its parts for its failure's `life`, since a replay may open it again.
+create or replace function pgflowq.celery_fire_chord(chord text, has_failed boolean, life interval)
+returns boolean
+language plpgsql security definer as $$
+begin
+    perform set_config('idle_in_transaction_session_timeout', '1min', true);
+    update pgflowq.celery_chords
+    set fired = true,
+        expires_at = greatest(
+            now() + interval '1 day', case when has_failed then coalesce(now() + life, 'infinity') end
+        )
+    where chord_key = chord and not fired and finished >= size + added;
+    if not found then
+        return false;
+    end if;
+    if not has_failed then
+        delete from pgflowq.celery_chord_parts where chord_key = chord;
+    end if;
+    return true;
+end
+$$;
+
+-- Takes back what failed when these tasks became dead letters, now that they are replayed. Their results and those
+-- of the tasks after them are pending again, and their chords wait for them again. Only a worker can read a
+-- message's body, so it has listed all that in a row of the result backend: see Backend.prepare_for_replay.
+create or replace function pgflowq.celery_undo_failures(task_ids text[])
+returns void
+language plpgsql as $$
+declare
+    lists jsonb[];
+    part record;
+begin
+    with taken as (
+        delete from pgflowq.celery_results
+        where key = any (array(select 'pgflowq-dead-letter-' || id from unnest(task_ids) id))
+        returning details
+    )
+    select array_agg(details) into lists from taken;
+
+    for part in
+        select p.* from unnest(lists) list,
+            jsonb_to_recordset(list -> 'parts') p (chord_key text, group_index integer, task_id text)
+        order by p.chord_key
+    loop
+        -- The chord is locked before its parts, as in celery_finish_chord_part.
+        perform from pgflowq.celery_chords where chord_key = part.chord_key for no key update;
+        delete from pgflowq.celery_chord_parts
+        where (chord_key, group_index, task_id)
+            = (part.chord_key, coalesce(part.group_index, 2147483647), part.task_id);
+        if found then
+            update pgflowq.celery_chords set finished = finished - 1, fired = false
+            where chord_key = part.chord_key;
+        end if;
+    end loop;
+
+    -- They are locked in the order in which celery_record writes them.
+    delete from pgflowq.celery_results where key = any (array(
+        select key from pgflowq.celery_results
+        where details ->> 'state' = 'FAILURE' and key = any (array(
+            select jsonb_array_elements_text(list -> 'results') from unnest(lists) list
+            -- A dead letter from before there were lists may have failed too.
+            union select 'celery-task-meta-' || id from unnest(task_ids) id
+        ))
+        order by key collate "C"
+        for update
+    ));
+end
+$$;

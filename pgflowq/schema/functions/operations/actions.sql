@@ -1,0 +1,201 @@
+-- What an operator may do to queues, workers and sessions.
+
+-- Pauses or resumes a queue, and returns whether that changed anything.
+create or replace function pgflowq.pause_queue(queue text, pause boolean)
+returns boolean
+language plpgsql security definer as $$
+begin
+    update pgflowq.queues set paused = pause where queue_name = queue and paused <> pause;
+    if not found then
+        return false;
+    end if;
+    -- Workers give back what they have prefetched from a paused queue, and look at a resumed one.
+    perform pgflowq.notify_at_commit(case when pause then 'pgflowq_pauses' else pgflowq.queue_table(queue) end);
+    return true;
+end
+$$;
+
+-- Those of the queues that are paused. A worker asks when the channel `pgflowq_pauses` is notified, and gives
+-- back what it has prefetched from them.
+create or replace function pgflowq.paused_queues(names text[])
+returns text[]
+language plpgsql stable security definer as $$
+begin
+    return array(select queue_name from pgflowq.queues where queue_name = any (names) and paused);
+end
+$$;
+
+-- Purges the next batch of a flow queue's waiting messages, with ids above `after` and at most
+-- `up_to`. The first call passes a null `up_to` and is given the queue's highest id, so that
+-- messages sent during the purge are kept. `reached` is the next call's `after`, or null at the
+-- end.
+--
+-- A task's message would be sent again if it were only deleted, so the task's root run is cancelled
+-- instead. Failure handlers keep their messages, because they clean up after stopped runs.
+create or replace function pgflowq.purge_flow_queue(
+    queue text, after bigint, inout up_to bigint, batch_size integer,
+    out reached bigint, out cancelled_runs integer, out deleted_messages integer
+)
+language plpgsql security definer as $$
+declare
+    waiting pgflowq.leased_message[];
+    run_ids uuid[];
+    orphan_message_ids bigint[];
+    stops pgflowq.run_stop[];
+begin
+    if up_to is null then
+        execute format('select max(msg_id) from %s', pgflowq.queue_table(queue)) into up_to;
+    end if;
+    execute format(
+        $next$
+        select array_agg((msg_id, read_ct, 0, message, null)::pgflowq.leased_message), max(msg_id)
+        from (
+            select * from %s where msg_id > $1 and msg_id <= $2 and (headers ? 'leased') is not true
+            order by msg_id limit $3
+        ) m
+        $next$,
+        pgflowq.queue_table(queue)
+    ) into waiting, reached using after, up_to, batch_size;
+
+    select array_agg(t.run_id) filter (where t.run_id is not null),
+        coalesce(array_agg(m.message_id) filter (where t.run_id is null), '{}')
+    into run_ids, orphan_message_ids
+    from unnest(pgflowq.read_task_messages(waiting)) m left join lateral (
+        select run_id from pgflowq.unfinished_tasks
+        where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
+            and queue_name = queue and message_id = m.message_id
+        -- `offset 0` keeps this a separate index lookup for each message.
+        offset 0
+    ) t on true;
+
+    perform pgflowq.lock_runs(run_ids);
+    stops := array(
+        select (run_id, 'cancelled', null, null, null)::pgflowq.run_stop
+        from pgflowq.runs
+        where finished_at is null and run_id = any (array(
+            select coalesce(root_run_id, run_id) from pgflowq.runs
+            where run_id = any (run_ids) and finished_at is null
+        ))
+    );
+    perform pgflowq.stop_runs(stops);
+    perform pgflowq.delete_messages(queue, orphan_message_ids);
+    cancelled_runs := cardinality(stops);
+    deleted_messages := cardinality(orphan_message_ids);
+end
+$$;
+
+-- Cancels a batch of the pending runs whose first task would wait in a queue. The first call passes a null
+-- `up_to` and is given the latest place, so that runs which are started during the purge are kept.
+create or replace function pgflowq.purge_pending_runs(
+    queue text, inout up_to bigint, batch_size integer, out cancelled_runs integer
+)
+language plpgsql security definer as $$
+declare
+    run_ids uuid[];
+begin
+    up_to := coalesce(up_to, nextval('pgflowq.places'));
+    run_ids := array(
+        select run_id from pgflowq.keyed_runs k
+        where queue_name = queue and place between 1 and up_to and lane is not null
+            and exists (select from pgflowq.runs where run_id = k.run_id and finished_at is null offset 0)
+        limit batch_size
+    );
+    perform pgflowq.lock_runs(run_ids);
+    -- One may have begun before we had its lock, and its task may be running.
+    run_ids := array(select run_id from pgflowq.keyed_runs where run_id = any (run_ids) and place > 0);
+    perform pgflowq.stop_runs(array(
+        select (unnest(run_ids), 'cancelled', null, null, null)::pgflowq.run_stop
+    ));
+    cancelled_runs := cardinality(run_ids);
+end
+$$;
+
+-- Asks workers to stop claiming, finish their tasks and exit. Each learns of it at its next
+-- heartbeat. The rows are locked in order of id, so that two callers cannot deadlock.
+create or replace function pgflowq.drain_workers(worker_ids uuid[])
+returns setof uuid
+language plpgsql security definer as $$
+begin
+    return query
+    update pgflowq.workers set drain_requested = true
+    where worker_id = any (array(
+        select worker_id from pgflowq.workers
+        where worker_id = any (worker_ids) and status <> 'stopped'
+        order by worker_id
+        for no key update
+    ))
+    returning worker_id;
+
+    return query
+    update pgflowq.celery_workers set drain_requested = true
+    where worker_id = any (array(
+        select worker_id from pgflowq.celery_workers
+        where worker_id = any (worker_ids) and status <> 'stopped'
+        order by worker_id
+        for no key update
+    ))
+    returning worker_id;
+    if found then
+        perform pgflowq.notify_at_commit('pgflowq.celery_workers');
+    end if;
+end
+$$;
+
+-- Records a sign-out where every dashboard process sees it, and deletes those of expired cookies.
+create or replace function pgflowq.end_dashboard_session(session text, expiry timestamptz)
+returns void
+language plpgsql security definer as $$
+begin
+    insert into pgflowq.ended_dashboard_sessions values (session, expiry) on conflict do nothing;
+
+    -- A dashboard checks expiry by its own clock, which may be behind, so a day is added.
+    delete from pgflowq.ended_dashboard_sessions where session_id = any (array(
+        select session_id from pgflowq.ended_dashboard_sessions
+        where expires_at < now() - interval '1 day'
+        for update skip locked
+    ));
+end
+$$;
+
+-- Removes a batch of a queue's dead letters with ids of at most `up_to`, and returns their number.
+-- With `replay` they are sent to the back of the queue and their failures are taken back. Without it
+-- they are discarded. `ids` selects among them, and null selects all.
+create or replace function pgflowq.take_set_aside(
+    queue text, ids bigint[], up_to bigint, replay boolean, batch_size integer
+)
+returns integer
+language plpgsql security definer as $$
+declare
+    bodies jsonb[];
+    lanes text[];
+begin
+    with taken as (
+        delete from pgflowq.dead_letters
+        where dead_letter_id = any (array(
+            select dead_letter_id from pgflowq.dead_letters
+            where queue_name = queue and dead_letter_id <= up_to
+                and (ids is null or dead_letter_id = any (ids))
+            order by queue_name, dead_letter_id
+            limit batch_size
+            for update skip locked
+        ))
+        returning *
+    )
+    select array_agg(case when replay then body end order by dead_letter_id),
+        array_agg(
+            -- The `suspect` lane is served first, which a replayed message should not be.
+            coalesce(nullif(coalesce(headers ->> 'first_lane', headers ->> 'lane'), 'suspect'), '')
+            order by dead_letter_id
+        )
+    into bodies, lanes
+    from taken;
+
+    if replay and lanes is not null then
+        perform pgflowq.celery_undo_failures(array(
+            select coalesce(body #>> '{headers,id}', body #>> '{properties,correlation_id}') from unnest(bodies) body
+        ));
+        perform pgflowq.send_messages(queue, bodies, lanes, null);
+    end if;
+    return coalesce(cardinality(lanes), 0);
+end
+$$;

@@ -1,0 +1,137 @@
+-- Creating, naming and dropping queues.
+
+-- Creates a queue unless it exists, and returns the channel on which its news is announced.
+--
+-- A message waits in a lane, named by its `lane` header. A lane holds what a consumer would
+-- otherwise filter or sort by, such as priority, so that taking from it is one index range.
+create or replace function pgflowq.ensure_queue(queue text, wanted_kind pgflowq.queue_kind)
+returns text
+language plpgsql security definer set lock_timeout = '5s' as $$
+declare
+    short_name text := pgflowq.pgmq_name(queue);
+    queue_table text := pgflowq.queue_table(queue);
+    existing_kind pgflowq.queue_kind;
+begin
+    -- A queue that exists takes no lock, so nobody waits for one that is being created.
+    select face into existing_kind from pgflowq.queues where queue_name = queue;
+    if not found or to_regclass(queue_table) is null then
+        perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
+        select face into existing_kind from pgflowq.queues where queue_name = queue;
+    end if;
+
+    if existing_kind <> wanted_kind then
+        raise exception 'Queue "%" belongs to %, so % cannot use it.', queue,
+            case existing_kind when 'celery' then 'Celery' else 'flows' end,
+            case wanted_kind when 'celery' then 'Celery' else 'flows' end
+            using errcode = 'PQ005', hint = 'Give one of them another queue.';
+    end if;
+
+    if exists (select from pg_tables where schemaname = 'pgmq' and tablename = 'q_' || short_name)
+    then
+        if existing_kind is not null then
+            return queue_table;
+        end if;
+        raise exception 'Queue "%" is a PGMQ queue that pgflowq did not create.', queue
+            using errcode = 'PQ005',
+                hint = format('Choose another name, or run pgmq.drop_queue(%L).', short_name);
+    end if;
+
+    insert into pgflowq.queues (queue_name, pgmq_name, face)
+    values (queue, short_name, wanted_kind)
+    on conflict do nothing;
+    perform pgflowq.create_pgmq_queue(short_name);
+    execute format(
+        $ddl$
+        create index waiting_%2$s on %1$s ((coalesce(headers ->> 'lane', '') collate "C"), vt, msg_id)
+            where headers -> 'leased' is null;
+        create index leased_%2$s on %1$s (vt) where headers -> 'leased' is not null;
+        alter table %1$s set (
+            autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000,
+            autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on, vacuum_truncate = off
+        );
+        $ddl$,
+        queue_table, short_name
+    );
+    perform pgflowq.compile_queue(queue);
+    return queue_table;
+end
+$$;
+
+-- Makes a PGMQ queue: its table, its archive and its row in pgmq.meta.
+--
+-- In PGMQ 1.5, pgmq.create adds the tables to the extension. Only the extension's owner may do
+-- that, and pg_dump then leaves them out. The columns are those of the installed version.
+create or replace function pgflowq.create_pgmq_queue(short_name text)
+returns void
+language plpgsql as $$
+begin
+    execute format(
+        $ddl$
+        create table pgmq.q_%1$s (like pgmq.message_record, primary key (msg_id));
+        alter table pgmq.q_%1$s
+            alter msg_id add generated always as identity,
+            alter read_ct set default 0, alter read_ct set not null,
+            alter enqueued_at set default now(), alter enqueued_at set not null,
+            alter vt set not null;
+
+        create table if not exists pgmq.a_%1$s (
+            like pgmq.q_%1$s including defaults,
+            archived_at timestamptz not null default now(),
+            primary key (msg_id)
+        );
+        create index if not exists archived_at_idx_%1$s on pgmq.a_%1$s (archived_at);
+        $ddl$,
+        short_name
+    );
+    perform pgflowq.protect_subscribers(
+        format('The queue "%s" cannot be created', short_name), 'PQ005', 'pgmq', 'q_' || short_name
+    );
+    insert into pgmq.meta (queue_name, is_partitioned, is_unlogged)
+    values (short_name, false, false)
+    on conflict do nothing;
+end
+$$;
+
+-- Drops a queue's PGMQ tables with their messages, and returns whether there were any. It is for
+-- the schema's owner. In PGMQ 1.5, pgmq.drop_queue refuses tables that are not the extension's.
+create or replace function pgflowq.drop_queue(queue text)
+returns boolean
+language plpgsql as $$
+declare
+    short_name text;
+begin
+    perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
+    select pgmq_name into short_name from pgflowq.queues where queue_name = queue;
+    if not found or to_regclass(pgflowq.queue_table(queue)) is null then
+        return false;
+    end if;
+    execute format('drop table if exists pgmq.q_%1$s, pgmq.a_%1$s', short_name);
+    delete from pgmq.meta where queue_name = short_name;
+    delete from pgflowq.turns where queue_name = queue;
+    return true;
+end
+$$;
+
+-- PGMQ folds case and takes 47 characters. A simple name maps to itself and any other gets a
+-- hash. A name that looks hashed, or like another queue's index, is not simple.
+create or replace function pgflowq.pgmq_name(queue text)
+returns text
+language plpgsql immutable as $$
+begin
+    -- Every send and claim comes through here, and a regular expression would cost 0.3 ms.
+    if length(queue) <= 47 and ltrim(queue, 'abcdefghijklmnopqrstuvwxyz0123456789_') = ''
+        and not (queue like E'%\\_' || repeat('_', 20) and ltrim(right(queue, 20), '0123456789abcdef') = '')
+        and queue not like all (array[E'%\\_pkey', E'%\\_vt\\_idx', E'%\\_msg\\_id\\_seq'])
+    then
+        return queue;
+    end if;
+    return left(regexp_replace(lower(queue collate "C"), '[^a-z0-9]', '_', 'g'), 26)
+        || '_' || left(encode(sha256(convert_to(queue, 'UTF8')), 'hex'), 20);
+end
+$$;
+
+-- The name of a queue's PGMQ table. Its name is also the queue's notification channel.
+create or replace function pgflowq.queue_table(queue text)
+returns text
+language sql immutable
+return 'pgmq.q_' || pgflowq.pgmq_name(queue);

@@ -1,0 +1,195 @@
+-- Retrying runs, and the reasons for which a retry is refused.
+
+-- Takes up a failed or cancelled run where it stopped. A signal that a step refused is forgotten,
+-- so that the run waits for another.
+create or replace function pgflowq.retry_run(run_id uuid, force boolean default false)
+returns void
+language plpgsql security definer as $$
+begin
+    perform pgflowq.retry_or_raise(run_id, jsonb_build_object('force', force));
+end
+$$;
+
+-- Retries a run, which then waits for new signals in place of those that a failed step was given.
+create or replace function pgflowq.retry_and_ask_again(run_id uuid, force boolean default false)
+returns void
+language plpgsql security definer as $$
+begin
+    perform pgflowq.retry_or_raise(run_id, jsonb_build_object('force', force, 'ask_again', true));
+end
+$$;
+
+-- try_to_retry, whose refusal is an error.
+create or replace function pgflowq.retry_or_raise(run_id uuid, options jsonb)
+returns void
+language plpgsql as $$
+declare
+    refusal pgflowq.refusal;
+begin
+    select * into refusal from pgflowq.try_to_retry(run_id, options);
+    if refusal.hint is not null then
+        raise exception '%', refusal.message using errcode = 'PQ004', hint = refusal.hint;
+    elsif found then
+        raise exception '%', refusal.message using errcode = 'PQ004';
+    end if;
+end
+$$;
+
+-- retry_runs for one run, which must exist. It returns no row if it has retried the run.
+create or replace function pgflowq.try_to_retry(run_id uuid, options jsonb)
+returns setof pgflowq.refusal
+language plpgsql security definer as $$
+begin
+    perform pgflowq.locked_run(run_id);
+    return query select * from pgflowq.retry_runs(array[run_id], options);
+end
+$$;
+
+-- One batch of a bulk retry: retry_runs for those of these outermost runs that have one of `statuses` and
+-- are not busy. `refusal` says why one of them was left, if any was.
+-- Any wait for a lock soon fails, so that the batch lets go of its runs.
+create or replace function pgflowq.retry_batch(
+    run_ids uuid[], statuses text[], options jsonb, out changed integer, out busy uuid[], out refusal text
+)
+language plpgsql security definer set lock_timeout = '200ms' as $$
+declare
+    locked uuid[];
+begin
+    select * into locked, busy from pgflowq.lock_for_bulk_action(run_ids, statuses);
+    select cardinality(locked) - count(*), min(concat_ws(' ', message, hint)) filter (where hint is not null)
+    into changed, refusal
+    from pgflowq.retry_runs(locked, options);
+end
+$$;
+
+-- Takes up runs where they stopped. Returns a refusal for each that it has left as it was.
+--
+-- `options` may have `force`, `ask_again` and `skipped`, as `Run.retry` describes them, and `versions` for
+-- move_to_versions.
+create or replace function pgflowq.retry_runs(run_ids uuid[], options jsonb default '{}')
+returns setof pgflowq.refusal
+language plpgsql security definer as $$
+declare
+    to_redo pgflowq.step_ref[] := '{}';
+    refusals pgflowq.refusal[];
+    keys record;
+begin
+    perform pgflowq.lock_runs(run_ids);
+    if options @> '{"skipped": true}' then
+        to_redo := pgflowq.steps_skipped_for_failing(run_ids);
+    end if;
+    refusals := array(
+        select refusal from pgflowq.runs r, lateral pgflowq.obstacle_to_retry(
+            r, options @> '{"force": true}',
+            case when options @> '{"skipped": true}' then r.run_id in (select run_id from unnest(to_redo)) end
+        ) refusal
+        where r.run_id = any (run_ids) and refusal.message is not null
+    );
+    run_ids := array(
+        select run_id from pgflowq.runs where run_id = any (run_ids) except select run_id from unnest(refusals)
+    );
+    keys := pgflowq.rejoin_keys(run_ids);
+    refusals := refusals || keys.refusals;
+    run_ids := array(select unnest(run_ids) except select run_id from unnest(refusals));
+    return query select * from unnest(refusals);
+    if run_ids = '{}' then
+        return;
+    end if;
+
+    perform pgflowq.forget_signals(run_ids, options @> '{"ask_again": true}');
+    if to_redo <> '{}' then
+        perform pgflowq.reopen_skipped_steps(run_ids, to_redo);
+    end if;
+    if options ? 'versions' then
+        perform pgflowq.move_to_versions(run_ids, options -> 'versions');
+    end if;
+    delete from pgflowq.expiring_runs where run_id = any (run_ids);
+    perform pgflowq.reset_runs(run_ids);
+    perform pgflowq.resume_runs(array(select unnest(run_ids) except select unnest(keys.pending)));
+    perform pgflowq.notify_at_commit('pgflowq_runs');
+end
+$$;
+
+-- Why a run's state allows no retry. The message is null if it does allow one.
+-- `has_skipped_work` is null unless the retry is to take that up too.
+create or replace function pgflowq.obstacle_to_retry(run pgflowq.runs, force boolean, has_skipped_work boolean)
+returns pgflowq.refusal
+language plpgsql stable as $$
+declare
+    obstacle record;
+begin
+    if run.status = 'completed' and not has_skipped_work then
+        return (
+            run.run_id, format('Run %s has completed, and skipped nothing for failing.', run.run_id), null::text
+        );
+    elsif run.status = 'started' or run.status = 'completed' and has_skipped_work is null then
+        return (run.run_id, format(
+            'Run %s is %s, and only a failed or cancelled run can be retried.', run.run_id, run.status
+        ), null::text);
+    elsif run.root_run_id is not null then
+        return (run.run_id, format('Run %s is a subflow.', run.run_id), case
+            when pgflowq.is_resumed_by_retry(run.run_id) then format('Retry run %s.', run.root_run_id)
+            when run.parent_checkpoint is null then format(
+                'Its parent went on without it. Retry run %s with skipped=True (--skipped).', run.root_run_id
+            )
+            else format(
+                'Its parent went on without it, so no retry takes it up. '
+                'To do its work, start the flow "%s" with this run''s input.', run.flow_name
+            )
+        end);
+    end if;
+
+    select s.run_id, d.step_name, d.kind into obstacle
+    from pgflowq.run_steps s,
+        lateral (select kind, step_name from pgflowq.steps where step_id = s.step_id offset 0) d
+    where s.run_id = any (pgflowq.with_descendants(array[run.run_id]))
+        and case d.kind when 'failure' then not force else exists (
+            select from pgflowq.run_tasks t
+            where t.run_id = s.run_id and t.step_id = s.step_id and t.status = 'started'
+            offset 0
+        ) end
+    order by d.kind = 'failure'
+    limit 1;
+    if obstacle.kind = 'failure' then
+        return (run.run_id, format(
+            'The failure handler "%s" of run %s has been started, and may have undone completed steps.',
+            obstacle.step_name, obstacle.run_id
+        ), 'Retry with force=True (--force) to go on regardless.'::text);
+    elsif found then
+        return (run.run_id, format(
+            'The uninterruptible step "%s" of run %s is still running.', obstacle.step_name, obstacle.run_id
+        ), 'Retry when it has finished.'::text);
+    end if;
+    return null;
+end
+$$;
+
+-- Whether a retry of the outermost run takes up a stopped subflow. It does not if a run on the way
+-- there went on without the subflow, as when_exhausted and when_item_exhausted can let it.
+create or replace function pgflowq.is_resumed_by_retry(subflow uuid)
+returns boolean
+language plpgsql stable security definer as $$
+declare
+    run pgflowq.runs := (select r from pgflowq.runs r where run_id = subflow);
+begin
+    while run.parent_run_id is not null loop
+        if not exists (
+            select from pgflowq.run_steps s join pgflowq.run_tasks t using (run_id, step_id)
+            where s.run_id = run.parent_run_id and s.step_id = run.parent_step_id
+                and t.task_index = run.parent_task_index and s.status in ('failed', 'cancelled')
+                and (t.child_run_id = run.run_id or run.parent_checkpoint in (
+                    select name from pgflowq.checkpoints
+                    where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
+                        and status = 'cancelled'
+                    union all
+                    select name from pgflowq.last_waits(array[(t.run_id, t.step_id)::pgflowq.step_ref])
+                    where task_index = t.task_index
+                ))
+        ) then
+            return false;
+        end if;
+        select * into run from pgflowq.runs where run_id = run.parent_run_id;
+    end loop;
+    return true;
+end
+$$;

@@ -1,0 +1,121 @@
+-- Locking a run together with its subflows and child runs.
+
+-- Whoever changes a run holds this lock first, then its tasks', then their messages'. A subflow
+-- is locked through its root, since changes travel both up and down a family.
+create or replace function pgflowq.lock_runs(run_ids uuid[])
+returns void
+language plpgsql as $$
+begin
+    perform from pgflowq.runs
+    where run_id = any (array(
+        select coalesce(root_run_id, run_id) from pgflowq.runs where run_id = any (run_ids)
+    ))
+    order by run_id
+    for no key update;
+end
+$$;
+
+-- lock_runs for housekeeping, which must not wait for a caller's open transaction. Returns the
+-- runs that it has locked. It does wait a moment, or a run that workers take turns at would
+-- always be passed over.
+create or replace function pgflowq.try_lock_runs(run_ids uuid[])
+returns uuid[]
+language plpgsql set lock_timeout = '200ms' as $$
+begin
+    perform pgflowq.lock_runs(run_ids);
+    return run_ids;
+exception when lock_not_available then
+    return array(select unnest(run_ids) except select unnest(pgflowq.busy_runs(run_ids)));
+end
+$$;
+
+-- Locks one run and returns it as it then stands.
+create or replace function pgflowq.locked_run(wanted uuid)
+returns pgflowq.runs
+language plpgsql as $$
+declare
+    run pgflowq.runs;
+begin
+    perform pgflowq.lock_runs(array[wanted]);
+    select * into run from pgflowq.runs where run_id = wanted;
+    if not found then
+        raise exception 'No run has the id %.', wanted using errcode = 'PQ003';
+    end if;
+    return run;
+end
+$$;
+
+-- Those of the runs whose lock another transaction holds. It takes the others' and never waits.
+create or replace function pgflowq.busy_runs(run_ids uuid[])
+returns uuid[]
+language plpgsql security definer as $$
+begin
+    return array(
+        select r.run_id from pgflowq.runs r
+        where r.run_id = any (run_ids) and not exists (
+            select from pgflowq.runs root
+            where root.run_id = coalesce(r.root_run_id, r.run_id)
+            for no key update skip locked
+        )
+    );
+end
+$$;
+
+-- Locks those of the outermost runs in `run_ids` that have one of `statuses`. The `busy` ones are those
+-- whose lock another transaction holds.
+--
+-- It waits only for a run that is given alone. Otherwise the holder of one run, which may be a
+-- caller's open transaction, would hold up the workers of all that were locked before it.
+create or replace function pgflowq.lock_for_bulk_action(
+    run_ids uuid[], statuses text[], out locked uuid[], out busy uuid[]
+)
+language plpgsql as $$
+declare
+    wanted constant uuid[] := array(
+        select run_id from pgflowq.runs
+        where run_id = any (run_ids) and status = any (statuses) and root_run_id is null
+    );
+begin
+    if cardinality(run_ids) = 1 then
+        perform pgflowq.lock_runs(wanted);
+    end if;
+    busy := pgflowq.busy_runs(wanted);
+    -- A status may have changed before we had the lock.
+    locked := array(
+        select run_id from pgflowq.runs where run_id = any (wanted) and status = any (statuses)
+        except select unnest(busy)
+    );
+end
+$$;
+
+-- Gives the outermost runs of these a new row version, so that a caller whose snapshot is older gets a
+-- serialization failure from lock_runs. The caller holds the runs' locks.
+--
+-- Under REPEATABLE READ, a signal, a cancel or a retry fails by itself at any row that both it and a later
+-- transaction write. So this is only for what it would read and not write: a wait that has begun, a signal that
+-- has come, and a task of a stopped run. It would otherwise store a signal beside a wait that it never ends.
+create or replace function pgflowq.outdate_snapshots(run_ids uuid[])
+returns void
+language plpgsql as $$
+begin
+    update pgflowq.runs set status = status where run_id = any (pgflowq.outermost_runs(run_ids));
+end
+$$;
+
+-- The outermost run of each of these, which for most is the run itself.
+create or replace function pgflowq.outermost_runs(run_ids uuid[])
+returns uuid[]
+language plpgsql stable as $$
+begin
+    return array(select distinct coalesce(root_run_id, run_id) from pgflowq.runs where run_id = any (run_ids));
+end
+$$;
+
+-- Outermost runs, with all their subflows and child runs.
+create or replace function pgflowq.with_descendants(root_ids uuid[])
+returns uuid[]
+language plpgsql stable as $$
+begin
+    return root_ids || array(select run_id from pgflowq.runs where root_run_id = any (root_ids));
+end
+$$;
