@@ -154,7 +154,8 @@ def find_task(read: Read, task_id: str, hint: Position, everywhere: bool = False
     dead_letter = next((task for task in dead if task.task_id == task_id), None)
     if stored and stored.state == "SUCCESS":  # It is final, though a heartbeat may be older.
         return Found(dead_letter, stored, True, [])
-    if current := next((task for task in running if task.task_id == task_id), None):
+    current = next((task for task in running if task.task_id == task_id), None)
+    if current and not _may_have_ended_since(current, stored):
         return Found(current, stored, True, [])
     if hint.key and hint.message_id is not None:
         (row,) = read(SQL["message"], queue=hint.key, message_id=hint.message_id)
@@ -183,6 +184,16 @@ def _running_tasks(read: Read, id_start: str | None = None) -> list[CeleryTask]:
     """The tasks that live workers ran at their last heartbeats, oldest first."""
     rows = read(SQL["running"], id_start=id_start)
     return [CeleryTask("running", **row._asdict()) for row in rows]
+
+
+def _may_have_ended_since(running: CeleryTask, stored: CeleryTask | None) -> bool:
+    """Whether an end was stored so late that the heartbeat may not know of it.
+
+    An earlier end is that of another run with the same id, as after a replay.
+    """
+    if not (stored and stored.state in ENDED_STATES and stored.since and running.seen_at):
+        return False
+    return stored.since > running.seen_at - _HEARTBEAT_DELAY
 
 
 def _after_its_start(

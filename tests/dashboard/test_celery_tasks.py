@@ -162,6 +162,22 @@ def test_a_start_that_no_heartbeat_accounts_for_is_not_shown_as_running(client, 
     assert "started" not in page
 
 
+def test_a_failure_counts_before_a_heartbeat_that_may_not_know_of_it(client, site, sql):
+    sql("""
+        select pgflowq.celery_heartbeat(jsonb_build_object(
+            'worker_id', gen_random_uuid(), 'node', 'celery@a', 'program', 'celery worker',
+            'hostname', 'a', 'pid', 1, 'status', 'running', 'key_prefix', '', 'queues', '{}',
+            'concurrency', 1, 'running_tasks', 1, 'hears_notifications', true,
+            'pgflowq_version', '1', 'tasks', '[{"task_id": "job", "name": "fail"}]'::jsonb
+        ), '1 hour')""")
+    site.app.backend.mark_as_failure("job", ValueError("no"), request=Context(task="fail"))
+    assert "fail failure" in words(page_of(client, "job"))
+
+    # A heartbeat that lists it much later tells of another run with the same id.
+    sql("update pgflowq.celery_results set stored_at = now() - interval '1 minute'")
+    assert "fail running" in words(page_of(client, "job"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_tracked", [True, False])
 def test_a_task_that_was_lost_with_its_worker_says_so(client, url, tmp_path, sql, is_tracked):
