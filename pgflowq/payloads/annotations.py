@@ -111,6 +111,10 @@ def _may_serialize(thing: object) -> bool:
 @lru_cache(1024)
 def _is_set_up_for_pydantic(kind: type) -> bool:
     """Whether a class such as a plain dataclass has a config, or a method that serializes."""
+    # pydantic 2.12 moves the methods' marks here, once it has built a schema for the class.
+    moved = getattr(kind, "__pydantic_decorators__", None)
+    if moved and (moved.field_serializers or moved.model_serializers):
+        return True
     members = (member for base in kind.__mro__ for member in vars(base).values())
     return bool(getattr(kind, "__pydantic_config__", None)) or any(
         "Serializer" in type(getattr(member, "decorator_info", None)).__name__
