@@ -53,6 +53,7 @@ def test_queues_that_are_newer_than_the_callers_snapshot_are_reached(new_site, u
     assert lengths == [("plain", 1), ("topical", 1)]
 
 
+@pytest.mark.usefixtures("read_committed")
 def test_a_first_publish_needs_no_second_connection_of_a_pooler(new_site, cluster, url, sql):
     def send_all(site):
         send_canvas(site, "sent")
