@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass
 from typing import Any
 
 from pgflowq.errors import Suspended, decisive_error
@@ -20,6 +21,7 @@ new_timeouts: ContextVar[list[Timeout] | None] = ContextVar("new_timeouts", defa
 """Where the loop lists the timeouts that the running code sets, for a pass to take them over."""
 timeouts_around: ContextVar[tuple[Timeout, ...]] = ContextVar("timeouts_around", default=())
 """Those that the running task has set, or that were set when it was created."""
+_activity: ContextVar[Activity | None] = ContextVar("activity", default=None)
 
 
 def start_event_loop() -> asyncio.AbstractEventLoop:
@@ -37,17 +39,31 @@ def start_event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-async def settle() -> None:
-    """Let every task act on what has happened so far, as by cancelling the losers of a race."""
-    loop = asyncio.get_running_loop()
+@dataclass(slots=True)
+class Activity:
+    """What the loop has been given to do by one handler, and by the tasks that it has created."""
+
+    callbacks_scheduled: int = 0
+
+
+def watch_activity() -> Activity | None:
+    """Count the running task's callbacks from here on. A sync handler's own loop cannot."""
+    if isinstance(asyncio.get_running_loop(), _HandlersLoop):
+        _activity.set(Activity())
+        return _activity.get()
+    return None
+
+
+async def settle(activity: Activity | None = None) -> None:
+    """Let a handler's tasks act on what has happened so far, as by cancelling a race's losers.
+
+    With the handler's `activity` this returns once they are idle, however busy the loop is.
+    """
     for _ in range(_MOST_TURNS_TO_SETTLE):
-        if isinstance(loop, _HandlersLoop):
-            only_this_task = loop.callbacks_scheduled + 1
-            await asyncio.sleep(0)
-            if loop.callbacks_scheduled == only_this_task:
-                return
-        else:  # A sync handler runs a loop of its own.
-            await asyncio.sleep(0)
+        before = activity and activity.callbacks_scheduled
+        await asyncio.sleep(0)
+        if activity and activity.callbacks_scheduled == before:
+            return
 
 
 class Timeout:
@@ -74,8 +90,6 @@ class Timeout:
 
 
 class _HandlersLoop(asyncio.SelectorEventLoop):
-    callbacks_scheduled = 0
-
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """A task that a wait has unwound has not failed, though nobody asks for its result."""
         error = context.get("exception")
@@ -85,7 +99,8 @@ class _HandlersLoop(asyncio.SelectorEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
-        self.callbacks_scheduled += 1
+        if activity := _activity.get() if context is None else context.get(_activity):
+            activity.callbacks_scheduled += 1
         return super().call_soon(callback, *args, context=context)
 
     def call_at(  # type: ignore[override]

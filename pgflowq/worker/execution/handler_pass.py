@@ -18,7 +18,7 @@ from pgflowq.payloads.encoding import encode
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.execution import waits
 from pgflowq.worker.execution.branches import Branches, FunctionThreads, names_of
-from pgflowq.worker.execution.event_loop import new_timeouts
+from pgflowq.worker.execution.event_loop import new_timeouts, watch_activity
 from pgflowq.worker.execution.replay import Stored
 from pgflowq.worker.execution.requests import Answer, Request
 from pgflowq.worker.execution.scheduler import Scheduler
@@ -133,6 +133,7 @@ class HandlerPass:
         """Run an async handler, and end the pass after it."""
         scheduler = self._scheduler()
         scheduler.handler_task = asyncio.current_task()
+        scheduler.handler_activity = watch_activity()
         outside = new_timeouts.set(scheduler.new_timeouts)
         error = None
         try:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from pgflowq.errors import Suspended
 from pgflowq.worker.execution.branches import Branches, FunctionCall, names_of
-from pgflowq.worker.execution.event_loop import Timeout, settle, timeouts_around
+from pgflowq.worker.execution.event_loop import Activity, Timeout, settle, timeouts_around
 from pgflowq.worker.execution.replay import Stored
 from pgflowq.worker.execution.requests import Request
 from pgflowq.worker.execution.store import Store
@@ -80,6 +80,7 @@ class Scheduler:
         suspend: Callable[[list[OpenWait]], None],
     ) -> None:
         self.handler_task: asyncio.Task[Any] | None = None
+        self.handler_activity: Activity | None = None
         self.new_timeouts: list[Timeout] = []
         """Those that the handler has set outside its checkpoints."""
         self.expiries: list[Expiry] = []
@@ -237,7 +238,7 @@ class Scheduler:
 
     async def _do_next(self) -> bool:
         """Do the most urgent thing, and return whether there may be more."""
-        await settle()
+        await settle(self.handler_activity)
         self._has_news.clear()
         if self._is_closed:
             return False
