@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -92,7 +92,7 @@ class Connection(psycopg.Connection[TupleRow]):
         connection.add_notify_handler(lambda _: None)
         patience = given.get("patience")
         try:
-            with _severed_after(patience, connection) if patience else nullcontext():
+            with severed_after(patience, connection) if patience else nullcontext():
                 connection._set_up(wanted_settings(options) | role)
         except BaseException:
             connection.close()
@@ -212,7 +212,7 @@ class Connection(psycopg.Connection[TupleRow]):
                 # The login that opened this connection may have expired since.
                 options, _ = without_role(connection_options(self._url))
                 second = stack.enter_context(psycopg.connect(**options, autocommit=True))
-                is_overdue = stack.enter_context(_severed_after(SILENCE_SECONDS, second))
+                is_late = stack.enter_context(severed_after(SILENCE_SECONDS, second))
                 if second.execute(SQL["is_running"], [self._name]).fetchone() == (True,):
                     return
             except errors.PgflowqError:  # There is no login to ask with.
@@ -220,7 +220,7 @@ class Connection(psycopg.Connection[TupleRow]):
             except psycopg.Error as error:
                 if not second and _SERVERS_MESSAGE.search(str(error)):  # It has refused us.
                     return
-                if second and self._shares_session and is_overdue():  # The pooler is full.
+                if second and self._shares_session and is_late.is_set():  # The pooler is full.
                     return
             # The answer may have left the server just before the check.
             if answered.wait(0.5):
@@ -273,17 +273,22 @@ def sever(connection: psycopg.Connection[Any]) -> None:
 
 
 @contextmanager
-def _severed_after(
-    seconds: float, connection: psycopg.Connection[Any]
-) -> Iterator[Callable[[], bool]]:
-    """Sever a connection if the block takes too long. Yields a function that says if it has."""
-    deadline = time.monotonic() + seconds
-    timer = threading.Timer(seconds, sever, [connection])
+def severed_after(seconds: float, connection: psycopg.Connection[Any]) -> Iterator[threading.Event]:
+    """Sever a connection if the block takes too long. Yields an event that is set if it has."""
+    is_late = threading.Event()
+
+    def cut_off() -> None:
+        is_late.set()
+        sever(connection)
+
+    timer = threading.Timer(seconds, cut_off)
+    timer.daemon = True
     timer.start()
     try:
-        yield lambda: time.monotonic() >= deadline
+        yield is_late
     finally:
         timer.cancel()
+        timer.join()  # It must not fire once the connection is another caller's.
 
 
 def _disown_inherited_connections() -> None:

@@ -6,7 +6,6 @@ They apply to a call and not to a connection, since callers with different timeo
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ from typing import NamedTuple
 import psycopg
 
 from pgflowq.broker.celery.context import setting_context
-from pgflowq.db.connection import Connection, sever
+from pgflowq.db.connection import Connection, severed_after
 from pgflowq.errors import DatabaseUnavailable
 
 
@@ -47,23 +46,12 @@ def cut_off_when_late(connection: Connection) -> Iterator[None]:
     if not (seconds := _current.get().answer):
         yield
         return
-    is_late = threading.Event()
-
-    def cut_off() -> None:
-        is_late.set()
-        sever(connection)
-
-    timer = threading.Timer(seconds, cut_off)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    except psycopg.OperationalError as error:
-        if not is_late.is_set():
-            raise
-        raise DatabaseUnavailable(
-            f"PostgreSQL gave no answer within the socket timeout of {seconds:g} s."
-        ) from error
-    finally:
-        timer.cancel()
-        timer.join()  # It must not fire once the connection is another caller's.
+    with severed_after(seconds, connection) as is_late:
+        try:
+            yield
+        except psycopg.OperationalError as error:
+            if not is_late.is_set():
+                raise
+            raise DatabaseUnavailable(
+                f"PostgreSQL gave no answer within the socket timeout of {seconds:g} s."
+            ) from error
