@@ -1,8 +1,8 @@
-"""Queue names, and the identity of a message."""
+"""Creating a queue."""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import psycopg
 
@@ -11,13 +11,6 @@ from pgflowq.errors import QueueError
 from pgflowq.queue_names import MAX_QUEUE_NAME_LENGTH, is_queue_name
 
 QueueKind = Literal["flows", "celery"]
-
-
-class MessageRef(NamedTuple):
-    """Names a message. Its id alone does not: PGMQ's ids repeat across queues."""
-
-    queue_name: str
-    message_id: int
 
 
 def ensure_queue(database: Database, name: str, kind: QueueKind) -> str:
