@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from pgflowq.client import tracing
 from pgflowq.client.versions import Version
 from pgflowq.db.clock import READ_CLOCK
-from pgflowq.db.database import Database, Rows, fetch_rows
+from pgflowq.db.database import Database, Rows
 from pgflowq.db.statements import Prepared
 from pgflowq.db.transaction import CallerTransaction
 from pgflowq.errors import DefinitionError
@@ -105,7 +105,7 @@ class NewRuns:
             # A repeat has the same ids, and would wait for a transaction that a proxy keeps open.
             connection.execute("set local idle_in_transaction_session_timeout = '1min'")
             for params, (_, count) in zip(calls, self._batches, strict=True):
-                results.append(fetch_rows(connection, _START, params))
+                results.append(connection.fetch(_START, params))
                 on_progress(count)
         return results
 

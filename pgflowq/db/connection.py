@@ -11,7 +11,6 @@ import os
 import re
 import secrets
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -28,6 +27,7 @@ from psycopg.rows import TupleRow
 
 from pgflowq import errors
 from pgflowq.db.failures import translated_errors
+from pgflowq.db.pipeline import Answer, Params, Pipeline, Rows
 from pgflowq.db.session_settings import read_times_in_our_styles, wanted_settings, without_role
 from pgflowq.db.statements import Prepared, array_literal, statements
 from pgflowq.db.url import DatabaseUrl, parse_url
@@ -65,12 +65,15 @@ class Connection(psycopg.Connection[TupleRow]):
 
     The engine names in notices the channels that a transaction should wake, and the connection
     notifies them after the commit. See "Wake-ups" in schema/README.md.
+
+    Use `fetch` for a statement. psycopg's `execute` is for scripts and cursors. It prepares
+    nothing, and behind a pooler it takes several round trips.
     """
 
     _url: DatabaseUrl
     _name: str
     _settings: dict[str, str]
-    _cursors: dict[Prepared, psycopg.Cursor[TupleRow]]
+    _statements: Pipeline
     _channels_to_notify: set[str]
     _shares_session = False
     _timed_out = False
@@ -100,38 +103,70 @@ class Connection(psycopg.Connection[TupleRow]):
         return connection
 
     def _set_up(self, settings: dict[str, str]) -> None:
-        self._settings, self._cursors = settings, {}
-        self._channels_to_notify = set()
+        self._settings, self._channels_to_notify = settings, set()
         self.add_notice_handler(partial(_note_channel, self._channels_to_notify))
         self.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         read_times_in_our_styles(self.adapters)
+        self._statements = Pipeline(self)
         for_session = json.dumps(settings | {"default_transaction_isolation": "read committed"})
-        applied = self.execute(SQL["set_for_session"], [for_session, self.info.backend_pid])
-        self._shares_session = not applied.rowcount
-        if not self._shares_session:
-            self.prepare_threshold = sys.maxsize  # Only what is `Prepared`.
+        applied = self.fetch(SQL["set_for_session"], [for_session, self.info.backend_pid])
+        self._shares_session = not applied
+
+    def fetch(self, statement: str, params: Params = None) -> Rows:
+        """Run a statement and return its rows."""
+        return self.wait(self.fetching(statement, params))
+
+    def fetching(self, statement: str, params: Params = None) -> PQGen[Rows]:
+        """What `fetch` does, for a caller that waits on the socket itself. See `watched`."""
+        commits = self._is_idle()
+        answer = yield from self._exchange(statement, params, commits)
+        error = answer.error
+        # Only an outsider, such as a migration, locks out of order. If the statement was its own
+        # transaction, nothing of it is left, and it gets a second try.
+        if commits and isinstance(error, psycopg.errors.DeadlockDetected):
+            answer = yield from self._exchange(statement, params, commits)
+            error = answer.error
+        if error:
+            raise error
+        return self._statements.rows(answer)
+
+    def _exchange(self, statement: str, params: Params, commits: bool) -> PQGen[Answer]:
+        """Send a statement, and wait for its answer and for the notifications that it asks for.
+
+        The engine's notice arrives before the commit, so the notifying transaction can be sent
+        at once. The server runs it straight after the commit, with no round trip in between.
+        """
+        answer, awaited = self._send(statement, params, commits), self._statements.awaited
+        # A pooler may take its session back between two transactions, so it gets one at a time.
+        most_awaited = 1 if self._shares_session else 2
+        try:
+            while awaited:
+                yield from self._statements.receive()
+                if commits and self._channels_to_notify and len(awaited) < most_awaited:
+                    self._send(_NOTIFY, [self._take_channels()], commits=True)
+        except psycopg.OperationalError:
+            self.pgconn.finish()
+            # Work that was committed must not fail with its notification. A poll will find it.
+            # And a server that ends a connection says why in an error, which is the better one.
+            if not (answer.is_complete or (answer.error and answer.error.sqlstate)):
+                raise
+        return answer
+
+    def _send(self, statement: str, params: Params, commits: bool) -> Answer:
+        statements = [(statement, params)]
+        if self._shares_session and commits:
+            statements[:0] = [
+                (SQL["set_isolation_for_transaction"], None),
+                (SQL["set_for_transaction"], [json.dumps(self._settings)]),
+            ]
+        prepare = isinstance(statement, Prepared) and not self._shares_session
+        return self._statements.send(statements, prepare)
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> psycopg.Cursor[TupleRow]:
-        cursor = self._execute(query, params, **options)
+        with self.transaction() if self._lacks_settings() else nullcontext():
+            cursor = super().execute(query, params, **options)
         self._notify_if_committed()
         return cursor
-
-    def _execute(self, query: Any, params: Any, **options: Any) -> psycopg.Cursor[TupleRow]:
-        if isinstance(query, Prepared) and not self._shares_session:
-            # A cursor that runs one statement again keeps its adapters, a quarter of the work.
-            if not (cursor := self._cursors.get(query)):
-                cursor = self._cursors[query] = self.cursor()
-            return cursor.execute(query, params, prepare=True)
-        if not self._lacks_settings():
-            return super().execute(query, params, **options)
-        # A pipeline is one transaction and one round trip.
-        with self.pipeline() as pipeline:
-            # psycopg would end it with a Sync and then a Flush. If the answer comes in between,
-            # PgBouncer takes a session for the Flush and keeps it until our next statement.
-            pipeline._exit_gen = pipeline._sync_gen  # type: ignore[method-assign]
-            super().execute(SQL["set_isolation_for_transaction"])
-            super().execute(SQL["set_for_transaction"], [json.dumps(self._settings)])
-            return super().execute(query, params, **options)
 
     @contextmanager
     def transaction(self, *args: Any, **kwargs: Any) -> Iterator[psycopg.Transaction]:
@@ -145,40 +180,45 @@ class Connection(psycopg.Connection[TupleRow]):
         self._notify_if_committed()
 
     def _notify_if_committed(self) -> None:
-        if self._channels_to_notify and self.pgconn.transaction_status == TransactionStatus.IDLE:
-            channels = array_literal(self._channels_to_notify)
-            self._channels_to_notify.clear()
+        if self._channels_to_notify and self._is_idle():
             # The work has been committed, so this must not fail it. A poll will find it.
             with suppress(psycopg.Error):
-                self._execute(_NOTIFY, [channels])
+                self.fetch(_NOTIFY, [self._take_channels()])
+
+    def _take_channels(self) -> str:
+        channels = array_literal(self._channels_to_notify)
+        self._channels_to_notify.clear()
+        return channels
+
+    def _is_idle(self) -> bool:
+        return self.pgconn.transaction_status == TransactionStatus.IDLE
 
     def _lacks_settings(self) -> bool:
-        return self._shares_session and self.pgconn.transaction_status == TransactionStatus.IDLE
+        return self._shares_session and self._is_idle()
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         try:
-            return super().wait(self._watched(gen), *args, **kwargs)
-        except psycopg.OperationalError:
-            if self._timed_out:
-                raise psycopg.OperationalError(
-                    f"it stopped answering for over {SILENCE_SECONDS:g} s, with the connection "
-                    "still open. Look at the network and at any proxy or pooler in between."
-                ) from None
-            raise
-        except BaseException as error:
+            return super().wait(self.watched(gen), *args, **kwargs)
+        except BaseException:
             # A signal handler has raised, as for a time limit, and nobody will read the answer.
-            is_busy = self.pgconn.transaction_status == TransactionStatus.ACTIVE
-            if is_busy and not isinstance(error, psycopg.Error):
-                self.pgconn.finish()
-                with suppress(psycopg.Error):
-                    gen.close()
+            self._close_if_busy()
+            with suppress(psycopg.Error):
+                gen.close()
             raise
 
-    def _watched(self, exchange: PQGen[T]) -> PQGen[T]:
-        """Wrap psycopg's exchange with the server, and start a check after a long silence.
+    def _close_if_busy(self) -> None:
+        pgconn = self.pgconn
+        if not self.closed and (
+            pgconn.pipeline_status or pgconn.transaction_status == TransactionStatus.ACTIVE
+        ):
+            pgconn.finish()
+
+    def watched(self, exchange: PQGen[T]) -> PQGen[T]:
+        """Wrap an exchange with the server, and start a check after a long silence.
 
         A proxy that stops forwarding still answers TCP keepalives, and a fixed timeout would cut
-        short a statement that is only slow. Only the server can tell the two apart.
+        short a statement that is only slow. Only the server can tell the two apart. While the
+        socket is not ready, whoever waits must send this generator a zero several times a second.
         """
         quiet_since: float | None = None
         answered: threading.Event | None = None
@@ -196,6 +236,14 @@ class Connection(psycopg.Connection[TupleRow]):
         except StopIteration as end:
             result: T = end.value
             return result
+        except Exception as error:
+            self._close_if_busy()
+            if self._timed_out and isinstance(error, psycopg.OperationalError):
+                raise psycopg.OperationalError(
+                    f"it stopped answering for over {SILENCE_SECONDS:g} s, with the connection "
+                    "still open. Look at the network and at any proxy or pooler in between."
+                ) from None
+            raise
         finally:
             if answered:
                 answered.set()

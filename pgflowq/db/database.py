@@ -13,13 +13,11 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
-import psycopg
-from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from pgflowq.db import migrator
@@ -27,13 +25,13 @@ from pgflowq.db.clock import DatabaseClock
 from pgflowq.db.connection import Connection, reconnect_delays
 from pgflowq.db.failures import translated_errors
 from pgflowq.db.listener import Listener
+from pgflowq.db.pipeline import Params as Params
+from pgflowq.db.pipeline import Rows as Rows
 from pgflowq.db.url import DatabaseUrl, resolve_url
 from pgflowq.errors import DatabaseUnavailable
 from pgflowq.payloads.limits import PayloadLimits
 
 T = TypeVar("T")
-Params = Sequence[Any] | Mapping[str, Any] | None
-Rows = list[tuple[Any, ...]]
 
 RETRY_SECONDS = 15.0
 """How long `Database.fetch` keeps trying a database that it has reached before."""
@@ -128,7 +126,7 @@ class Database:
         connection = Connection.open(self.url, patience)
         try:
             with translated_errors():
-                while not self.check_schema(lambda query: fetch_rows(connection, query, None)):
+                while not self.check_schema(connection.fetch):
                     migrator.migrate(connection)
         except BaseException:
             connection.close()
@@ -159,7 +157,7 @@ class Database:
     def fetch_once(self, statement: str, params: Params = None) -> Rows:
         """Run a statement in a transaction of its own."""
         with self.connection() as connection:
-            return fetch_rows(connection, statement, params)
+            return connection.fetch(statement, params)
 
     def fetch(
         self, statement: str, params: Params = None, retry_seconds: float = RETRY_SECONDS
@@ -248,7 +246,7 @@ class Session:
             self._connection = self._database.connect()
         try:
             with translated_errors():
-                return fetch_rows(self._connection, statement, params)
+                return self._connection.fetch(statement, params)
         except DatabaseUnavailable:
             self.close()
             raise
@@ -262,19 +260,6 @@ class Session:
 def retry_seconds_for_wait(remaining: float | None) -> float:
     """How long to retry within a wait. Even one that has run out may replace a stale connection."""
     return _ENDLESS_WAIT_RETRY_SECONDS if remaining is None else max(remaining, 0.1)
-
-
-def fetch_rows(connection: Connection, statement: str, params: Params) -> Rows:
-    """Run a statement and return its rows, with a second try if it loses a deadlock."""
-    try:
-        cursor = connection.execute(statement, params)
-    except psycopg.errors.DeadlockDetected:
-        # Only an outsider, such as a migration, locks out of order. If the statement was its own
-        # transaction, nothing of it is left.
-        if connection.info.transaction_status != TransactionStatus.IDLE:
-            raise
-        cursor = connection.execute(statement, params)
-    return cursor.fetchall() if cursor.rownumber is not None else []
 
 
 class _Pool(ConnectionPool[Connection]):

@@ -42,7 +42,7 @@ def translated_errors() -> Iterator[None]:
             hint = _ACCESS_HINT if error.sqlstate == "42501" else error.diag.message_hint
             parts = filter(None, [error.diag.message_primary, hint])
             raise kind(" ".join(parts)) from None
-        if _is_lost_connection(error):
+        if is_lost_connection(error):
             cause = " ".join(str(error).split())
             raise errors.DatabaseUnavailable(f"PostgreSQL is unavailable: {cause}") from error
         parts = filter(None, [error.diag.message_primary or str(error), error.diag.message_hint])
@@ -52,8 +52,8 @@ def translated_errors() -> Iterator[None]:
         raise translated from error
 
 
-def _is_lost_connection(error: psycopg.Error) -> bool:
-    if error.sqlstate:
+def is_lost_connection(error: Exception | None) -> bool:
+    if isinstance(error, psycopg.Error) and error.sqlstate:
         return error.sqlstate.startswith(_LOST_SQLSTATES)
     return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
 

@@ -15,7 +15,7 @@ import psycopg
 
 from pgflowq.db.adapters import Address
 from pgflowq.db.connection import Connection, connection_options
-from pgflowq.db.database import Database, Fetcher, Params, Rows, fetch_rows
+from pgflowq.db.database import Database, Fetcher, Params, Rows
 from pgflowq.db.failures import translated_errors
 from pgflowq.errors import DatabaseUnavailable
 
@@ -86,4 +86,4 @@ class _Impatient:
     def fetch_once(self, statement: str, params: Params = None) -> Rows:
         with translated_errors(), self._connection.transaction():
             self._connection.execute(f"set local lock_timeout = '{_PATIENCE_SECONDS}s'")
-            return fetch_rows(self._connection, statement, params)
+            return self._connection.fetch(statement, params)

@@ -69,7 +69,7 @@ def test_a_statement_is_one_round_trip_with_nothing_after_it(pooled_url, tmp_pat
     """For a message after the Sync, PgBouncer would take a session and never give it back."""
     with Database(pooled_url).connect() as ours, (tmp_path / "trace").open("w+") as trace:
         ours.pgconn.trace(trace.fileno())
-        ours.execute("select pg_sleep(%s)", [0.05])
+        ours.fetch("select pg_sleep(%s)", [0.05])
         ours.pgconn.untrace()
         trace.seek(0)
         sent = re.findall(r"\tF\t\d+\t(\w+)", trace.read())

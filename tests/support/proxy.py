@@ -124,7 +124,6 @@ class _Link:
     def _text_run_by(self, request):
         if parse := _PARSE.match(request):
             self._prepared[parse[1]] = parse[2]
-            return b""
         bind = _BIND.match(request)
         return self._prepared.get(bind[1], request) if bind else request
 

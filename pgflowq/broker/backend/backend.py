@@ -198,7 +198,7 @@ class Backend(WaitingBackend):
     def add_to_chord(self, group_id: str, result: Any) -> None:
         params = [self._chord_key(group_id), None, 1, self._chord_ttl]
         with self._results.timeouts.applied(), self._database.connection() as connection:
-            connection.execute(_SIZE_CHORD, params)  # Repeated, it would count twice.
+            connection.fetch(_SIZE_CHORD, params)  # Repeated, it would count twice.
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not request.group or not request.id:
@@ -241,7 +241,7 @@ class Backend(WaitingBackend):
         with self._database.deferring() as deferred:
             send()
         sends = deferred.sends
-        return self._fire(chord_key, lambda connection: [connection.execute(*s) for s in sends])
+        return self._fire(chord_key, lambda connection: [connection.fetch(*s) for s in sends])
 
     def _fire(
         self, chord_key: str, send: Callable[[Connection], object], has_failed: bool = False
