@@ -33,6 +33,10 @@ class Lease(NamedTuple):
     token: int
 
 
+LeaseKey = tuple[str, int, int]
+"""A `Lease`, or the plain tuple that equals it and is cheaper to make for each task."""
+
+
 class LeaseKeeper:
     """Renews leases on a thread and a connection of its own, so that nothing can hold it up.
 
@@ -54,7 +58,7 @@ class LeaseKeeper:
         self._answered_at: float | None = None
         self._grace_until = 0.0
         self._on_gone = on_gone
-        self._confirmed_at: dict[Lease, float] = {}
+        self._confirmed_at: dict[LeaseKey, float] = {}
         self._lock = threading.Lock()
         self._check_all = threading.Event()
         self._closed = False
@@ -79,12 +83,12 @@ class LeaseKeeper:
         now = time.monotonic()
         return self._seconds_unanswered(now) < self._shortest_outage and now >= self._grace_until
 
-    def hold(self, leases: Iterable[Lease], asked_at: float) -> None:
+    def hold(self, leases: Iterable[LeaseKey], asked_at: float) -> None:
         """Keep leases alive. `asked_at` is the monotonic time just before they were taken."""
         with self._lock:
             self._confirmed_at.update(dict.fromkeys(leases, asked_at))
 
-    def drop(self, leases: Iterable[Lease]) -> None:
+    def drop(self, leases: Iterable[LeaseKey]) -> None:
         with self._lock:
             for lease in leases:
                 self._confirmed_at.pop(lease, None)
@@ -124,7 +128,7 @@ class LeaseKeeper:
 
     def _confirmed_before(self, moment: float) -> list[Lease]:
         with self._lock:
-            return [lease for lease, at in self._confirmed_at.items() if at <= moment]
+            return [Lease(*lease) for lease, at in self._confirmed_at.items() if at <= moment]
 
     def _run(self) -> None:
         has_failed = False

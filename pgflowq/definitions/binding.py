@@ -59,7 +59,7 @@ class StepBinding:
         self._assign(steps)
         self._by_name = _Fields(handler, self.dependencies, self.rest, "dependencies")
         self._positional = [p for p in handler.parameters if p.kind is p.POSITIONAL_ONLY]
-        self._needs_none = [p.name for p in self.dependencies if p.default is p.empty]
+        self._absent = {p.name: None for p in self.dependencies if p.default is p.empty}
         self._wanted = None if self.rest else [p.name for p in self.dependencies]
         if self.item:
             self._decode_item: Decoder = handler.reader(self.item.annotation, "item")
@@ -107,7 +107,7 @@ class StepBinding:
     def arguments(self, payloads: TaskPayloads) -> Arguments:
         values: dict[str, Any] = {}
         if self.dependencies or self.rest:
-            values = dict.fromkeys(self._needs_none) | payloads.outputs(self._by_name, self._wanted)
+            values = self._absent | payloads.outputs(self._by_name.read, self._wanted)
         if self.item:
             values[self.item.name] = payloads.item(self._decode_item)
         for name, decoder in self._inputs.items():
@@ -116,7 +116,7 @@ class StepBinding:
             values[name] = payloads.context
         if receive_context := self._handler.receive_context:
             receive_context(payloads.context)
-        return [values.pop(p.name, p.default) for p in self._positional], values
+        return _pop_positional(values, self._positional), values
 
     def _assign(self, steps: Mapping[str, StepSpec]) -> None:
         step, owner = self._step, self._handler.owner
@@ -203,14 +203,14 @@ class TaskBinding:
         self._rest = next((p for p in own if p.kind is p.VAR_KEYWORD), None)
         self._star = next((p for p in own if p.kind is p.VAR_POSITIONAL), None)
         named = [p for p in own if p is not self._rest]
-        self._decode = _Fields(handler, named, self._rest, "arguments", strict=True)
+        self._fields = _Fields(handler, named, self._rest, "arguments", strict=True)
         self._positional = [
             p
             for p in handler.parameters
             if p.kind is p.POSITIONAL_ONLY or (self._star and p.kind is p.POSITIONAL_OR_KEYWORD)
         ]
-        self.input_receivers: list[Receiver] = [self._decode]
-        self.input_annotations = [Any if self._rest else self._decode.annotation]
+        self.input_receivers: list[Receiver] = [self._fields]
+        self.input_annotations = [Any if self._rest else self._fields.annotation]
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         required = {p.name for p in named if p.default is p.empty and p is not self._star}
         self.signature = Signature(
@@ -247,12 +247,12 @@ class TaskBinding:
         return arguments
 
     def arguments(self, payloads: TaskPayloads) -> Arguments:
-        values: dict[str, Any] = dict(payloads.run_input(self._decode))
+        values: dict[str, Any] = {**payloads.run_input(self._fields.read)}
         for name in self._contexts:
             values[name] = payloads.context
         if receive_context := self._handler.receive_context:
             receive_context(payloads.context)
-        args = [values.pop(p.name, p.default) for p in self._positional]
+        args = _pop_positional(values, self._positional)
         if self._star:
             args += values.pop(self._star.name, ())
         return args, values
@@ -314,9 +314,6 @@ class _Fields:
         self._taken = {p.name for p in (named if strict else handler.parameters) if p is not rest}
         self._strict = strict
 
-    def __call__(self, encoded: str | bytes) -> dict[str, Any]:
-        return self._read(encoded, Codec.__call__)
-
     @cached_property
     def has_serializers(self) -> bool:
         return self._named.has_serializers or bool(self._rest and self._rest.has_serializers)
@@ -328,7 +325,7 @@ class _Fields:
         return serialized
 
     def check(self, sent: object, encoded: bytes) -> None:
-        arrived = self._read(encoded, Codec.read_as_stored)
+        arrived = self.read(encoded, Codec.read_as_stored)
         self._named.refuse_changes(sent, arrived)
         if self._rest and isinstance(sent, dict):
             self._rest.refuse_changes(self._others(sent), self._others(arrived))
@@ -336,15 +333,15 @@ class _Fields:
     def check_if_fitting(self, sent: object, encoded: bytes) -> None:
         self._named.check_if_fitting(sent, encoded)
 
-    def _read(
-        self, encoded: str | bytes, read: Callable[[Codec, str | bytes], Any]
+    def read(
+        self, encoded: str | bytes, decode: Callable[[Codec, str | bytes], Any] = Codec.__call__
     ) -> dict[str, Any]:
         if self._rest and not self._taken:  # There is nothing to split off.
-            return dict(read(self._rest, encoded))
-        values: dict[str, Any] = read(self._named, encoded)
+            return dict(decode(self._rest, encoded))
+        values: dict[str, Any] = decode(self._named, encoded)
         if self._rest:
             others = (text for key, text in members_as_text(encoded) if key not in self._taken)
-            values |= read(self._rest, f"{{{','.join(others)}}}")
+            values |= decode(self._rest, f"{{{','.join(others)}}}")
         elif self._strict:
             for key in from_json(encoded):
                 if key not in self._taken:
@@ -353,6 +350,10 @@ class _Fields:
 
     def _others(self, values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if key not in self._taken}
+
+
+def _pop_positional(values: dict[str, Any], positional: list[Parameter]) -> list[Any]:
+    return [values.pop(p.name, p.default) for p in positional] if positional else []
 
 
 def annotation_of(parameter: Parameter) -> Any:

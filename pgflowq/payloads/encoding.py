@@ -62,23 +62,23 @@ def encode(
         _refuse_flaws(value, what, limits.max_nesting)
         raise PayloadError(f"{what} cannot be written as JSON: {error}") from None
     _check_limits(encoded, what, limits)
-    if any(sign in encoded for sign in _SUSPICIOUS):
+    if max(map(encoded.find, _SUSPICIOUS)) >= 0:  # On short bytes, `in` takes thrice as long.
         _refuse_flaws(value, what, limits.max_nesting, encoded)
     return encoded
 
 
 def with_floats_kept(encoded: bytes) -> bytes:
     """jsonb would turn 1e22 into an integer. It keeps the ".0" of one that is written out."""
-
-    def written_out(found: re.Match[bytes]) -> bytes:
-        if not found[1] or b"e" not in found[1]:
-            return found[0]
-        digits = f"{Decimal(found[1].decode()):f}"
-        return (digits if "." in digits else f"{digits}.0").encode()
-
     if not _EXPONENT.search(encoded):
         return encoded
-    return _STRING_OR_LARGE_FLOAT.sub(written_out, encoded)
+    return _STRING_OR_LARGE_FLOAT.sub(_written_out, encoded)
+
+
+def _written_out(found: re.Match[bytes]) -> bytes:
+    if not found[1] or b"e" not in found[1]:
+        return found[0]
+    digits = f"{Decimal(found[1].decode()):f}"
+    return (digits if "." in digits else f"{digits}.0").encode()
 
 
 def storable_text(text: str, longest: int) -> str:

@@ -33,7 +33,7 @@ class Backlog:
     """Keeps results that could not be stored apart from new ones, which do not wait for them."""
 
     def __init__(self) -> None:
-        self._sizes: dict[InFlightTask, int] = {}
+        self._count = 0
         self._bytes = 0
         self._new: deque[InFlightTask] = deque()
         self._retries: deque[Batch] = deque()
@@ -45,14 +45,14 @@ class Backlog:
         self._has_locked_runs = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return self._count
 
     @property
     def is_full(self) -> bool:
         """Whether claiming more would only pile up results."""
         most_tasks = min(len(self._held_back) + _TASKS_PER_BATCH, _MOST_TASKS)
         most_bytes = min(self._held_back_bytes + 8 * _BYTES_PER_BATCH, _MOST_BYTES)
-        return len(self._sizes) > most_tasks or self._bytes > most_bytes
+        return self._count > most_tasks or self._bytes > most_bytes
 
     @property
     def has_batch(self) -> bool:
@@ -72,14 +72,14 @@ class Backlog:
 
     def is_quick_to_record(self, task: InFlightTask) -> bool:
         """Whether a result is small and has never been held back."""
-        return self._sizes[task] <= _SMALL_BYTES and task not in self._held_back
+        return task.result_bytes <= _SMALL_BYTES and task not in self._held_back
 
     def add(self, finished: Batch) -> None:
+        self._count += len(finished)
         for task in finished:
-            size = len(task.result.output or task.result.traceback or "")
-            self._sizes[task] = size
-            self._bytes += size
-            if task.claimed.run_id in self._behind_locks:
+            task.result_bytes = len(task.result.output or task.result.traceback or "")
+            self._bytes += task.result_bytes
+            if self._behind_locks and task.claimed.run_id in self._behind_locks:
                 self.wait_for_lock(task)
             else:
                 self._new.append(task)
@@ -102,17 +102,19 @@ class Backlog:
             return self._retries.popleft()
         batch: Batch = []
         size = 0
-        while self._new and len(batch) < _TASKS_PER_BATCH and size <= _BYTES_PER_BATCH:
-            batch.append(self._new.popleft())
-            size += self._sizes[batch[-1]]
+        for _ in range(min(len(self._new), _TASKS_PER_BATCH)):
+            batch.append(task := self._new.popleft())
+            if (size := size + task.result_bytes) > _BYTES_PER_BATCH:
+                break
         return batch
 
     def remove(self, batch: Batch) -> None:
+        self._count -= len(batch)
         for task in batch:
-            size = self._sizes.pop(task)
-            self._bytes -= size
-            if self._held_back.pop(task, None):
-                self._held_back_bytes -= size
+            self._bytes -= task.result_bytes
+            if task in self._held_back:
+                del self._held_back[task]
+                self._held_back_bytes -= task.result_bytes
 
     def retry(self, batch: Batch, cause: str, delay: float = 0) -> None:
         """Try a batch again in two halves, so that a result which spoils it ends up alone.
@@ -121,12 +123,12 @@ class Backlog:
         """
         for task in batch:
             self._hold_back(task, cause)
-        smaller = sorted(batch, key=self._sizes.__getitem__)
+        smaller = sorted(batch, key=lambda task: task.result_bytes)
         larger: Batch = []
-        excess = sum(self._sizes[task] + 1 for task in batch)
+        excess = sum(task.result_bytes + 1 for task in batch)
         while excess > 0:
             larger.append(smaller.pop())
-            excess -= 2 * (self._sizes[larger[-1]] + 1)
+            excess -= 2 * (larger[-1].result_bytes + 1)
         for half in filter(None, [smaller, larger]):
             asyncio.get_running_loop().call_later(delay, self._make_due, half)
 
@@ -149,7 +151,7 @@ class Backlog:
     def _hold_back(self, task: InFlightTask, cause: str) -> _HeldBack:
         if task not in self._held_back:
             self._held_back[task] = _HeldBack(cause)
-            self._held_back_bytes += self._sizes[task]
+            self._held_back_bytes += task.result_bytes
         self._held_back[task].cause = cause
         return self._held_back[task]
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from pgflowq.broker.leases import Lease
+from pgflowq.broker.leases import LeaseKey
 from pgflowq.errors import DatabaseUnavailable, DefinitionError, PgflowqError
 from pgflowq.worker.causes import cause_of, is_about_data, is_transient
 from pgflowq.worker.execution.requests import Answer, Request, answers_in, statement_for
@@ -35,7 +35,7 @@ class Checkpointer:
     It connects on its first request, so a worker whose handlers make none pays nothing for it.
     """
 
-    def __init__(self, worker: WorkerState, held: Mapping[Lease, PoolTask]) -> None:
+    def __init__(self, worker: WorkerState, held: Mapping[LeaseKey, PoolTask]) -> None:
         self._catalog = worker.catalog
         self._connection = worker.new_connection("checkpoints")
         self._held = held
@@ -90,7 +90,7 @@ class Checkpointer:
 
     def _try_again(self, asked: _Asked) -> None:
         request = asked.request
-        task = self._held.get(Lease(request.queue_name, request.message_id, request.lease_token))
+        task = self._held.get((request.queue_name, request.message_id, request.lease_token))
         if task is None or task.stop_reason:
             asked.reply(("lost", None))
             return

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
-from pgflowq.broker.leases import Lease
+from pgflowq.broker.leases import LeaseKey
 from pgflowq.payloads.limits import PayloadLimits
 from pgflowq.worker.checkpointer import Checkpointer
 from pgflowq.worker.execution.attempt import fetch_payload
@@ -33,6 +35,8 @@ _SEQUENTIAL_DEPTHS = sorted(set(DEPTHS) - {OVERLAPPING})
 _POLL_SECONDS = 0.025
 _LONGEST_WAIT_SECONDS = 0.5
 """A task that has not started this long after its claim is given back, for another worker."""
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
+"""More than one claim makes. With Python's default, each held task is examined again and again."""
 
 
 class Dispatcher:
@@ -51,7 +55,8 @@ class Dispatcher:
         has_celery: bool,
         has_flows: bool,
     ) -> None:
-        self.held: dict[Lease, PoolTask] = {}
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        self.held: dict[LeaseKey, PoolTask] = {}
         """The tasks that have no result yet."""
         self.checkpointer = Checkpointer(worker, self.held)
         self._settings = worker.settings
@@ -106,12 +111,12 @@ class Dispatcher:
         if overlapping:
             self._spread(overlapping)
         # Within a claim the quick go first, or a backlog of slow ones would starve them.
-        sequential.sort(key=lambda task: -task.depth)
-        waiting = sorted([*self._waiting, *sequential], key=lambda task: -task.priority)
+        sequential.sort(key=attrgetter("depth"), reverse=True)
+        waiting = sorted([*self._waiting, *sequential], key=attrgetter("priority"), reverse=True)
         self._waiting = deque(waiting)
         self._dispatch()
 
-    def stop(self, reason: StopReason, leases: Iterable[Lease]) -> None:
+    def stop(self, reason: StopReason, leases: Iterable[LeaseKey]) -> None:
         """Give back those of the tasks that have not started, and interrupt the others."""
         self._read_results()
         targets = {task for task in map(self.held.get, leases) if task and not task.stop_reason}
@@ -187,7 +192,7 @@ class Dispatcher:
                 child.run_overlapping(tasks[:share])
                 tasks = tasks[share:]
                 self._update_availability(child)
-        self._finish((task, task.released()) for task in tasks)
+        self._release(tasks)
 
     def _overlap_room(self, child: ChildProcess) -> int:
         room = self._settings.async_concurrency - len(child.overlapping)
@@ -207,7 +212,14 @@ class Dispatcher:
         finished = []
         for message in messages:
             token = message[0]
-            if token == "ready":
+            if type(token) is int:
+                task = child.overlapping.pop(token, None) or child.queued.popleft()
+                task.result = result = Result(*message)
+                task.stopwatch.record(result.seconds)
+                if self._notices and result.cause:
+                    self._notices.on_error_kept(token, child)
+                finished.append(task)
+            elif token == "ready":
                 child.is_ready = True
                 if self._notices:
                     self._notices.on_child_ready(child)
@@ -221,13 +233,6 @@ class Dispatcher:
                 (child.overlapping.get(message[1]) or child.queued[0]).note_began()
             elif self._notices and token == "noticed":
                 self._notices.on_noticed(message[1])
-            else:
-                result = Result._make(message)
-                if self._notices and result.cause:
-                    self._notices.on_error_kept(token, child)
-                task = child.overlapping.pop(token, None) or child.queued.popleft()
-                task.stopwatch.record(result.seconds)
-                finished.append((task, result))
         if child.queued and child.queued[0].began_at is None:
             child.queued[0].began_at = time.monotonic()
         self._update_availability(child)
@@ -255,13 +260,18 @@ class Dispatcher:
             ):
                 self._finishing[child] = None
 
-    def _finish(self, results: Iterable[tuple[PoolTask, Result]]) -> None:
-        finished = []
-        for task, result in results:
+    def _release(self, tasks: list[PoolTask]) -> None:
+        for task in tasks:
+            task.result = task.released()
+        self._finish(tasks)
+
+    def _finish(self, finished: list[PoolTask]) -> None:
+        """Pass on tasks that have their results."""
+        for task in finished:
             del self.held[task.lease]
             self._held_at_depth[task.depth] -= 1
-            task.result = task.result_after_stop(result) if task.stop_reason else result
-            finished.append(task)
+            if task.stop_reason:
+                task.result = task.result_after_stop(task.result)
         if not self.held:
             self._cancel_check()
         if finished:
@@ -275,7 +285,7 @@ class Dispatcher:
     def _give_back(self, is_unwanted: Callable[[PoolTask], bool]) -> None:
         if unwanted := [task for task in self._waiting if is_unwanted(task)]:
             self._waiting = deque(task for task in self._waiting if not is_unwanted(task))
-            self._finish((task, task.released()) for task in unwanted)
+            self._release(unwanted)
 
     def _check_by(self, moment: float) -> None:
         if moment < (self._next_check.when() if self._next_check else math.inf):
@@ -349,15 +359,13 @@ class Dispatcher:
         tasks = child.tasks
         if tasks and not child.was_killed:
             logger.warning("child %s %s", child.pid, cause)
-        results = []
         for task in tasks:
             # A task that has lost a lease before is no longer overlapped, so it is the suspect.
             is_to_blame = len(tasks) == 1 or task.is_suspect
             outcome = "released" if child.was_killed else "failed" if is_to_blame else "lost"
             error = None if child.was_killed else f"its process {cause}"
-            result = Result(task.token, outcome, error=error)
-            results.append((task, result._replace(cause="crash") if error else result))
-        self._finish(results)
+            task.result = Result(task.token, outcome, error=error, cause="crash" if error else None)
+        self._finish(tasks)
         self._dispatch()
 
     def _on_requests(self, child: ChildProcess, requests: list[Any]) -> None:

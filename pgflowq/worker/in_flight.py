@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from pgflowq.broker.leases import Lease
+from pgflowq.broker.leases import LeaseKey
 from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import ClaimedTask, Result
 from pgflowq.worker.prefetch import Stopwatch
 
 StopReason = Literal["timeout", "lease", "shutdown"]
+
+_NO_LIMITS: Mapping[str, str] = {}
 
 
 class PoolTask:
@@ -26,7 +29,7 @@ class PoolTask:
         self,
         token: int,
         priority: int,
-        lease: Lease,
+        lease: LeaseKey,
         stopwatch: Stopwatch,
         timeout: float | None,
         depth: int,
@@ -80,22 +83,23 @@ class PoolTask:
 class InFlightTask(PoolTask):
     """A flow's task."""
 
-    __slots__ = ("claimed", "limits", "new_status", "step")
+    __slots__ = ("claimed", "limits", "new_status", "result_bytes", "step")
 
     def __init__(
         self, claimed: ClaimedTask, step: ServedStep, depth: int, claimed_at: float
     ) -> None:
-        lease = Lease(claimed.queue_name, claimed.message_id, claimed.lease_token)
-        timeout = step.spec["timeout"]
-        super().__init__(
-            claimed.token, claimed.priority, lease, step.stopwatch, timeout, depth, claimed_at
-        )
+        lease = claimed.queue_name, claimed.message_id, claimed.lease_token
+        token, priority, timeout = claimed.token, claimed.priority, step.spec["timeout"]
+        # Before Python 3.12, `super()` would take as long as the rest of this method.
+        PoolTask.__init__(self, token, priority, lease, step.stopwatch, timeout, depth, claimed_at)
         self.claimed = claimed
         self.step = step
-        self.limits: dict[str, str] = claimed.detail("limits") or {}
+        self.limits: Mapping[str, str] = claimed.detail("limits") or _NO_LIMITS
         """The limits that its claim has charged, each with the task's key."""
         self.new_status: str | None = None
         """What the engine made of a report that was no completion, if its answer has come."""
+        self.result_bytes: int
+        """What its result counts for in the backlog."""
 
     @property
     def has_given_up(self) -> bool:

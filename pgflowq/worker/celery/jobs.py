@@ -9,7 +9,6 @@ from datetime import datetime
 from signal import SIGUSR1
 from typing import Any
 
-from pgflowq.broker.leases import Lease
 from pgflowq.worker.in_flight import PoolTask
 from pgflowq.worker.prefetch import Stopwatch
 
@@ -40,7 +39,7 @@ class Job(PoolTask):
         self.request = options["accept_callback"].__self__
         self.awaits_mark = not self.request.task.acks_late
         """Whether its child has yet to mark its message as begun. Until then, it has not run."""
-        lease, timeout = Lease("", token, 0), None if self.awaits_mark else options["timeout"]
+        lease, timeout = ("", token, 0), None if self.awaits_mark else options["timeout"]
         super().__init__(token, 0, lease, stopwatch, timeout, depth, time.monotonic())
         self.call = call
         self.options = options

@@ -200,7 +200,7 @@ class CeleryService:
         now = time.monotonic()
         for child, job in self._running():
             # An ack may follow, so the child must really have begun.
-            if job not in self._announced and not job.awaits_mark and child.has_begun(job):
+            if job not in self._announced and not job.awaits_mark and child.has_begun():
                 self._announced.add(job)
                 self._pool.call(self._announce, job)
             is_late = job.soft_timeout and now > (job.began_at or now) + job.soft_timeout
@@ -215,7 +215,7 @@ class CeleryService:
     def _terminate(self, job: Job, number: int) -> None:
         """SIGUSR1 raises SoftTimeLimitExceeded, and SIGKILL kills at once. Any other interrupts."""
         child = next((child for child, running in self._running() if running is job), None)
-        if child and number == signal.SIGUSR1 and child.has_begun(job):
+        if child and number == signal.SIGUSR1 and child.has_begun():
             child.raise_soft_timeout(job)
         elif number == signal.SIGKILL:
             self._dispatcher.kill(job)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import Context as Variables
 from contextvars import copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import dropwhile
@@ -117,9 +117,6 @@ class Attempt:
     `outputs`.
     """
 
-    _variables: Variables | None = None
-    """The context variables as the handler left them, before `around_task` hooks reset theirs."""
-
     def __init__(self, execution: ExecutionContext, claimed: ClaimedTask, facts: StepFacts) -> None:
         self.claimed = claimed
         self.step: Step = execution.client.app.flows[facts.flow_name].step_named(facts.step_name)
@@ -133,7 +130,10 @@ class Attempt:
         self._fetched_input: str | None = None
         self._batch_length: int | None = None
         self._pass: HandlerPass | None = None
-        self._trunk: object = threading.current_thread()
+        self._trunk: object = None
+        """The asyncio task or the thread that calls the handler. Only a context needs to know."""
+        self._variables: Variables | None = None
+        """The context variables as the handler left them, before `around_task` hooks reset any."""
         self._began_at = time.perf_counter()
 
     def call(self) -> Any:
@@ -184,19 +184,19 @@ class Attempt:
         if isinstance(error, Snooze):
             return Result(self.claimed.token, "snoozed", delay=error.seconds, due_at=_due_at(error))
         if isinstance(error, Retry):
-            return self._result("failed", error, raised=raised)._replace(
-                delay=error.after, due_at=_due_at(error)
-            )
+            failure = self._result("failed", error, raised=raised)
+            return replace(failure, delay=error.after, due_at=_due_at(error))
         if isinstance(error, PayloadError) and not self._is_bound and self._facts.may_decline:
             return Result(self.claimed.token, "declined")  # A worker of another release can run it.
         outcome = "failed" if self._is_worth_retrying(error) else "fatal"
         if self._is_bound:
             return self._result(outcome, error, raised=raised)
-        return self._result(outcome, error, "input")._replace(misfits=self._misfits(error))
+        return replace(self._result(outcome, error, "input"), misfits=self._misfits(error))
 
     @cached_property
     def context(self) -> Context:
         claimed, facts = self.claimed, self._facts
+        self._trunk = self._trunk or threading.current_thread()
         details = json.loads(claimed.details) if claimed.details else {}
         tick = details.get("scheduled_for")
         return Context(

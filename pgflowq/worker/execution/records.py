@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -66,7 +68,8 @@ class StepFacts(NamedTuple):
     """Whether its version of a task allows calls that this worker's function cannot take."""
 
 
-class Result(NamedTuple):
+@dataclass(slots=True)
+class Result:
     """How an attempt ended. The outcomes are those of `pgflowq.report`.
 
     With the outcome `waiting`, the `output` is the calls for `pgflowq.start_checkpoints`.
@@ -85,3 +88,7 @@ class Result(NamedTuple):
     """The payloads that the handler could not take, as `failed_attempts.misfits` names them."""
     due_at: str | None = None
     """In place of `delay`: a time, in ISO format, that the database's clock must reach."""
+
+
+result_as_tuple = attrgetter(*(field.name for field in fields(Result)))
+"""Like `dataclasses.astuple`, which takes a hundred times as long."""

@@ -25,7 +25,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import Context, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -34,16 +33,16 @@ from pgflowq.client import blocking, tracing
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.payloads.limits import PayloadLimits
-from pgflowq.worker.execution.attempt import ExecutionContext
+from pgflowq.worker.execution.attempt import Attempt, ExecutionContext
 from pgflowq.worker.execution.django_connections import attempt_class
 from pgflowq.worker.execution.event_loop import start_event_loop
-from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts
+from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts, result_as_tuple
 from pgflowq.worker.execution.requests import Answer, Request
 from pgflowq.worker.logs import logger
 from pgflowq.worker.process.hooks import OutcomeHooks, call_stop_hooks
 from pgflowq.worker.process.inherited_pools import reopen_pools
 from pgflowq.worker.process.process_table import ProcessTable
-from pgflowq.worker.process.protocol import TICKET_BYTES, BlockingChannel, Channel, ResultWriter
+from pgflowq.worker.process.protocol import BlockingChannel, Channel, ResultWriter, TicketReader
 from pgflowq.worker.process.signals import (
     die_with_supervisor,
     ignore_shutdown_signals,
@@ -53,6 +52,8 @@ from pgflowq.worker.process.subprocesses import Subprocesses, track_subprocesses
 
 Address = tuple[str, str, int, int]
 """A Celery message's database and lease."""
+_Task = tuple[Any, Any]
+"""A task's row, and its step's facts. A Celery task has no facts."""
 
 
 class Interrupted(BaseException):
@@ -118,12 +119,14 @@ class _Child:
         self._celery = celery
         # Celery's children are interrupted by the first, and keep the second for its debugger.
         self._interrupt_signal = signal.SIGUSR1 if celery else signal.SIGUSR2
-        self._pid = os.getpid()
+        self._is_fork = False
+        """Whether this is a copy that a handler has forked. `getpid` would cost a system call."""
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_fork", True))
         self._work = BlockingChannel(socket.socket(fileno=descriptors.work))
         self._results = ResultWriter(descriptors.results, self._work)
-        self._tickets = socket.socket(fileno=descriptors.tickets)
-        self._inbox: deque[tuple[Any, Any]] = deque()
-        self._next: tuple[Any, Any] | None = None
+        self._tickets = TicketReader(descriptors.tickets)
+        self._inbox: deque[_Task] = deque()
+        self._next: _Task | None = None
         """A task whose ticket was read before the end of the task before it."""
         self._requests = BlockingChannel(socket.socket(fileno=descriptors.requests))
         self._requests_lock = threading.Lock()
@@ -133,6 +136,8 @@ class _Child:
         self._request_numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[Answer]] = {}
         self._attempt_class = attempt_class()
+        self._facts: dict[int, StepFacts] = {}
+        """By step id. They never change."""
         self._running: int | None = None
         """The token of the task on the main thread, while that may be interrupted."""
         self._stop_request: tuple[int, str] | None = None
@@ -170,33 +175,34 @@ class _Child:
             )
         self._loop.call_soon_threadsafe(self._announce)
 
-        while task := self._next or self._task_of(self._next_ticket()):
+        while task := self._next or self._take_task() or self._wait_for_task():
             self._next, (row, facts) = None, task
             if not self._inbox:  # It is time for the next batch.
                 self._results.wake_supervisor()
             if facts is None:
                 result = celery_context.run(self._run_celery_task, *row)
             else:
-                result = self._context.copy().run(self._run, row, StepFacts._make(facts))
-            if os.getpid() != self._pid:  # The handler forked, and both halves returned.
+                result = self._context.copy().run(self._run, row, facts)
+            if self._is_fork:  # Both halves have returned from the handler.
                 os._exit(0)
             self._send_result(result, self._results.send, self._tell_supervisor)
         if self._outcome_hooks:
             self._outcome_hooks.close()
         self._context.copy().run(call_stop_hooks, self._execution)
 
-    def _next_ticket(self) -> bytes:
-        """Wait for a ticket. There is none once the child has been dismissed."""
-        try:
-            return self._tickets.recv(TICKET_BYTES, socket.MSG_DONTWAIT)
-        except BlockingIOError:
+    def _wait_for_task(self) -> _Task | None:
+        """There is none once the child has been dismissed."""
+        task = None
+        while not (task or self._tickets.has_ended):
             self._results.wake_supervisor()
-            return self._tickets.recv(TICKET_BYTES)
+            self._tickets.wait()
+            task = self._take_task()
+        return task
 
-    def _task_of(self, ticket: bytes) -> tuple[Any, Any] | None:
-        """A task's row, and its step's facts. A Celery task has no facts."""
-        token = int.from_bytes(ticket)
-        while ticket:  # Tasks whose tickets were taken back are passed over.
+    def _take_task(self) -> _Task | None:
+        """The task of the next ticket, if one waits."""
+        token = self._tickets.take()
+        while token is not None:  # Tasks whose tickets were taken back are passed over.
             if not self._inbox:
                 for batch in self._work.receive():
                     self._inbox += batch
@@ -208,9 +214,8 @@ class _Child:
     def _take_next_task(self) -> Address | None:
         """End a Celery task's turn, and take any task that waits. Returns its message to mark."""
         self._running = None
-        if os.getpid() == self._pid:
-            with suppress(BlockingIOError):
-                self._next = self._task_of(self._tickets.recv(TICKET_BYTES, socket.MSG_DONTWAIT))
+        if not self._is_fork:
+            self._next = self._take_task()
         if not self._next or self._next[1] is not None:
             return None
         address: Address | None = self._next[0][-1]
@@ -227,9 +232,14 @@ class _Child:
                 if inspect.iscoroutine(outcome):
                     self._context = self._context.run(self._await, _context_after(outcome))
 
-    def _run(self, claimed: ClaimedTask, facts: StepFacts) -> Result:
-        attempt = self._attempt_class(self._execution, claimed, facts)
+    def _begin(self, claimed: ClaimedTask, facts: tuple[Any, ...]) -> Attempt:
+        if not (known := self._facts.get(claimed.step_id)):
+            known = self._facts[claimed.step_id] = StepFacts._make(facts)
         self._subprocesses[claimed.token] = Subprocesses()
+        return self._attempt_class(self._execution, claimed, known)
+
+    def _run(self, claimed: ClaimedTask, facts: tuple[Any, ...]) -> Result:
+        attempt = self._begin(claimed, facts)
         try:
             try:
                 self._running = claimed.token
@@ -272,7 +282,7 @@ class _Child:
             self._stopped_since = min(self._stopped_since, subprocesses.began_at)
         if self._kill_leftover_processes() or self._exceeds_memory_limit():
             send_urgently(("retire",))
-        send(tuple(result))
+        send(result_as_tuple(result))
 
     def _kill_leftover_processes(self) -> bool:
         """Once no handler runs, kill the rest of what stopped ones may have started.
@@ -282,7 +292,7 @@ class _Child:
         """
         if self._stopped_since == math.inf or self._subprocesses:
             return False
-        started = ProcessTable().started_by(self._pid)
+        started = ProcessTable().started_by(os.getpid())
         if self._subprocesses:  # The other thread has begun a task, which may own some of them.
             return False
         since, self._stopped_since = self._stopped_since, math.inf
@@ -365,7 +375,7 @@ class _Child:
                 case ("run", batch):
                     for row, facts in batch:
                         claimed = ClaimedTask._make(row)
-                        attempt = self._overlap(claimed, StepFacts._make(facts))
+                        attempt = self._overlap(claimed, facts)
                         task = self._loop.create_task(attempt, context=self._context.copy())
                         self._overlapping[claimed.token] = task
                 case ("answer", number, answer):
@@ -389,11 +399,10 @@ class _Child:
             self._stop_request = token, why
             signal.pthread_kill(threading.main_thread().ident or 0, self._interrupt_signal)
 
-    async def _overlap(self, claimed: ClaimedTask, facts: StepFacts) -> None:
-        if facts.has_timeout:
+    async def _overlap(self, claimed: ClaimedTask, facts: tuple[Any, ...]) -> None:
+        attempt = self._begin(claimed, facts)
+        if self._facts[claimed.step_id].has_timeout:
             self._control.send(("began", claimed.token))
-        attempt = self._attempt_class(self._execution, claimed, facts)
-        self._subprocesses[claimed.token] = Subprocesses()
         value, error = await _caught(attempt.acall())
         del self._overlapping[claimed.token]
         result = attempt.succeeded(value) if error is None else attempt.failed(error)

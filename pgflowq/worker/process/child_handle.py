@@ -6,7 +6,6 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from pgflowq.worker.in_flight import PoolTask
 from pgflowq.worker.process.child import Descriptors
 from pgflowq.worker.process.fork_server import ForkServer, kill_group
 from pgflowq.worker.process.process_table import ProcessTable
-from pgflowq.worker.process.protocol import TICKET_BYTES, Channel, ResultReader
+from pgflowq.worker.process.protocol import Channel, ResultReader, TicketWriter
 
 OnMessages = Callable[["ChildProcess", list[Any]], None]
 
@@ -48,10 +47,10 @@ class ChildProcess:
         work, their_work = socket.socketpair()
         control, their_control = socket.socketpair()
         requests, their_requests = socket.socketpair()
-        self._ticket_writer, self._ticket_reader = socket.socketpair()
+        self._tickets = TicketWriter()
         results, their_results = os.pipe()
         their_lifeline, self._lifeline = os.pipe()
-        theirs = (their_work, self._ticket_reader, their_control, their_requests)
+        theirs = (their_work, self._tickets.reader, their_control, their_requests)
         fork_server.request(
             Descriptors._make([*(end.fileno() for end in theirs), their_results, their_lifeline])
         )
@@ -78,8 +77,7 @@ class ChildProcess:
     def run_sequentially(self, tasks: list[PoolTask]) -> None:
         self.queued.extend(tasks)
         self._work.send(self._hand_over(tasks))
-        tickets = b"".join([task.token.to_bytes(TICKET_BYTES) for task in tasks])
-        self._ticket_writer.sendall(tickets)
+        self._tickets.send([task.token for task in tasks])
 
     def run_overlapping(self, tasks: list[PoolTask]) -> None:
         self.overlapping.update((task.token, task) for task in tasks)
@@ -92,22 +90,15 @@ class ChildProcess:
 
     def take_back(self) -> list[PoolTask]:
         """Take back, in order, the sync tasks that have not started."""
-        taken: list[PoolTask] = []
-        with suppress(BlockingIOError):
-            while tickets := self._ticket_reader.recv(65536, socket.MSG_DONTWAIT):
-                taken += (self.queued.pop() for _ in range(len(tickets) // TICKET_BYTES))
+        taken = [self.queued.pop() for _ in range(self._tickets.take_back())]
         for task in taken:
             task.began_at = None
         self.tasks_given -= len(taken)
         return taken[::-1]
 
-    def has_begun(self, task: PoolTask) -> bool:
+    def has_begun(self) -> bool:
         """Whether the first of the queued tasks can no longer be taken back."""
-        try:
-            ticket = self._ticket_reader.recv(TICKET_BYTES, socket.MSG_DONTWAIT | socket.MSG_PEEK)
-        except BlockingIOError:
-            return True
-        return int.from_bytes(ticket) != task.token
+        return self._tickets.count_unread() < len(self.queued)
 
     def raise_soft_timeout(self, task: PoolTask) -> None:
         self._control.send(("soft timeout", task.token))
@@ -126,7 +117,7 @@ class ChildProcess:
 
     def dismiss(self) -> None:
         """Let an idle child exit."""
-        self._ticket_writer.close()
+        self._tickets.end()
 
     def kill(self) -> None:
         self.was_killed = self.is_retiring = True
@@ -142,8 +133,7 @@ class ChildProcess:
             pass
 
     def close(self) -> None:
-        channels = self._work, self._control, self._requests
-        for link in (*channels, self._results, self._ticket_writer, self._ticket_reader):
+        for link in (self._work, self._control, self._requests, self._results, self._tickets):
             link.close()
         os.close(self._lifeline)
 

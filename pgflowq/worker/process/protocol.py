@@ -1,7 +1,7 @@
 """The messages between the supervisor and a child, and how they are framed.
 
-Each child has four sockets, a pipe for results, and a pipe that only tells it when the supervisor
-has died.
+Each child has three sockets, and pipes for `results` and `tickets`, since a pipe is the cheaper to
+use for each task. A third pipe only tells it when the supervisor has died.
 
 - `work` carries batches of sync tasks to the child. Any message back means "read `results`".
 - `results` carries the result of each sync task as soon as it has one, so that none dies with the
@@ -28,23 +28,27 @@ and only lets the child forget that attempt's exception.
 from __future__ import annotations
 
 import asyncio
+import fcntl
+import io
 import marshal
 import os
 import selectors
 import socket
+import struct
+import termios
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-TICKET_BYTES = 8
-_LENGTH_BYTES = 4
+_TICKET_BYTES = 8
+_LENGTH = struct.Struct("I")
 _READ_BYTES = 65536
 
 
 def frame(message: Any) -> bytes:
     """Frame plain data. Both ends run the same Python, and marshal is the quickest there is."""
     body = marshal.dumps(message)
-    return len(body).to_bytes(_LENGTH_BYTES) + body
+    return _LENGTH.pack(len(body)) + body
 
 
 class _Frames:
@@ -56,9 +60,10 @@ class _Frames:
     def feed(self, data: bytes) -> list[Any]:
         buffer, start, messages = self._buffer, 0, []
         buffer += data
-        while (body := start + _LENGTH_BYTES) <= len(buffer):
-            end = body + int.from_bytes(buffer[start:body])
-            if end > len(buffer):
+        size, header_size = len(buffer), _LENGTH.size
+        while (body := start + header_size) <= size:
+            end = body + _LENGTH.unpack_from(buffer, start)[0]
+            if end > size:
                 break
             messages.append(marshal.loads(buffer[body:end]))
             start = end
@@ -84,37 +89,80 @@ class BlockingChannel:
         raise EOFError
 
 
+class TicketWriter:
+    """The supervisor's side of `tickets`. It has both ends of the pipe."""
+
+    def __init__(self) -> None:
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)  # This holds for the child's copy too.
+        self.reader = io.FileIO(reader)
+        self._writer = io.FileIO(writer, "w")
+
+    def send(self, tokens: list[int]) -> None:
+        self._writer.write(struct.pack(f">{len(tokens)}Q", *tokens))
+
+    def count_unread(self) -> int:
+        (unread,) = struct.unpack("i", fcntl.ioctl(self.reader, termios.FIONREAD, bytes(4)))
+        return int(unread) // _TICKET_BYTES
+
+    def take_back(self) -> int:
+        """Read the tickets that the child has not, and return how many there were."""
+        return len(self.reader.read(_READ_BYTES) or b"") // _TICKET_BYTES
+
+    def end(self) -> None:
+        """Tell the child that no more will come."""
+        self._writer.close()
+
+    def close(self) -> None:
+        self._writer.close()
+        self.reader.close()
+
+
+class TicketReader:
+    """A child's end of `tickets`."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._pipe = io.FileIO(descriptor, closefd=False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(descriptor, selectors.EVENT_READ)
+        self.has_ended = False
+
+    def take(self) -> int | None:
+        """The token of the next task, which the child now has to run, or None if none waits."""
+        if ticket := self._pipe.read(_TICKET_BYTES):
+            return int.from_bytes(ticket)
+        self.has_ended = ticket is not None
+        return None
+
+    def wait(self) -> None:
+        self._selector.select()
+
+
 class ResultWriter:
     """A child's end of `results`. It wakes the supervisor through `work`."""
 
     def __init__(self, descriptor: int, work: BlockingChannel) -> None:
         os.set_blocking(descriptor, False)
-        self._descriptor = descriptor
+        self._pipe = io.FileIO(descriptor, "w", closefd=False)
         self._work = work
         self._has_news = False
 
     def send(self, message: Any) -> None:
         """Write a message, and wake the supervisor only if the pipe is full."""
         data: bytes | memoryview = frame(message)
-        while (written := self._write(data)) < len(data):
+        while (written := self._pipe.write(data) or 0) < len(data):
             data = memoryview(data)[written:]
-            self.wake_supervisor()
+            self._work.send(None)
             with selectors.DefaultSelector() as selector:
-                selector.register(self._descriptor, selectors.EVENT_WRITE)
+                selector.register(self._pipe, selectors.EVENT_WRITE)
                 selector.select()
+        self._has_news = True
 
     def wake_supervisor(self) -> None:
         """Have the supervisor read what was sent since the last call, if anything was."""
         if self._has_news:
             self._work.send(None)
             self._has_news = False
-
-    def _write(self, data: bytes | memoryview) -> int:
-        self._has_news = True
-        try:
-            return os.write(self._descriptor, data)
-        except BlockingIOError:
-            return 0
 
 
 class ResultReader:

@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -25,8 +25,8 @@ class Subprocesses:
     def __init__(self) -> None:
         self.began_at = time.monotonic()
         self.is_stopped = False
-        self._started: list[subprocess.Popen[Any]] = []
-        self._found: list[Process] = []
+        self._started: Sequence[subprocess.Popen[Any]] = ()
+        self._found: Sequence[Process] = ()
         _current.set(self)
 
     def add(self, program: subprocess.Popen[Any]) -> None:
