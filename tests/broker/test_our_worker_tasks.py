@@ -170,6 +170,16 @@ def test_the_commands_that_flower_uses(ours):
     assert "celery worker" in json.dumps(ask("pool_grow"))
 
 
+@pytest.mark.parametrize("acks_late", [False, True])
+def test_inspect_shows_a_task_as_active_from_its_first_moment(new_site, acks_late):
+    site = new_site(task_acks_late=acks_late)
+    worker = site.start_our_worker(app="tests.broker.apps.rarely_polling")
+    running = site.wait_for_gate.delay("inspected")
+    site.wait_for_starts("inspected")
+    assert [each["id"] for each in site.ask(worker, "active")] == [running.id]
+    assert site.ask(worker, "reserved") == []
+
+
 def test_a_queue_is_added_and_dropped_by_remote_control(ours):
     result = ours.echo.apply_async([1], queue="added")
     ours.ask(ours.worker, "add_consumer", queue="added")

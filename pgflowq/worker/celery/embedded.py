@@ -127,6 +127,20 @@ def _withdrawing(name: str) -> None:
     control.Panel.data[name] = revoke
 
 
+def _catching_up(name: str) -> None:
+    """Celery learns on a timer which tasks have begun, and so would call a busy worker idle."""
+    command = control.Panel.data[name]
+
+    def inspect(panel_state: Any, **arguments: Any) -> Any:
+        panel_state.consumer.pool.supervisor.catch_up()
+        return command(panel_state, **arguments)
+
+    control.Panel.data[name] = inspect
+
+
 control.Panel.data["shutdown"] = _shut_down
 _withdrawing("revoke")
 _withdrawing("revoke_by_stamped_headers")
+_catching_up("active")
+_catching_up("reserved")
+_catching_up("query_task")

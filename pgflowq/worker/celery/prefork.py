@@ -29,6 +29,8 @@ class Supervisor(NamedTuple):
     """The other side of the pool. These may be called from Celery's thread."""
 
     child_pids: Callable[[], list[int]]
+    catch_up: Callable[[], None]
+    """Tells Celery of every job that has begun or ended by now, before it returns."""
     submit: Callable[[list[Job]], None]
     terminate: Callable[[Job, int], None]
     withdraw: Callable[[Callable[[Job], bool]], None]

@@ -27,6 +27,7 @@ from pgflowq.worker.process.child_handle import ChildProcess
 
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 15.0
+_CATCH_UP_SECONDS = 0.5  # Celery's remote control waits one second for a reply.
 # Celery makes dozens of objects for each task. With Python's default, those of a prefetched task
 # would be examined several times before it has run.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -67,8 +68,10 @@ class CeleryService:
             target=self._run, args=[on_loop(self._on_ended)], name="pgflowq-celery", daemon=True
         )
         self._note_settled = on_loop(self._on_settled)
+        self._look_at_children = on_loop(self._read_children)
         calls = on_loop(self._add), on_loop(self._terminate), on_loop(self._withdraw)
-        self._pool.attach(Supervisor(self._child_pids, *calls), PrefetchControl(celery.consumer))
+        supervisor = Supervisor(self._child_pids, self._catch_up, *calls)
+        self._pool.attach(supervisor, PrefetchControl(celery.consumer))
         celery.on_shutdown_command = on_loop(drain, "Celery's remote control asked for it")
 
     @property
@@ -148,6 +151,14 @@ class CeleryService:
         finally:
             on_ended()
 
+    def _catch_up(self) -> None:
+        has_looked = threading.Event()
+        self._look_at_children(has_looked.set)
+        has_looked.wait(_CATCH_UP_SECONDS)
+        self._settle()
+        for job in self._announced.copy():
+            self._announce(job)
+
     def _announce(self, job: Job) -> None:
         """An earlier `_settle` may have taken the job. Nothing would then undo its beginning."""
         if job in self._announced:
@@ -193,16 +204,26 @@ class CeleryService:
             lambda task: isinstance(task, Job) and is_unwanted(task)
         )
 
-    def _check_jobs(self) -> None:
-        """Tell Celery of the jobs that are taking a while, and enforce soft time limits."""
-        has_jobs = self._unsettled > 0
-        self._poll = self._loop.call_later(_POLL_SECONDS, self._check_jobs) if has_jobs else None
-        now = time.monotonic()
+    def _read_children(self, done: Callable[[], None]) -> None:
+        for child, _ in self._running():
+            child.read_results()
+        self._announce_begun()
+        done()
+
+    def _announce_begun(self) -> None:
         for child, job in self._running():
             # An ack may follow, so the child must really have begun.
             if job not in self._announced and not job.awaits_mark and child.has_begun():
                 self._announced.add(job)
                 self._pool.call(self._announce, job)
+
+    def _check_jobs(self) -> None:
+        """Tell Celery of the jobs that are taking a while, and enforce soft time limits."""
+        has_jobs = self._unsettled > 0
+        self._poll = self._loop.call_later(_POLL_SECONDS, self._check_jobs) if has_jobs else None
+        self._announce_begun()
+        now = time.monotonic()
+        for child, job in self._running():
             is_late = job.soft_timeout and now > (job.began_at or now) + job.soft_timeout
             if is_late and job in self._announced and not job.has_soft_timed_out:
                 job.has_soft_timed_out = True
