@@ -1,12 +1,14 @@
 """What stops a prefetched task from starting, and one without `acks_late` from starting twice."""
 
+import signal
+
 import psycopg
 import pytest
 from celery.exceptions import TaskRevokedError
 from click.testing import CliRunner
 
 from pgflowq.cli import main
-from tests.support.celery_site import OURS, pgflowq_url
+from tests.support.celery_site import OURS, PATCHED, pgflowq_url
 from tests.support.proxy import Proxy
 from tests.support.servers import pgbouncer
 from tests.support.waiting import eventually
@@ -40,7 +42,7 @@ def steer(url, *arguments):
 
 
 @slow
-@pytest.mark.parametrize("pool", ["prefork", "threads", OURS])
+@pytest.mark.parametrize("pool", ["prefork", PATCHED, "threads", OURS])
 def test_a_kill_before_the_acks_repeats_no_task_and_loses_none(new_site, sql, url, pool):
     site = new_site(lease=2)
     victim = start_blocked(site, pool)
@@ -85,9 +87,15 @@ def test_a_kill_among_quick_tasks_loses_at_most_one_result_for_each_child(new_si
 
 
 @slow
-@pytest.mark.parametrize("pool", ["prefork", "threads", OURS])
-def test_a_task_that_has_passed_to_another_worker_does_not_start(new_site, sql, pool):
-    site = new_site()
+@pytest.mark.parametrize(
+    ("pool", "settings"),
+    [
+        *((pool, {}) for pool in ("prefork", PATCHED, "threads", OURS)),
+        (PATCHED, {"worker_pool_putlocks": False}),
+    ],
+)
+def test_a_task_that_has_passed_to_another_worker_does_not_start(new_site, sql, pool, settings):
+    site = new_site(**settings)
     worker = start_blocked(site, pool)
     eventually(lambda: is_empty(sql))
     site.note.delay("passed on")
@@ -138,6 +146,7 @@ def test_a_slow_mark_neither_loses_a_task_nor_uses_up_its_time(new_site, sql, ur
     ("pool", "acks_late"),
     [
         ("prefork", False),
+        (PATCHED, False),
         (OURS, False),
         *(pytest.param(pool, True, marks=slow) for pool in ("prefork", "threads", "solo", OURS)),
     ],
@@ -194,9 +203,26 @@ def test_a_pause_takes_back_tasks_that_wait_for_an_eta_or_a_rate(new_site, sql, 
 
 
 @slow
-def test_a_revoke_stops_a_task_that_waits_for_a_thread(new_site):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT])
+def test_a_patched_pool_gives_back_the_tasks_that_wait_as_it_stops(new_site, sql, number):
     site = new_site()
-    worker = start_blocked(site, "threads")
+    worker = start_blocked(site, PATCHED)
+    results = [site.note.delay("waiting") for _ in range(2)]
+    eventually(lambda: len(site.ask(worker, "reserved")) == 2)
+    worker.popen.send_signal(number)
+    eventually(lambda: leased(sql) == 0)
+    site.open_gate("first")
+    worker.popen.wait(60)
+    assert site.starts("waiting") == []
+    site.start_worker(pool="solo")
+    assert [result.get(timeout=60) for result in results] == ["waiting"] * 2
+
+
+@slow
+@pytest.mark.parametrize("pool", ["threads", PATCHED])
+def test_a_revoke_stops_a_task_that_waits_in_the_pool(new_site, pool):
+    site = new_site()
+    worker = start_blocked(site, pool)
     result = site.note.delay("revoked")
     eventually(lambda: site.ask(worker, "reserved"))
     site.ask(worker, "revoke", task_id=result.id)

@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[2]
 APP = "tests.support.celery_app:app"
 OURS = "pgflowq"
 """In place of a pool's name, this asks for `pgflowq worker`."""
+PATCHED = "patched"
+"""In place of a pool's name, this asks for prefork in a process that gevent has patched."""
 
 _numbers = itertools.count(1)
 
@@ -113,6 +115,8 @@ class CelerySite:
             return self.start_our_worker(*arguments, concurrency=concurrency, wait=wait, **settings)
         name = f"worker{next(_numbers)}@test"
         mingle = [] if "--mingle" in arguments else ["--without-mingle"]
+        if pool == PATCHED:
+            pool, settings["launcher"] = "prefork", ("-m", "gevent.monkey", "--module")
         worker = self.start_celery(
             "worker", "-n", name, "-P", pool, "-c", str(concurrency), "-l", "info", *mingle,
             *(argument for argument in arguments if argument != "--mingle"),
@@ -134,8 +138,8 @@ class CelerySite:
         workers = [self.start_worker(*arguments, wait=False, **options) for _ in range(count)]
         return [worker.wait_until_ready() for worker in workers]
 
-    def start_celery(self, *arguments, **options):
-        return self.start_python("-m", "celery", "-A", APP, *arguments, **options)
+    def start_celery(self, *arguments, launcher=("-m",), **options):
+        return self.start_python(*launcher, "celery", "-A", APP, *arguments, **options)
 
     def start_python(self, *arguments, name=None, **settings):
         """Start Python, where `tests.support.celery_app.app` is this site's app."""

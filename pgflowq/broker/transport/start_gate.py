@@ -8,9 +8,10 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from billiard.pool import RUN
 from celery.exceptions import TaskRevokedError
 from celery.worker import state
 from celery.worker.request import Request
@@ -30,17 +31,18 @@ class StartGate:
 
         The pool reads its buffer when it joins the event loop, so call this before that.
         """
-        children = self._consumer.pool._pool
-        if hasattr(children, "outbound_buffer"):
-            children.outbound_buffer = _GuardedJobs(self._admits_job)
+        pool = self._consumer.pool
+        if hasattr(pool._pool, "outbound_buffer"):
+            pool._pool.outbound_buffer = _GuardedJobs(self._admits_job)
+        elif pool.uses_semaphore and not isinstance(pool._pool._taskqueue, _GuardedPipe):
+            pool.putlocks = False  # The gate waits for a free child, so the consumer must not.
+            pool._pool._taskqueue = _GuardedPipe(pool._pool, self._admits)
 
     def add(self, request: Any) -> None:
         """Guard a task that has just been received."""
         pool = self._consumer.pool
         if not pool.uses_semaphore:
             self._guard_acceptance(request, pool)
-        elif not hasattr(pool._pool, "outbound_buffer"):
-            return  # Without an event loop, prefork's children take tasks for themselves.
         with self._lock:
             self._waiting.add(request)
 
@@ -97,6 +99,40 @@ class _GuardedJobs(deque[Any]):
         while not self._admits(job := super().popleft()):
             pass
         return job
+
+
+class _GuardedPipe:
+    """The queue of a prefork pool that has no event loop, as when gevent has patched the process.
+
+    A thread of the pool moves jobs from this queue into a pipe that all the children read, and from
+    which none can be taken back. So that thread is made to hold each job until a child is free.
+    """
+
+    def __init__(self, children: Any, admits: Callable[[Any], bool]) -> None:
+        self._children = children
+        self._queue = children._taskqueue
+        self._admits = admits
+
+    def put(self, item: tuple[Any, Any] | None) -> None:
+        """An item has the jobs to write, which the thread iterates over. None ends the thread."""
+        self._queue.put(item and (self._admitted(item[0]), item[1]))
+
+    def _admitted(self, jobs: list[Any]) -> Iterator[Any]:
+        children = self._children
+        for job in jobs:
+            _, (job_id, *_) = job
+            result, is_admitted = children._cache[job_id], False
+            request = getattr(result._accept_callback, "__self__", None)
+            children._putlock.acquire()  # The pool releases this when a job ends, or as it closes.
+            try:
+                if children._state == RUN:
+                    is_admitted = not isinstance(request, Request) or self._admits(request)
+            finally:
+                if not is_admitted:
+                    result.discard()
+                    children._putlock.release()
+            if is_admitted:
+                yield job
 
 
 def give_back(request: Any) -> None:
