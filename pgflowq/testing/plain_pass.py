@@ -24,7 +24,7 @@ from pgflowq.worker.execution import waits
 from pgflowq.worker.execution.branches import FunctionThreads
 from pgflowq.worker.execution.event_loop import settle
 from pgflowq.worker.execution.replay import Replay, Stored
-from pgflowq.worker.execution.values import encode_value, read_value
+from pgflowq.worker.execution.values import round_trip
 
 # The real limits are a database's settings, and there is no database.
 _NO_LIMITS = PayloadLimits(*[2**30] * len(PayloadLimits._fields))
@@ -143,7 +143,7 @@ def _child_result(child: Any, mock: Any, input: Any) -> Any:
 
 
 def _read_back(name: str, function: Any, value: object) -> Any:
-    return read_value(name, function, encode_value(name, function, value, _NO_LIMITS))
+    return round_trip(name, function, value, _NO_LIMITS)[1]
 
 
 def _as_json(value: object, what: str) -> Any:

@@ -2,13 +2,16 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 
+import psycopg
 import pytest
 
 from pgflowq import Fail, RunFailed
 from tests.checkpoints import scripts
 from tests.checkpoints.scripts import paid, start, streamed
+from tests.support.waiting import eventually
 
 APP = "tests.checkpoints.scripts"
 
@@ -115,6 +118,66 @@ def test_the_function_that_lost_a_race_is_not_called_again(journal):
     run = start(cancels_the_slower, journal)
     run.get(60)
     assert (journal.details("asked"), streamed(run)) == (["slow", "quick"], ["quick"])
+
+
+async def is_cancelled_by_a_ready_task(ctx, journal):
+    async def refuse():
+        raise LookupError
+
+    await ctx.acheckpoint("first", int)
+    with contextlib.suppress(ExceptionGroup):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(refuse())
+            await ctx.acheckpoint("cancelled", quote, journal, "cancelled")
+
+
+def test_a_task_that_is_ready_can_cancel_a_call_before_its_function_is_called(journal):
+    start(is_cancelled_by_a_ready_task, journal).get(60)
+    assert journal.details("asked") == []
+
+
+async def has_a_late_branch(ctx, journal):
+    async def branch():
+        await journal.await_for("wake")
+        call = asyncio.ensure_future(ctx.acheckpoint("late", quote, journal, "late"))
+        await asyncio.sleep(0.05)  # Time enough for its function, if nothing holds that back.
+        journal.write("woken")
+        await call
+
+    late = asyncio.create_task(branch())
+    await ctx.aemit("read")
+    await journal.await_for("locked")
+    await ctx.acheckpoint("early", quote, journal, "early")
+    journal.write("asked", "early has returned")
+    await late
+
+
+def test_a_branch_that_wakes_up_waits_for_the_value_that_is_being_stored(journal, url):
+    run = start(has_a_late_branch, journal)
+    eventually(lambda: streamed(run))
+    with psycopg.connect(url) as rival:
+        rival.execute("lock table pgflowq.checkpoints in share mode")
+        journal.write("locked")
+        journal.wait_for("asked")
+        journal.write("wake")
+        journal.wait_for("woken")
+    run.get(60)
+    assert journal.details("asked") == ["early", "early has returned", "late"]
+
+
+async def times_out_after_a_call_of_its_own(ctx, journal):
+    slow = asyncio.create_task(ctx.acheckpoint("slow", quote, journal, "slow"))
+    await journal.await_for("asked")
+    await asyncio.sleep(0.01)  # The scheduler has nothing left to do by now.
+    await ctx.acheckpoint("own", int)
+    await asyncio.wait([slow], timeout=0.05)
+    slow.cancel()
+
+
+def test_a_timeout_on_a_function_that_was_already_running_is_stored(journal, statuses):
+    run = start(times_out_after_a_call_of_its_own, journal)
+    run.get(60)
+    assert statuses(run) == {"own": "completed", "own (timeout 1)": "failed"}
 
 
 def books_from_threads(ctx, journal):

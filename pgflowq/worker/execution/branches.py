@@ -48,8 +48,10 @@ class Branches:
 
     def enclosing(self) -> tuple[FunctionCall, ...]:
         """The calls that the running code is a part of, the outermost first."""
+        if calls := _enclosing.get():
+            return calls
         # A thread inherits no context, so it belongs to those that the trunk is in.
-        return _enclosing.get() or (self._open_in_trunk if self.is_in_thread() else ())
+        return self._open_in_trunk if self._open_in_trunk and self.is_in_thread() else ()
 
     @contextmanager
     def checkpoint(self, name: str) -> Iterator[FunctionCall]:

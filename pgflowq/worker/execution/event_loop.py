@@ -43,13 +43,16 @@ def start_event_loop() -> asyncio.AbstractEventLoop:
 class Activity:
     """What the loop has been given to do by one handler, and by the tasks that it has created."""
 
+    last_woken: object
+    """The task that the latest callback resumes. The loop runs its callbacks in order, so while
+    that task runs, the handler has no other callback waiting."""
     callbacks_scheduled: int = 0
 
 
 def watch_activity() -> Activity | None:
     """Count the running task's callbacks from here on. A sync handler's own loop cannot."""
     if isinstance(asyncio.get_running_loop(), _HandlersLoop):
-        _activity.set(Activity())
+        _activity.set(Activity(asyncio.current_task()))
         return _activity.get()
     return None
 
@@ -101,6 +104,7 @@ class _HandlersLoop(asyncio.SelectorEventLoop):
     ) -> asyncio.Handle:
         if activity := _activity.get() if context is None else context.get(_activity):
             activity.callbacks_scheduled += 1
+            activity.last_woken = getattr(callback, "__self__", None)
         return super().call_soon(callback, *args, context=context)
 
     def call_at(  # type: ignore[override]

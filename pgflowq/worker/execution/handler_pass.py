@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -23,12 +25,26 @@ from pgflowq.worker.execution.replay import Stored
 from pgflowq.worker.execution.requests import Answer, Request
 from pgflowq.worker.execution.scheduler import Scheduler
 from pgflowq.worker.execution.store import LeaseLost, Store
-from pgflowq.worker.execution.values import encode_value, read_value
+from pgflowq.worker.execution.values import read_value, round_trip
 from pgflowq.worker.execution.waits import OpenWait
 from pgflowq.worker.logs import logger
 
 _MOST_BYTES_IN_AN_ITEM = 256_000
 _MOST_NAMES_LOGGED = 5
+
+
+@dataclass(slots=True)
+class _OnError:
+    """Shows `notice` the error that leaves a block. It is quicker than a `contextmanager`."""
+
+    notice: Callable[[BaseException], None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.notice(error)
 
 
 class HandlerPass:
@@ -60,19 +76,18 @@ class HandlerPass:
         self._patience = patience
         self._schedulers: dict[asyncio.AbstractEventLoop, Scheduler] = {}
         self._timeouts_of_functions: list[BaseException] = []
+        self._errors_are_final = _OnError(self._keep_if_ours)
 
     def checkpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         self._store.read()
-        if not (stored := self._reach_function(name, function)):
-            with self._attempting(name), self._branches.checkpoint(name):
-                value = function(*args, **kwargs)
-            encoded, value = self._encode(name, function, value)
-            request = self._store.value_request(name, self._inside(), encoded)
-            if self._in_turn(stored := self._store.write(request)).value is encoded:
-                return value
-        else:
-            self._in_turn(stored)
-        return self._value(function, stored)
+        if stored := self._reach_function(name, function):
+            return self._value(function, self._in_turn(stored))
+        with self._attempting(name), self._branches.checkpoint(name):
+            value = function(*args, **kwargs)
+        encoded, value = self._encode(name, function, value)
+        request = self._store.value_request(name, self._inside(), encoded)
+        stored = self._in_turn(self._store.write(request))
+        return value if stored.value is encoded else self._value(function, stored)
 
     async def acheckpoint(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         scheduler = self._scheduler()
@@ -182,26 +197,20 @@ class HandlerPass:
         self._store.replay.take(stored)
         return stored
 
-    @contextmanager
-    def _attempting(self, name: str) -> Iterator[None]:
+    def _attempting(self, name: str) -> _OnError:
         """Encloses a part of a call that can raise or be cancelled, and then frees its name."""
-        try:
-            yield
-        except BaseException as error:
-            if self.waits and isinstance(error, asyncio.CancelledError | Suspended):
-                raise Suspended from None
-            if isinstance(error, TimeoutError):
-                self._timeouts_of_functions.append(error)
-            self._store.replay.give_up(name)
-            raise
+        return _OnError(partial(self._give_up, name))
 
-    @contextmanager
-    def _errors_are_final(self) -> Iterator[None]:
-        try:
-            yield
-        except PgflowqError as error:
+    def _give_up(self, name: str, error: BaseException) -> None:
+        if self.waits and isinstance(error, asyncio.CancelledError | Suspended):
+            raise Suspended from None
+        if isinstance(error, TimeoutError):
+            self._timeouts_of_functions.append(error)
+        self._store.replay.give_up(name)
+
+    def _keep_if_ours(self, error: BaseException) -> None:
+        if isinstance(error, PgflowqError):
             self.final_errors.append(error)
-            raise
 
     def _go_on(self) -> None:
         if self.waits:  # The handler is being unwound, or has swallowed a wait.
@@ -209,7 +218,7 @@ class HandlerPass:
 
     def _reach_function(self, name: str, function: object) -> Stored | None:
         self._go_on()
-        with self._errors_are_final():
+        with self._errors_are_final:
             stored = self._store.replay.reach(name, "value")
             if not callable(function):
                 raise DefinitionError(
@@ -220,26 +229,25 @@ class HandlerPass:
             return stored
 
     def _encode(self, name: str, function: Any, value: object) -> tuple[bytes, Any]:
-        """A function's value as JSON, and as it is read back from that."""
-        with self._errors_are_final():
+        with self._errors_are_final:
             if inspect.iscoroutine(value):
                 value.close()
                 raise DefinitionError(
                     f'The function of "{name}" is async. Use `await ctx.acheckpoint`.'
                 )
             self._go_on()
-            encoded = encode_value(name, function, value, self._limits)
+            encoded, value = round_trip(name, function, value, self._limits)
             self._store.replay.count_bytes(name, encoded)
-            return encoded, read_value(name, function, encoded)
+            return encoded, value
 
     def _value(self, function: Any, stored: Stored) -> Any:
-        with self._errors_are_final():
+        with self._errors_are_final:
             return read_value(stored.name, function, stored.value or "null")
 
     def _reach_wait(self, name: str, wait: Wait) -> Stored | OpenWait | None:
         """The wait's ending if it has one, and None for `run_many` without any inputs."""
         self._go_on()
-        with self._errors_are_final():
+        with self._errors_are_final:
             stored = self._store.replay.reach(name, wait.kind)
             if stored and isinstance(wait, ChildRuns):
                 waits.check_same_call(wait, stored)
@@ -264,13 +272,13 @@ class HandlerPass:
         return self._store.request("version", name=wait.flow_or_task.name, value=environment)
 
     def _result(self, wait: Wait, stored: Stored) -> Any:
-        with self._errors_are_final():
+        with self._errors_are_final:
             return waits.result_of(wait, stored)
 
     def _item_request(self, value: object) -> Request | None:
         """None if an earlier pass has emitted the item."""
         self._go_on()
-        with self._errors_are_final():
+        with self._errors_are_final:
             encoded = encode(value, "the item", self._limits)
             if len(encoded) > _MOST_BYTES_IN_AN_ITEM:
                 raise PayloadError(
@@ -289,7 +297,7 @@ class HandlerPass:
 
     def _check_emitted(self, answer: Answer) -> None:
         if answer[0] == "full":
-            with self._errors_are_final():
+            with self._errors_are_final:
                 raise PayloadError("The run's stream has a million items, which is the limit.")
 
     def _taken_back(self, scheduler: Scheduler, error: BaseException | None) -> list[str]:

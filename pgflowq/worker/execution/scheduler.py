@@ -4,6 +4,9 @@ An ending is stored before the handler is given it, and so has a place in an ord
 releases one at a time in that order, and lets the handler act on each before the next. New work
 starts only once no stored ending is left to release, by which time a race's losers are cancelled.
 When nothing is left but waits, it ends the pass.
+
+All this takes a task of its own and ten turns of the event loop for each checkpoint. A call that
+has nothing to race with needs none of it, and so starts and stores its value by itself.
 """
 
 from __future__ import annotations
@@ -86,6 +89,7 @@ class Scheduler:
         self.expiries: list[Expiry] = []
         self.releases = 0
         self.cancelled_waits = 0
+        self._loop = asyncio.get_running_loop()  # Before Python 3.12, this makes a system call.
         self._store = store
         self._branches = branches
         self._patience = patience
@@ -95,6 +99,7 @@ class Scheduler:
         self._blocked_inside: Counter[FunctionCall] = Counter()
         self._functions: set[FunctionCall] = set()
         self._requests = 0
+        self._is_trunk_storing = False
         # A call is in one of these while it is blocked, and moves down through them.
         self._starting: list[_Call] = []
         self._waits: dict[_Call, OpenWait] = {}
@@ -121,25 +126,25 @@ class Scheduler:
         """Prepare for a named call, which may be the first under a timeout that was just set."""
         self._calls_since_release.append(name := str(name))
         self._collect_timeouts(self._branches.enclosing())
-        around = [each for each in timeouts_around.get() if each in self._unnamed]
-        for timeout in around:
-            self._unnamed[timeout].calls_under_it.append(name)
-        # Another task's timeout is named once all the branches under it have made their calls.
-        own = self._adopt_timeouts([each for each in around if each.task is asyncio.current_task()])
+        own = self._adopt_own_timeouts(name) if self._unnamed else []
         await self.read()
         self._resume_timeouts(own)
 
     async def read(self) -> None:
-        if not self._store.is_read:
+        if self._store.is_read:
+            return
+        with self.requesting():
+            if not self._reading and self._has_nothing_to_race():
+                await self._store.aread()
+                return
             if not self._reading or self._reading.done():
                 self._reading = asyncio.create_task(self._store.aread(), context=Context())
-            with self.requesting():
-                await asyncio.shield(self._reading)
+            await asyncio.shield(self._reading)
 
     async def turn_of(self, stored: Stored) -> Stored:
         """Return what an earlier pass has stored, once all that ended before it has returned."""
         # A branch that calls again has acted on its last result, so a plain loop need not pause.
-        has_acted = asyncio.current_task() is (self._last_released or self.handler_task)
+        has_acted = asyncio.current_task(self._loop) is (self._last_released or self.handler_task)
         if has_acted and not (self._ended or self._unnamed) and self._store.replay.is_next(stored):
             self._take(stored)
             return stored
@@ -148,13 +153,24 @@ class Scheduler:
         return await self._block(call)
 
     async def turn_to_start(self, name: str) -> None:
-        self._starting.append(call := self._call(name))
-        await self._block(call)
+        if not self._has_nothing_to_race():
+            self._starting.append(call := self._call(name))
+            await self._block(call)
 
     async def store(self, name: str, value: bytes) -> Stored:
-        call = self._call(name)
-        self._unstored.append((call, self._store.value_request(name, names_of(call.inside), value)))
-        return await self._block(call)
+        request = self._store.value_request(name, names_of(self._branches.enclosing()), value)
+        if not self._has_nothing_to_race():
+            self._unstored.append((call := self._call(name), request))
+            return await self._block(call)
+        # A branch may yet wake up and make a call. As in `_store_endings`, it has to wait.
+        self._is_trunk_storing = True
+        try:
+            stored = await self._store.awrite(request)
+        finally:
+            self._is_trunk_storing = False
+            if self._blocked:
+                self._wake()
+        return await self.turn_of(stored)
 
     async def end_of(self, wait: OpenWait) -> Stored:
         """Return the wait's ending if that comes in this pass, and otherwise raise `Suspended`."""
@@ -180,7 +196,8 @@ class Scheduler:
             yield
         finally:
             self._functions.remove(function)
-            self._wake()
+            if self._task or self._functions:
+                self._wake()
 
     @contextmanager
     def requesting(self) -> Iterator[None]:
@@ -200,6 +217,13 @@ class Scheduler:
             timer.cancel()
         return self._task
 
+    def _has_nothing_to_race(self) -> bool:
+        """Whether this is the handler's own task, and no other call, timeout or task is ready."""
+        if self._task or self._functions or self._timeouts or self._unnamed or self.new_timeouts:
+            return False
+        last_woken = self.handler_activity and self.handler_activity.last_woken
+        return last_woken is asyncio.current_task(self._loop) is self.handler_task
+
     def _call(self, name: str) -> _Call:
         return _Call(name, self._branches.enclosing())
 
@@ -217,7 +241,7 @@ class Scheduler:
 
     def _wake(self) -> None:
         self._has_news.set()
-        if self._task is None:
+        if self._task is None and not self._is_trunk_storing:
             self._task = asyncio.create_task(self._serve(), context=Context())
 
     async def _serve(self) -> None:
@@ -338,8 +362,7 @@ class Scheduler:
             self._end_waits([calls[name] for name in await self._store.asent_among(calls)])
 
     def _set_timer(self, call: _Call, deadline: float) -> None:
-        loop = asyncio.get_running_loop()
-        self._timers.append(loop.call_later(deadline - time.monotonic(), self._on_due, call))
+        self._timers.append(self._loop.call_later(deadline - time.monotonic(), self._on_due, call))
 
     def _on_due(self, call: _Call) -> None:
         if call.timeout and self._is_closed:
@@ -352,9 +375,18 @@ class Scheduler:
     def _collect_timeouts(self, inside: tuple[FunctionCall, ...]) -> None:
         by_depth = [self.new_timeouts, *(function.new_timeouts for function in inside)]
         for depth, timeouts in enumerate(by_depth):
-            for timeout in filter(lambda each: each.is_set, timeouts):
-                self._unnamed[timeout] = _UnnamedTimeout(inside[:depth])
+            for timeout in timeouts:
+                if timeout.is_set:
+                    self._unnamed[timeout] = _UnnamedTimeout(inside[:depth])
             timeouts.clear()
+
+    def _adopt_own_timeouts(self, name: str) -> list[_Call]:
+        around = [each for each in timeouts_around.get() if each in self._unnamed]
+        for timeout in around:
+            self._unnamed[timeout].calls_under_it.append(name)
+        # Another task's timeout is named once all the branches under it have made their calls.
+        task = asyncio.current_task()
+        return self._adopt_timeouts([each for each in around if each.task is task])
 
     def _adopt_timeouts(self, timeouts: list[Timeout]) -> list[_Call]:
         """Name each after a call under it, or else after the handler's latest, as every pass does.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from pydantic_core import from_json
@@ -19,17 +20,23 @@ _MOST_CODECS = 1024
 _codecs: dict[object, tuple[object, Codec]] = {}
 
 
-def encode_value(
+def round_trip(
     name: str, function: Callable[..., Any], value: object, limits: PayloadLimits
-) -> bytes:
+) -> tuple[bytes, Any]:
+    """A function's value as JSON, and as it is read back from that."""
     codec = _codec_of(name, function)
     what = f'the value of the checkpoint "{name}"'
-    return codec.encode(value, what, limits) if codec else encode(value, what, limits)
+    encoded = codec.encode(value, what, limits) if codec else encode(value, what, limits)
+    return encoded, _decode(name, codec, encoded)
 
 
 def read_value(name: str, function: Callable[..., Any], encoded: str | bytes) -> Any:
+    return _decode(name, _codec_of(name, function), encoded)
+
+
+def _decode(name: str, codec: Codec | None, encoded: str | bytes) -> Any:
     try:
-        return (_codec_of(name, function) or from_json)(encoded)
+        return (codec or from_json)(encoded)
     except PayloadError as error:
         raise PayloadError(
             f'The checkpoint "{name}" does not fit its annotation: {error}'
@@ -37,8 +44,10 @@ def read_value(name: str, function: Callable[..., Any], encoded: str | bytes) ->
 
 
 def _codec_of(name: str, function: Callable[..., Any]) -> Codec | None:
-    plain = inspect.unwrap(getattr(function, "func", function))
-    if not inspect.isroutine(plain) and not inspect.isclass(plain):
+    plain: Any = getattr(function, "func", function)
+    if hasattr(plain, "__wrapped__"):
+        plain = inspect.unwrap(plain)
+    if type(plain) is not FunctionType and not (inspect.isroutine(plain) or inspect.isclass(plain)):
         plain = type(plain).__call__
     annotation = getattr(plain, "__annotations__", {}).get("return")
     if annotation is None:
