@@ -34,7 +34,7 @@ def _system_names(context: click.Context, option: click.Parameter, text: str | N
     "path",
     type=click.Path(dir_okay=False, path_type=Path),
     default=DEFAULT_PATH,
-    help="What is measured replaces its like in this file. The rest stays, if from this machine.",
+    help="What is measured replaces its like in this file. The rest stays, if from this boot.",
 )
 @click.option("--report", "only_report", is_flag=True, help="Print the file, and measure nothing.")
 def main(

@@ -5,13 +5,17 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import platform
+import re
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from datetime import date
 from pathlib import Path
 
 DEFAULT_PATH = Path(__file__).with_name("results.json")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 Sample = dict[str, float]
 
@@ -83,3 +87,17 @@ class Results:
 
     def replace(self, case: str, system: str, series: Series) -> None:
         self.cases.setdefault(case, {})[system] = series
+
+
+def this_machine() -> dict[str, str]:
+    """Virtual machines on different hosts often look alike, so the boot's id tells them apart."""
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return {
+        "date": date.today().isoformat(),
+        "boot": _BOOT_ID.read_text().strip(),
+        "processor": model[1] if model else platform.machine(),
+        "cores": str(len(os.sched_getaffinity(0))),
+        "memory": f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.0f} GiB",
+        "system": platform.freedesktop_os_release()["PRETTY_NAME"],
+        "python": platform.python_version(),
+    }

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import platform
-import re
 import signal
 import subprocess
 import sys
@@ -14,15 +12,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
-
 from benchmarks.plan import CASES, SYSTEMS
 from benchmarks.processes import Tree
-from benchmarks.results import Results, Sample, Series
+from benchmarks.results import Results, Sample, Series, this_machine
 from benchmarks.servers import STARTERS, Server
 
 _PACKAGES = (
@@ -45,7 +40,7 @@ class TrialFailed(Exception):
 def run(chosen: Mapping[str, Sequence[str]], rounds: int, scale: float, path: Path) -> bool:
     """Measure the chosen systems of each case, saving as it goes. False if any trial failed."""
     versions = {package: version(package) for package in _PACKAGES}
-    machine = _machine()
+    machine = this_machine()
     measured: dict[tuple[str, str], Series] = {}
     servers: dict[str, Server] = {}
     seconds: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -129,15 +124,3 @@ def _trial(case: str, system: str, series: Series, server: Server) -> Sample:
         failure = TrialFailed(f"no result in {timeout:.0f} s" if status is None else said[-1])
         failure.add_note("\n".join(f"    {line}" for line in said[-40:]))
         raise failure
-
-
-def _machine() -> dict[str, str]:
-    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return {
-        "date": date.today().isoformat(),
-        "processor": model[1] if model else platform.machine(),
-        "cores": str(len(os.sched_getaffinity(0))),
-        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-        "system": platform.freedesktop_os_release()["PRETTY_NAME"],
-        "python": platform.python_version(),
-    }

@@ -1,5 +1,6 @@
 import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
@@ -9,7 +10,7 @@ from click.testing import CliRunner
 
 from benchmarks import publish, report
 from benchmarks.ledger import Ledger, WrongResult, checksum, expect
-from benchmarks.results import Results, Series
+from benchmarks.results import Results, Series, this_machine
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 MACHINE = dict.fromkeys(["date", "cores", "processor", "memory", "system", "python"], "x")
@@ -143,6 +144,17 @@ def test_a_results_file_holds_the_figures_of_one_machine(results):
     results.move_to(MACHINE | {"date": "another day"})
     assert "drain" in results.cases
     results.move_to(MACHINE | {"processor": "another processor"})
+    assert results.cases == {}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark runs only on Linux")
+def test_two_hosts_that_look_alike_are_told_apart(results, tmp_path, monkeypatch):
+    results.machine = this_machine()
+    results.move_to(this_machine())
+    assert "drain" in results.cases
+    (tmp_path / "boot_id").write_text("another boot")
+    monkeypatch.setattr("benchmarks.results._BOOT_ID", tmp_path / "boot_id")
+    results.move_to(this_machine())
     assert results.cases == {}
 
 
