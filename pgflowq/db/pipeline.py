@@ -83,7 +83,8 @@ class Pipeline:
     def receive(self) -> PQGen[None]:
         """Wait for the server once, and take in all that it has said. That may be only a notice."""
         pgconn = self._pgconn
-        if (yield Wait.RW if pgconn.flush() else Wait.R) & Ready.R:
+        ready = yield Wait.RW if pgconn.flush() else Wait.R
+        if ready and ready & Ready.R:  # It is None when psycopg resumes the wait after Ctrl-C.
             pgconn.consume_input()
         while self.awaited and not pgconn.is_busy():
             if pgconn.status == ConnStatus.BAD:

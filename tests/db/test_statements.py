@@ -1,5 +1,7 @@
 """How the statements that run for every task are sent."""
 
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -8,7 +10,7 @@ import pytest
 from pgflowq.db import connection as connections
 from pgflowq.db.statements import Prepared, array_literal
 from pgflowq.errors import PgflowqError
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, wait_until_blocked
 
 _COUNT = "select count(*) from pg_prepared_statements"
 
@@ -88,3 +90,25 @@ def test_a_notification_that_fails_does_not_fail_its_statement(database, sql, mo
     monkeypatch.setattr(connections, "_NOTIFY", Prepared(f"select %s::text, {fault}"))
     assert database.fetch_once(_ASK_TO_NOTIFY) == []
     assert database.fetch_once("select count(*) from public.committed") == [(0,)]
+
+
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupted_statement_leaves_no_answer_for_the_next(database, url, sql, raised):
+    def interrupt():
+        wait_until_blocked(sql)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    def handler(*_):
+        raise raised
+
+    database.fetch("select")
+    former = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with psycopg.connect(url) as holder, ThreadPoolExecutor() as threads:
+            holder.execute("select pg_advisory_xact_lock(1)")
+            threads.submit(interrupt)
+            with pytest.raises(raised):
+                database.fetch_once("select 1 from pg_advisory_xact_lock(1)")
+    finally:
+        signal.signal(signal.SIGUSR1, former)
+    assert database.fetch_once("select 2") == [(2,)]
