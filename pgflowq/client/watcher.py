@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from pgflowq.db.database import Database
 from pgflowq.db.statements import statements
@@ -43,6 +44,7 @@ class RunWatcher:
         self._lock = threading.Lock()
         self._watches: set[_Watch] = set()
         self._notified: threading.Event | None = None
+        self._used_at = 0.0
 
     @contextmanager
     def watching(
@@ -54,7 +56,8 @@ class RunWatcher:
             self._watches.add(watch)
             if self._notified is None:
                 notified = threading.Event()
-                unsubscribe = self.database.listener.subscribe("pgflowq_runs", notified.set)
+                on_end = partial(self._on_end_of_run, notified)
+                unsubscribe = self.database.listener.subscribe("pgflowq_runs", on_end)
                 self._notified = notified
                 threading.Thread(
                     target=self._run, args=[notified, unsubscribe], name="pgflowq-runs", daemon=True
@@ -69,14 +72,22 @@ class RunWatcher:
                 unfollow()
             with self._lock:
                 self._watches.discard(watch)
+                self._used_at = time.monotonic()
 
     def close(self) -> None:
         with self._lock:
             self._notified = None
 
+    def _on_end_of_run(self, notified: threading.Event) -> None:
+        """Wake a lone waiter, whose own look costs less than a check. Several share one."""
+        match list(self._watches):
+            case [watch] if not watch.follows:
+                watch.wake()
+            case [_, *_]:
+                notified.set()
+
     def _run(self, notified: threading.Event, unsubscribe: Callable[[], None]) -> None:
         """Serve until closed or long unused: a busy database notifies all the time."""
-        used_at = time.monotonic()
         while True:
             notified.wait(_POLL_SECONDS)
             notified.clear()
@@ -84,12 +95,11 @@ class RunWatcher:
             with self._lock:
                 watches = list(self._watches)
                 if not watches and (
-                    self._notified is not notified or began_at > used_at + _LINGER_SECONDS
+                    self._notified is not notified or began_at > self._used_at + _LINGER_SECONDS
                 ):
                     self._notified = None if self._notified is notified else self._notified
                     break
             if watches:
-                used_at = began_at
                 self._check(watches)
                 # With many waiters the query is slow, and must not take a core for itself.
                 if len(watches) > 10:
@@ -98,9 +108,6 @@ class RunWatcher:
 
     def _check(self, watches: list[_Watch]) -> None:
         followed = {watch.run_id for watch in watches if watch.follows}
-        if len(watches) == 1 and not followed:  # Its own look costs less than this one.
-            watches[0].wake()
-            return
         runs = json.dumps({watch.run_id: watch.run_id in followed for watch in watches})
         try:
             latest: dict[str, int] = dict(self.database.fetch_once(SQL["latest_events"], [runs]))
