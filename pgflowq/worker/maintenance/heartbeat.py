@@ -9,8 +9,11 @@ import time
 from collections.abc import Collection
 from importlib.metadata import version
 
+from pgflowq.db.statements import Prepared, array_literal
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.service import Stuck, WorkerState
+
+_BEAT = Prepared("select pgflowq.heartbeat(%s::jsonb, make_interval(secs => %s), %s::bigint[])")
 
 
 class Heartbeat:
@@ -50,7 +53,6 @@ class Heartbeat:
             state["stuck_seconds"] = time.monotonic() - stuck.since
             state["unable_to"] = stuck.unable_to
         permits = [task.claimed.token for task in held if task.limits]
-        statement = "select pgflowq.heartbeat(%s::jsonb, make_interval(secs => %s), %s::bigint[])"
-        params = [json.dumps(state), self._worker.settings.lease, permits]
-        rows = await self._connection.fetch(statement, params)
+        params = [json.dumps(state), self._worker.settings.lease, array_literal(permits)]
+        rows = await self._connection.fetch(_BEAT, params)
         return bool(rows[0][0])
