@@ -136,33 +136,56 @@ def test_a_task_that_is_ready_can_cancel_a_call_before_its_function_is_called(jo
     assert journal.details("asked") == []
 
 
-async def has_a_late_branch(ctx, journal):
-    async def branch():
-        await journal.await_for("wake")
-        call = asyncio.ensure_future(ctx.acheckpoint("late", quote, journal, "late"))
-        await asyncio.sleep(0.05)  # Time enough for its function, if nothing holds that back.
-        journal.write("woken")
-        await call
+async def store_beside(branch, ctx, journal):
+    """Store a value while the table is locked. The branch wakes up only once that has begun."""
+    is_storing = asyncio.Event()
 
-    late = asyncio.create_task(branch())
+    async def wake_up():
+        await is_storing.wait()
+        await branch()
+
+    async def early():
+        asyncio.get_running_loop().call_later(0, is_storing.set)
+        journal.write("asked", "early")
+
     await ctx.aemit("read")
     await journal.await_for("locked")
-    await ctx.acheckpoint("early", quote, journal, "early")
-    journal.write("asked", "early has returned")
-    await late
+    async with asyncio.TaskGroup() as group:
+        group.create_task(wake_up())
+        await asyncio.sleep(0.001)
+        await ctx.acheckpoint("early", early)
 
 
-def test_a_branch_that_wakes_up_waits_for_the_value_that_is_being_stored(journal, url):
-    run = start(has_a_late_branch, journal)
+async def call_late(ctx, journal):
+    # This is time enough for the function to be called, if nothing holds it back.
+    asyncio.get_running_loop().call_later(0.05, journal.write, "held back")
+    await ctx.acheckpoint("late", quote, journal, "late")
+
+
+async def has_a_branch_that_calls(ctx, journal):
+    await store_beside(lambda: call_late(ctx, journal), ctx, journal)
+
+
+async def has_a_branch_that_cancels(ctx, journal):
+    async def refuse():
+        raise LookupError
+
+    with contextlib.suppress(ExceptionGroup):
+        await store_beside(refuse, ctx, journal)
+    await call_late(ctx, journal)
+
+
+@pytest.mark.parametrize("script", [has_a_branch_that_calls, has_a_branch_that_cancels])
+def test_no_work_starts_while_a_value_is_being_stored(journal, url, statuses, script):
+    run = start(script, journal)
     eventually(lambda: streamed(run))
     with psycopg.connect(url) as rival:
         rival.execute("lock table pgflowq.checkpoints in share mode")
         journal.write("locked")
-        journal.wait_for("asked")
-        journal.write("wake")
-        journal.wait_for("woken")
+        journal.wait_for("held back")
+        assert journal.details("asked") == ["early"]
     run.get(60)
-    assert journal.details("asked") == ["early", "early has returned", "late"]
+    assert statuses(run) == {"early": "completed", "late": "completed"}
 
 
 async def times_out_after_a_call_of_its_own(ctx, journal):

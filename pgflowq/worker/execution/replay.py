@@ -114,6 +114,8 @@ class Replay:
 
     def is_next(self, stored: Stored) -> bool:
         """Whether the handler has been given all that ended before this."""
+        if not self._endings:  # None is ever added, so this needs no lock.
+            return True
         with self._turn:
             while self._endings and self._endings[0].name in self._passed:
                 self._endings.popleft()
@@ -131,11 +133,13 @@ class Replay:
 
     def take(self, stored: Stored) -> None:
         """Note that the handler is given an ending. One out of turn skips the earlier ones."""
+        self.is_replaying = stored.place < self._latest_event
+        self._last_ended_at = stored.ended_at
+        if not stored.event_id:  # This pass has stored it, so no thread waits for it.
+            return
         with self._turn:
-            while stored.event_id and self._endings and self._endings[0].place <= stored.place:
+            while self._endings and self._endings[0].place <= stored.place:
                 self._endings.popleft()
-            self.is_replaying = stored.place < self._latest_event
-            self._last_ended_at = stored.ended_at
             self._turn.notify_all()
 
     def wait_for_turn(self, stored: Stored, patience: float) -> None:

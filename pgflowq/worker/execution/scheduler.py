@@ -5,8 +5,8 @@ releases one at a time in that order, and lets the handler act on each before th
 starts only once no stored ending is left to release, by which time a race's losers are cancelled.
 When nothing is left but waits, it ends the pass.
 
-All this takes a task of its own and ten turns of the event loop for each checkpoint. A call that
-has nothing to race with needs none of it, and so starts and stores its value by itself.
+All this takes a task of its own and ten callbacks on the event loop for each checkpoint. A call
+that has nothing to race with needs none of it, and so starts and stores its value by itself.
 """
 
 from __future__ import annotations
@@ -166,9 +166,14 @@ class Scheduler:
         self._is_trunk_storing = True
         try:
             stored = await self._store.awrite(request)
+        except asyncio.CancelledError:
+            # The pass must not go on or end before the value is safe. A second write is harmless.
+            self._unstored.append((call := self._call(name), request))
+            call.result.cancel()
+            raise
         finally:
             self._is_trunk_storing = False
-            if self._blocked:
+            if self._blocked or self._unstored:
                 self._wake()
         return await self.turn_of(stored)
 
