@@ -309,10 +309,12 @@ class _Fields:
                 annotation = annotation_of(p)
                 fields[p.name] = annotation if is_required else NotRequired[annotation]
         self.annotation = cast(Any, TypedDict)("Fields", fields)
-        self._named = handler.reader(self.annotation, what)
+        self._is_closed = strict and not rest
+        # A closed one refuses other keys as it reads, so that no input is parsed twice.
+        closed = self._is_closed and cast(Any, TypedDict)("Fields", fields, closed=True)
+        self._named = handler.reader(closed or self.annotation, what)
         self._rest = rest and handler.reader(GenericAlias(dict, (str, rest.annotation)), what)
         self._taken = {p.name for p in (named if strict else handler.parameters) if p is not rest}
-        self._strict = strict
 
     @cached_property
     def has_serializers(self) -> bool:
@@ -338,15 +340,26 @@ class _Fields:
     ) -> dict[str, Any]:
         if self._rest and not self._taken:  # There is nothing to split off.
             return dict(decode(self._rest, encoded))
-        values: dict[str, Any] = decode(self._named, encoded)
+        try:
+            values: dict[str, Any] = decode(self._named, encoded)
+        except PayloadError:
+            if self._is_closed:
+                self._refuse_other_keys(encoded)
+            raise
         if self._rest:
             others = (text for key, text in members_as_text(encoded) if key not in self._taken)
             values |= decode(self._rest, f"{{{','.join(others)}}}")
-        elif self._strict:
-            for key in from_json(encoded):
-                if key not in self._taken:
-                    raise PayloadError(f'There is no argument "{key}". {choices(key, self._taken)}')
         return values
+
+    def _refuse_other_keys(self, encoded: str | bytes) -> None:
+        """Name a misspelt argument, which says more than that the right one is missing."""
+        try:
+            value = from_json(encoded)
+        except ValueError:
+            return
+        for key in self._others(value) if isinstance(value, dict) else ():
+            hint = choices(key, self._taken)
+            raise PayloadError(f'There is no argument "{key}". {hint}') from None
 
     def _others(self, values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if key not in self._taken}

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Annotated, NotRequired, TypedDict
 
 import pytest
+import typing_extensions
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
@@ -128,3 +129,23 @@ def test_a_field_as_a_default_gives_its_default_and_its_checks():
 def test_tasks_and_retries_can_cross_to_another_process():
     assert pickle.loads(pickle.dumps(resize)) is resize
     assert pickle.loads(pickle.dumps(Retry(after=3))).after == 3
+
+
+class Size(typing_extensions.TypedDict):
+    width: int
+
+
+@App().task
+def crop(size: Size, margin: int = 0):
+    return size, margin
+
+
+def test_an_unknown_argument_is_refused_but_an_unknown_member_of_one_is_not():
+    assert call(crop._step, {"size": {"width": 1, "depth": 2}}) == ({"width": 1}, 0)
+    with pytest.raises(PayloadError, match='There is no argument "border"'):
+        call(crop._step, {"size": {"width": 1}, "border": 2})
+
+
+def test_a_misspelt_argument_is_named_in_place_of_the_missing_one():
+    with pytest.raises(PayloadError, match=r'no argument "sise"\. Did you mean "size"'):
+        call(crop._step, {"sise": {"width": 1}})
