@@ -38,6 +38,7 @@ _Read = Callable[[list[Any], Any], Any]
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _STRING_OR_FRACTION = re.compile(rf"{_STRING}|(-?[0-9]++[.eE][-+.eE0-9]++)")
 _NEXT_KEY = re.compile(rf"\s*[{{,]\s*({_STRING})\s*:\s*")
+_JSON = json.JSONDecoder()
 _MARK = "pgflowq number"
 _SHOWN_PROBLEMS = 5
 
@@ -131,9 +132,8 @@ def _describe(what: str, problem: ErrorDetails) -> str:
 def members_as_text(encoded: str | bytes) -> Iterator[tuple[str, str]]:
     """Each key of a JSON object with its `"key": value` as written, so no number is rounded."""
     text, end = _as_text(encoded), 0
-    decoder = json.JSONDecoder()
     while key := _NEXT_KEY.match(text, end):
-        _, end = decoder.raw_decode(text, key.end())
+        _, end = _JSON.raw_decode(text, key.end())
         yield json.loads(key[1]), text[key.start(1) : end]
 
 

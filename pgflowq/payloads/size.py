@@ -28,14 +28,14 @@ class _Unwritable(Exception):
     """Its arguments are what is wrong with a member, and then the keys that lead to the member."""
 
 
-def check_size(value: object, what: str, limits: PayloadLimits) -> object:
+def check_size(value: Any, what: str, limits: PayloadLimits) -> object:
     """Return the value, or an iterator's items, once it is clear that writing them will end."""
     estimator = _SizeEstimator(what, limits.max_nesting)
     items: list[object] = []
     is_iterator = isinstance(value, Iterator)
     size = 0
     try:
-        for item in value if isinstance(value, Iterator) else [value]:
+        for item in value if is_iterator else [value]:
             items.append(item)
             if (size := size + estimator.size_of(item)) > limits.max_payload_bytes:
                 raise too_large(what, limits.max_payload_bytes)

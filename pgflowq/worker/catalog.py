@@ -81,6 +81,7 @@ class ServedStep:
             may_decline=self.may_decline,
         )
         self.facts = tuple(facts)  # marshal takes only plain tuples.
+        self.encoded_facts = facts.encode()
 
     @property
     def depth(self) -> int:

@@ -116,7 +116,7 @@ class InFlightTask(PoolTask):
         return self.claimed.lost_leases > 0
 
     def for_child(self) -> tuple[Any, ...]:
-        return tuple(self.claimed), self.step.facts
+        return tuple(self.claimed), self.step.encoded_facts
 
     def result_after_stop(self, result: Result) -> Result:
         if self.stop_reason == "timeout":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import marshal
 from dataclasses import dataclass, fields
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -66,6 +68,15 @@ class StepFacts(NamedTuple):
     """What its version calls those of its dependencies that have been renamed since."""
     may_decline: bool
     """Whether its version of a task allows calls that this worker's function cannot take."""
+
+    def encode(self) -> bytes:
+        """The form in which they go with each task, so that a child unpacks a step's only once."""
+        return marshal.dumps(tuple(self))
+
+
+@cache
+def decode_facts(encoded: bytes) -> StepFacts:
+    return StepFacts._make(marshal.loads(encoded))
 
 
 @dataclass(slots=True)

@@ -23,7 +23,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextvars import Context, copy_context
 from types import FrameType
@@ -33,10 +33,16 @@ from pgflowq.client import blocking, tracing
 from pgflowq.client.client import Client
 from pgflowq.definitions.context import WorkerSettings
 from pgflowq.payloads.limits import PayloadLimits
-from pgflowq.worker.execution.attempt import Attempt, ExecutionContext
+from pgflowq.worker.execution.attempt import ExecutionContext
 from pgflowq.worker.execution.django_connections import attempt_class
 from pgflowq.worker.execution.event_loop import start_event_loop
-from pgflowq.worker.execution.records import ClaimedTask, Result, StepFacts, result_as_tuple
+from pgflowq.worker.execution.records import (
+    ClaimedTask,
+    Result,
+    StepFacts,
+    decode_facts,
+    result_as_tuple,
+)
 from pgflowq.worker.execution.requests import Answer, Request
 from pgflowq.worker.logs import logger
 from pgflowq.worker.process.hooks import OutcomeHooks, call_stop_hooks
@@ -53,7 +59,7 @@ from pgflowq.worker.process.subprocesses import Subprocesses, track_subprocesses
 Address = tuple[str, str, int, int]
 """A Celery message's database and lease."""
 _Task = tuple[Any, Any]
-"""A task's row, and its step's facts. A Celery task has no facts."""
+"""A task's row, and its step's encoded facts. A Celery task has no facts."""
 
 
 class Interrupted(BaseException):
@@ -136,8 +142,6 @@ class _Child:
         self._request_numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[Answer]] = {}
         self._attempt_class = attempt_class()
-        self._facts: dict[int, StepFacts] = {}
-        """By step id. They never change."""
         self._running: int | None = None
         """The token of the task on the main thread, while that may be interrupted."""
         self._stop_request: tuple[int, str] | None = None
@@ -175,14 +179,13 @@ class _Child:
             )
         self._loop.call_soon_threadsafe(self._announce)
 
-        while task := self._next or self._take_task() or self._wait_for_task():
-            self._next, (row, facts) = None, task
+        for row, facts in self._tasks():
             if not self._inbox:  # It is time for the next batch.
                 self._results.wake_supervisor()
             if facts is None:
                 result = celery_context.run(self._run_celery_task, *row)
             else:
-                result = self._context.copy().run(self._run, row, facts)
+                result = self._context.copy().run(self._run, row, decode_facts(facts))
             if self._is_fork:  # Both halves have returned from the handler.
                 os._exit(0)
             self._send_result(result, self._results.send, self._tell_supervisor)
@@ -190,14 +193,15 @@ class _Child:
             self._outcome_hooks.close()
         self._context.copy().run(call_stop_hooks, self._execution)
 
-    def _wait_for_task(self) -> _Task | None:
-        """There is none once the child has been dismissed."""
-        task = None
-        while not (task or self._tickets.has_ended):
-            self._results.wake_supervisor()
-            self._tickets.wait()
-            task = self._take_task()
-        return task
+    def _tasks(self) -> Iterator[_Task]:
+        """The sync tasks, until the child is dismissed."""
+        while not self._tickets.has_ended:
+            if task := self._next or self._take_task():
+                self._next = None
+                yield task
+            else:
+                self._results.wake_supervisor()
+                self._tickets.wait()
 
     def _take_task(self) -> _Task | None:
         """The task of the next ticket, if one waits."""
@@ -232,14 +236,9 @@ class _Child:
                 if inspect.iscoroutine(outcome):
                     self._context = self._context.run(self._await, _context_after(outcome))
 
-    def _begin(self, claimed: ClaimedTask, facts: tuple[Any, ...]) -> Attempt:
-        if not (known := self._facts.get(claimed.step_id)):
-            known = self._facts[claimed.step_id] = StepFacts._make(facts)
+    def _run(self, claimed: ClaimedTask, facts: StepFacts) -> Result:
+        attempt = self._attempt_class(self._execution, claimed, facts)
         self._subprocesses[claimed.token] = Subprocesses()
-        return self._attempt_class(self._execution, claimed, known)
-
-    def _run(self, claimed: ClaimedTask, facts: tuple[Any, ...]) -> Result:
-        attempt = self._begin(claimed, facts)
         try:
             try:
                 self._running = claimed.token
@@ -375,7 +374,7 @@ class _Child:
                 case ("run", batch):
                     for row, facts in batch:
                         claimed = ClaimedTask._make(row)
-                        attempt = self._overlap(claimed, facts)
+                        attempt = self._overlap(claimed, decode_facts(facts))
                         task = self._loop.create_task(attempt, context=self._context.copy())
                         self._overlapping[claimed.token] = task
                 case ("answer", number, answer):
@@ -399,10 +398,11 @@ class _Child:
             self._stop_request = token, why
             signal.pthread_kill(threading.main_thread().ident or 0, self._interrupt_signal)
 
-    async def _overlap(self, claimed: ClaimedTask, facts: tuple[Any, ...]) -> None:
-        attempt = self._begin(claimed, facts)
-        if self._facts[claimed.step_id].has_timeout:
+    async def _overlap(self, claimed: ClaimedTask, facts: StepFacts) -> None:
+        if facts.has_timeout:
             self._control.send(("began", claimed.token))
+        attempt = self._attempt_class(self._execution, claimed, facts)
+        self._subprocesses[claimed.token] = Subprocesses()
         value, error = await _caught(attempt.acall())
         del self._overlapping[claimed.token]
         result = attempt.succeeded(value) if error is None else attempt.failed(error)

@@ -43,11 +43,13 @@ from typing import Any
 _TICKET_BYTES = 8
 _LENGTH = struct.Struct("I")
 _READ_BYTES = 65536
+_MARSHAL_VERSION = 2
+"""Later versions keep a table of the objects that they have written, which doubles the cost."""
 
 
 def frame(message: Any) -> bytes:
     """Frame plain data. Both ends run the same Python, and marshal is the quickest there is."""
-    body = marshal.dumps(message)
+    body = marshal.dumps(message, _MARSHAL_VERSION)
     return _LENGTH.pack(len(body)) + body
 
 
@@ -235,11 +237,12 @@ class Channel:
         self._socket.close()
 
     def _write(self) -> bool:
-        with suppress(BlockingIOError):
-            try:
-                del self._unsent[: self._socket.send(self._unsent)]
-            except ConnectionError:
-                self._unsent.clear()
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
         return not self._unsent
 
     def _resume_writing(self) -> None:
