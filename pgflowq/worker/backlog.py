@@ -12,7 +12,7 @@ from pgflowq.worker.service import Stuck
 
 Batch = list[InFlightTask]
 
-_TASKS_PER_BATCH = 1000
+_TASKS_PER_BATCH = 2000
 _BYTES_PER_BATCH = 4_000_000
 _SMALL_BYTES = 16_000
 # Results that are held back stop a worker's claims only once they threaten its memory.

@@ -14,7 +14,7 @@ UNTRIED = 64
 """The depth of a step that has too few times of its own, while the worker's tasks are short."""
 OVERLAPPING = 0
 """That of async handlers, whose number is bounded by `--async-concurrency` instead."""
-_MEASURED = (2, 8, 32, 128, 500)
+_MEASURED = (2, 8, 32, 128, 500, 1000)
 """Any other depth is rounded down to one of these, so that similar steps share a budget."""
 
 DEPTHS = (ALONE, UNTRIED, OVERLAPPING, *_MEASURED)
