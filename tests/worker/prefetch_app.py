@@ -18,6 +18,8 @@ def act(path: str, what: str):
     note(path, what)
     if what == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
+    if what == "fork" and (twin := os.fork()):
+        os.waitpid(twin, 0)
     if what == "hog":
         hold_gil(600)
     return "x" * 300_000 if what == "large" else what

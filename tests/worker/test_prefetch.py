@@ -43,6 +43,13 @@ def test_a_task_that_holds_the_gil_keeps_neither_earlier_results_nor_later_tasks
     assert [run.get(60) for run in later] == ["c", "d"]
 
 
+def test_a_fork_that_returns_from_its_handler_takes_no_task_and_gives_no_result(path):
+    acts = ["a", "fork", "b", "c"]
+    runs = act.delay_many([(path, what) for what in acts])
+    assert [run.get(60) for run in runs] == acts
+    assert sorted(what for what, _ in notes(path)) == sorted(acts)
+
+
 def test_large_results_in_a_batch_arrive_whole(path):
     runs = act.delay_many([(path, "large"), (path, "small")] * 3)
     assert [run.get(60) for run in runs] == ["x" * 300_000, "small"] * 3

@@ -101,6 +101,7 @@ class TicketWriter:
         self._writer = io.FileIO(writer, "w")
 
     def send(self, tokens: list[int]) -> None:
+        """This does not block: even the largest batch's tickets fit in one page of the pipe."""
         self._writer.write(struct.pack(f">{len(tokens)}Q", *tokens))
 
     def count_unread(self) -> int:
