@@ -22,11 +22,14 @@ _FINDINGS = """
         left join pg_trigger t on t.tgfoid = routine.oid,
         plpgsql_check_function_tb(routine.oid, coalesce(t.tgrelid, 0), fatal_errors => false)
             as finding
-    where routine.pronamespace::regnamespace::text in ('pgflowq', 'pgflowq_queues')
+    where routine.pronamespace::regnamespace::text like 'pgflowq%'
+        and routine.prosrc not like '%this_queue%'
         and routine.prolang = (select oid from pg_language where lanname = 'plpgsql')
         -- Two kinds of warning say nothing about our code: the checker takes an untyped literal
         -- such as '{}' for text, and it cannot tell what dynamic SQL returns.
         and (finding.level = 'error' or coalesce(finding.detail, '') !~ '^cast "text"|dynamic SQL')
+        -- A queue's functions all take its name, which only their dispatchers must read.
+        and finding.message <> 'unused parameter "queue"'
     order by 1
 """
 

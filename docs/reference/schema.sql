@@ -31,7 +31,7 @@ create sequence pgflowq.standby_marker;
 create table pgflowq.migrations (
     version integer not null,
     name text not null,
-    oldest_client integer not null default 11,
+    oldest_client integer not null default 12,
     applied_at timestamptz not null default now(),
     constraint migrations_pkey primary key (version)
 );
@@ -164,7 +164,6 @@ create table pgflowq.runs (
     flow_name text not null,
     version_id integer not null,
     status pgflowq.run_status not null default 'started'::text,
-    remaining_steps integer,
     priority smallint not null,
     started_at timestamptz not null default clock_timestamp(),
     finished_at timestamptz,
@@ -198,6 +197,7 @@ create table pgflowq.runs (
     labels jsonb,
     key_fields jsonb,
     parent_checkpoint text,
+    can_expire boolean,
     constraint runs_pkey primary key (run_id),
     constraint finished_runs_say_when check ((status::text = 'started'::text) = (finished_at is null))
 ) with (fillfactor=85);
@@ -223,27 +223,22 @@ create table pgflowq.run_steps (
     traceback text,
     skip_reason text,
     cascades boolean not null default false,
-    expires_at timestamptz,
     message_id bigint,
     worker_id uuid,
     claimed_at timestamptz,
     constraint run_steps_pkey primary key (run_id, step_id),
     constraint skips_say_why check ((status::text = 'skipped'::text) = (skip_reason is not null))
-) with (fillfactor=85);
-create index run_steps_by_expiry on pgflowq.run_steps (expires_at) where expires_at is not null;
+) with (fillfactor=95);
 
 create table pgflowq.run_tasks (
     run_id uuid not null,
     step_id integer not null,
     task_index integer not null,
-    status pgflowq.task_status not null default 'queued'::text,
+    status pgflowq.task_status not null,
     attempts integer not null default 0,
     lost_leases integer not null default 0,
-    token bigint,
-    spared boolean not null default false,
     queue_name text,
     message_id bigint,
-    lane text,
     worker_id uuid,
     child_run_id uuid,
     queued_at timestamptz not null default clock_timestamp(),
@@ -253,10 +248,8 @@ create table pgflowq.run_tasks (
     output jsonb,
     error text,
     traceback text,
-    forgiven_attempts integer not null default 0,
-    constraint run_tasks_pkey primary key (run_id, step_id, task_index),
-    constraint started_tasks_have_tokens check (status::text <> 'started'::text or token is not null)
-) with (fillfactor=40);
+    constraint run_tasks_pkey primary key (run_id, step_id, task_index)
+);
 
 create table pgflowq.failed_attempts (
     run_id uuid not null,
@@ -272,14 +265,6 @@ create table pgflowq.failed_attempts (
 );
 alter table pgflowq.failed_attempts replica identity full;
 create index failed_attempts_run_id_step_id_task_index_idx on pgflowq.failed_attempts (run_id, step_id, task_index);
-
-create table pgflowq.signals (
-    run_id uuid not null,
-    step_id integer not null,
-    payload jsonb not null,
-    sent_at timestamptz not null default clock_timestamp(),
-    constraint signals_pkey primary key (run_id, step_id)
-);
 
 create table pgflowq.past_events (
     run_id uuid not null,
@@ -314,6 +299,7 @@ create table pgflowq.workers (
     stuck_since timestamptz,
     unable_to text,
     declared_limits jsonb,
+    declining_step_ids integer[],
     constraint workers_pkey primary key (worker_id),
     constraint workers_status_check check (status = any (array['running'::text, 'draining'::text, 'stopped'::text]))
 ) with (fillfactor=30);
@@ -325,7 +311,6 @@ create table pgflowq.limits (
     rate_seconds double precision,
     slack_seconds double precision generated always as (least(rate_seconds / 20::double precision, 0.05::double precision)) stored,
     spacing_seconds double precision generated always as ((rate_seconds + least(rate_seconds / 20::double precision, 0.05::double precision)) / rate_count::double precision) stored,
-    next_start_at timestamptz not null default now(),
     per text[],
     burst integer,
     paused_until timestamptz,
@@ -351,8 +336,6 @@ create index limit_permits_by_key on pgflowq.limit_permits (limit_name, key, exp
 create table pgflowq.message_audit (
     only_row boolean not null default true,
     run_id uuid not null default '00000000-0000-0000-0000-000000000000'::uuid,
-    step_id integer not null default 0,
-    task_index integer not null default '-1'::integer,
     constraint message_audit_pkey primary key (only_row),
     constraint message_audit_only_row_check check (only_row)
 );
@@ -536,6 +519,14 @@ create table pgflowq.telemetry_reports (
     constraint telemetry_reports_pkey primary key (report_id)
 );
 
+create table pgflowq.signals (
+    run_id uuid not null,
+    name text collate "C" not null,
+    payload jsonb not null,
+    sent_at timestamptz not null default clock_timestamp(),
+    constraint signals_pkey primary key (run_id, name)
+);
+
 create table pgflowq.stopped_runs_with_tasks (
     run_id uuid not null,
     root_run_id uuid,
@@ -648,7 +639,7 @@ create table pgflowq.limit_keys (
     constraint limit_keys_pkey primary key (limit_name, key)
 ) with (fillfactor=50);
 
-create table pgflowq.checkpoints (
+create table pgflowq.ended_checkpoints (
     run_id uuid not null,
     step_id integer not null,
     task_index integer not null,
@@ -665,17 +656,9 @@ create table pgflowq.checkpoints (
     ended_event bigint,
     inside text[],
     is_many boolean,
-    constraint checkpoints_pkey primary key (run_id, step_id, task_index, name)
+    constraint ended_checkpoints_pkey primary key (run_id, step_id, task_index, name)
 );
-create index checkpoints_that_wait on pgflowq.checkpoints (run_id, name) where kind <> 'value'::text;
-
-create table pgflowq.checkpoint_signals (
-    run_id uuid not null,
-    name text collate "C" not null,
-    payload jsonb not null,
-    sent_at timestamptz not null default clock_timestamp(),
-    constraint checkpoint_signals_pkey primary key (run_id, name)
-);
+create index ended_waits_by_name on pgflowq.ended_checkpoints (run_id, name) where kind <> 'value'::text;
 
 create table pgflowq.stream_items (
     run_id uuid not null,
@@ -766,8 +749,7 @@ create table pgflowq.unreached_checkpoints (
     task_index integer not null,
     name text collate "C" not null,
     unreached_at timestamptz not null default clock_timestamp(),
-    constraint unreached_checkpoints_pkey primary key (run_id, step_id, task_index, name),
-    constraint unreached_checkpoints_run_id_step_id_task_index_name_fkey foreign key (run_id, step_id, task_index, name) references pgflowq.checkpoints(run_id, step_id, task_index, name) on update cascade on delete cascade
+    constraint unreached_checkpoints_pkey primary key (run_id, step_id, task_index, name)
 );
 
 create table pgflowq.stopping_handlers (
@@ -817,236 +799,33 @@ create table pgflowq.private_schemas (
     constraint private_schemas_pkey primary key (schema_name)
 );
 
-create type pgflowq.leased_message as (
-    message_id bigint,
-    lease_token integer,
-    lost_leases integer,
-    body jsonb,
-    claim_token bigint
-);
-
-create type pgflowq.new_run as (
-    run_id uuid,
-    version_id integer,
-    input jsonb,
-    priority smallint,
-    idempotency_key text,
-    not_before timestamptz,
-    selected_steps text[],
-    workflow_name text,
-    scheduled_for timestamptz,
-    environment text,
-    release_id bigint,
-    pinned_commit text,
-    trace_context jsonb,
-    root_run_id uuid,
-    parent_run_id uuid,
-    parent_step_id integer,
-    parent_task_index integer,
-    labels jsonb,
-    key_fields jsonb,
-    parent_checkpoint text,
-    expires_at timestamptz
-);
-
-create type pgflowq.run_stop as (
-    run_id uuid,
-    status text,
-    failed_step text,
-    error text,
-    traceback text
-);
-
-create type pgflowq.step_ref as (
-    run_id uuid,
-    step_id integer
-);
-
-create type pgflowq.step_ending as (
-    run_id uuid,
-    step_id integer,
-    status text,
-    output jsonb,
-    error text,
-    traceback text,
-    skip_reason text,
-    cascades boolean
-);
-
-create type pgflowq.ended_step as (
-    run_id uuid,
-    step_id integer,
-    status text,
-    cascades boolean,
-    sole_dependents integer[],
-    shared_dependents integer[]
-);
-
-create type pgflowq.task_ref as (
-    run_id uuid,
-    step_id integer,
-    task_index integer
-);
-
-create type pgflowq.new_task as (
-    run_id uuid,
-    step_id integer,
-    task_index integer,
-    input jsonb,
-    map_width integer
-);
-
-create type pgflowq.task_message as (
-    message_id bigint,
-    lease_token integer,
-    run_id uuid,
-    step_id integer,
-    task_index integer,
-    claim_token bigint
-);
-
-create type pgflowq.claim_row as (
-    queue_name text,
-    look_again_in double precision,
-    awaited_budgets integer[],
-    priority integer,
-    message_id bigint,
-    lease_token integer,
-    run_id text,
-    step_id integer,
-    task_index integer,
-    token bigint,
-    attempt integer,
-    lost_leases integer,
-    item text,
-    input text,
-    outputs text,
-    details text
-);
-
-create type pgflowq.report as (
-    run_id uuid,
-    step_id integer,
-    task_index integer,
-    token bigint,
-    outcome text,
-    output jsonb,
-    error text,
-    traceback text,
-    delay double precision,
-    held_slot boolean,
-    misfits text[],
-    due_at timestamptz
-);
-
-create type pgflowq.settled_task as (
-    run_id uuid,
-    step_id integer,
-    token bigint,
-    status text,
-    is_item boolean,
-    spared boolean,
-    queue_name text,
-    message_id bigint,
-    lane text,
-    due_at timestamptz,
-    output jsonb,
-    error text,
-    traceback text
-);
-
-create type pgflowq.claim as (
-    token bigint,
-    worker_id uuid,
-    claimed_at timestamptz
-);
-
-create type pgflowq.ended_claim as (
-    run_id uuid,
-    step_id integer,
-    output jsonb,
-    worker_id uuid,
-    claimed_at timestamptz
-);
-
-create type pgflowq.lane_head as (
-    lane text,
-    due_at timestamptz,
-    message_id bigint
-);
-
-create type pgflowq.candidate as (
-    lane text,
-    message_id bigint,
-    due_at timestamptz,
-    body jsonb
-);
-
-create type pgflowq.charge as (
-    place integer,
-    lane text,
-    message_id bigint,
-    limit_name text,
-    is_per_key boolean,
-    key text,
-    cost double precision,
-    refusal text,
-    may_reserve boolean
-);
-
-create type pgflowq.limit_state as (
-    free_permits double precision,
-    first_permit_lapses_at timestamptz,
-    next_start_at timestamptz,
-    spacing_seconds double precision,
-    slack_seconds double precision,
-    burst integer,
-    paused_until timestamptz,
-    reserved_for text,
-    reserved_until timestamptz
-);
-
-create type pgflowq.held_lane as (
-    lane text,
-    held_by text,
-    due_at timestamptz
-);
-
-create type pgflowq.handler_write as (
-    request integer,
-    run_id uuid,
-    step_id integer,
-    task_index integer,
-    message_id bigint,
-    lease_token integer,
-    token bigint,
-    attempt integer,
-    name text,
-    serial integer,
-    value json,
-    kind text,
+create table pgflowq.waits (
+    run_id uuid not null,
+    step_id integer not null,
+    task_index integer not null,
+    name text collate "C" not null,
+    kind text not null,
+    is_step boolean not null default false,
     inside text[],
-    is_first boolean
-);
-
-create type pgflowq.refusal as (
-    run_id uuid,
-    message text,
-    hint text
-);
-
-create type pgflowq.key_scope as (
-    name text,
-    flow_names text[],
-    orderings pgflowq.flow_orderings[]
-);
-
--- A view calls this. Its body is with the other functions.
-create function pgflowq.current_claim(queue text, message_id bigint) returns pgflowq.claim
-language plpgsql as 'begin end';
+    is_many boolean,
+    event_id bigint not null default nextval('pgflowq.event_ids'::regclass),
+    started_at timestamptz not null default clock_timestamp(),
+    queued_at timestamptz,
+    due_at timestamptz,
+    remaining_runs integer,
+    child_run_ids uuid[],
+    constraint waits_pkey primary key (run_id, step_id, task_index, name),
+    constraint waits_kind_check check (kind = any (array['signal'::text, 'runs'::text, 'sleep'::text, 'timeout'::text]))
+) with (autovacuum_vacuum_scale_factor=0, autovacuum_vacuum_threshold=10000, vacuum_truncate=off);
+create index waits_by_signal on pgflowq.waits (run_id, name) where kind = 'signal'::text;
+create index waits_by_deadline on pgflowq.waits (due_at) where is_step and due_at is not null;
 
 -- A view calls this. Its body is with the other functions.
 create function pgflowq.apply_access() returns timestamptz
+language plpgsql as 'begin end';
+
+-- A view calls this. Its body is with the other functions.
+create function pgflowq.unfinished_tasks(run uuid, step integer, indexes int4multirange default '{[0,2147483647)}'::int4multirange) returns table(task_index integer, status text, attempts integer, lost_leases integer, token bigint, queue_name text, message_id bigint, lane text, worker_id uuid, child_run_id uuid, queued_at timestamptz, started_at timestamptz, input jsonb, error text, traceback text, sent_at timestamptz, started_event bigint)
 language plpgsql as 'begin end';
 
 create view pgflowq.worker_states as
@@ -1100,64 +879,140 @@ create view pgflowq.incomplete_runs as
                from pgflowq.run_index_progress)) and r.status::text <> 'completed'::text and r.run_id <= (( select 'ffffffff-ffff-ffff-ffff-ffffffffffff'::uuid as uuid))
         end;
 
-create view pgflowq.embedded_tasks as
- select runs.run_id, runs.task_step_id as step_id, runs.task_message_id as message_id,
-    greatest(runs.started_at, runs.not_before) as queued_at, true as is_whole_run
-   from pgflowq.runs
-  where runs.task_message_id is not null and runs.finished_at is null
-union all
- select run_steps.run_id, run_steps.step_id, run_steps.message_id, run_steps.started_at as queued_at,
-    false as is_whole_run
-   from pgflowq.run_steps
-  where run_steps.message_id is not null and run_steps.finished_at is null;
+create view pgflowq.celery_worker_states as
+ select w.worker_id, w.node, w.program, w.hostname, w.pid, w.status, w.drain_requested, w.key_prefix,
+    w.queues, w.concurrency, w.running_tasks, w.tasks, w.revokes, w.hears_notifications,
+    w.pgflowq_version, w.started_at, w.heartbeat_at, w.expires_at, l.is_live,
+        case
+            when w.status = 'stopped'::text then 'stopped'::text
+            when not l.is_live then 'lost'::text
+            when w.drain_requested then 'draining'::text
+            else w.status
+        end as state
+   from pgflowq.celery_workers w,
+    lateral ( select w.status <> 'stopped'::text and w.expires_at > now() as "?column?") l(is_live);
 
-create view pgflowq.unfinished_tasks as
- select run_tasks.run_id, run_tasks.step_id, run_tasks.task_index, run_tasks.queue_name,
-    run_tasks.message_id, run_tasks.lane, run_tasks.token, false as is_embedded
-   from pgflowq.run_tasks
-  where run_tasks.finished_at is null
-union all
- select t.run_id, t.step_id, 0 as task_index,
-    ( select steps.queue_name
-           from pgflowq.steps
-          where steps.step_id = t.step_id) as queue_name,
-    t.message_id, null::text as lane, null::bigint as token, true as is_embedded
-   from pgflowq.embedded_tasks t;
+create view pgflowq.ranked_workers as
+ select workers.worker_id, workers.step_ids, workers.environment, workers.git_commit,
+    workers.pinned_only, workers.declared_limits,
+    row_number() over (order by workers.pinned_only, (( select max(id.id) as max
+           from unnest(workers.version_ids) id(id))) desc nulls last, workers.started_at desc) as rank
+   from pgflowq.workers
+  where (workers.worker_id in ( select serving_workers.worker_id
+           from pgflowq.serving_workers));
 
 create view pgflowq.step_states as
  select r.run_id, d.step_id, d.flow_name, d.step_name,
-    coalesce(s.status::text,
         case
-            when r.task_message_id is null then 'created'::text
-            else r.status::text
-        end)::pgflowq.step_status as status,
-    d.is_leaf, coalesce(s.remaining_deps, cardinality(d.depends_on)) as remaining_deps,
+            when t.sent_at is not null then 'started'::text
+            when form.is_whole_run then r.status::text
+            else coalesce(s.status::text, 'created'::text)
+        end::pgflowq.step_status as status,
+    d.is_leaf,
+        case
+            when t.sent_at is null then coalesce(s.remaining_deps, cardinality(d.depends_on))
+            else 0
+        end as remaining_deps,
     s.total_tasks, s.remaining_tasks, s.output_bytes,
         case
-            when r.task_message_id is null then s.started_at
-            else r.started_at
+            when form.is_whole_run then r.started_at
+            else coalesce(t.sent_at, s.started_at)
         end as started_at,
         case
-            when r.task_message_id is null then s.finished_at
-            else r.finished_at
+            when form.is_whole_run and r.status::text = 'completed'::text then r.finished_at
+            else s.finished_at
         end as finished_at,
         case
-            when r.task_message_id is null then s.started_event
-            else r.started_event + 1
+            when form.is_whole_run then r.started_event + 1
+            else coalesce(t.started_event, s.started_event)
         end as started_event,
         case
-            when r.task_message_id is null then s.ended_event
-            else r.ended_event - 1
+            when form.is_whole_run and r.status::text = 'completed'::text then r.ended_event - 1
+            else s.ended_event
         end as ended_event,
         case
-            when r.task_message_id is null then s.output
-            else r.output -> d.step_name
+            when form.is_whole_run then r.output -> d.step_name
+            else s.output
         end as output,
-    s.error, s.traceback, s.skip_reason, coalesce(s.cascades, false) as cascades, s.expires_at
+    s.error, s.traceback, s.skip_reason, coalesce(s.cascades, false) as cascades,
+        case
+            when d.kind = 'wait'::text then ( select waits.due_at
+               from pgflowq.waits
+              where waits.run_id = r.run_id and waits.step_id = d.step_id)
+            else null::timestamptz
+        end as expires_at
    from pgflowq.runs r
+     cross join lateral ( select r.task_message_id is not null as "?column?") form(is_whole_run)
      join pgflowq.steps d on d.version_id = r.version_id
      left join pgflowq.run_steps s on s.run_id = r.run_id and s.step_id = d.step_id
+     left join lateral ( select unfinished_tasks.sent_at, unfinished_tasks.started_event
+           from pgflowq.unfinished_tasks(r.run_id, d.step_id) unfinished_tasks(task_index, status, attempts, lost_leases, token, queue_name, message_id, lane, worker_id, child_run_id, queued_at, started_at, input, error, traceback, sent_at, started_event)
+          where r.status::text <> 'completed'::text and coalesce(s.status::text, 'created'::text) = 'created'::text and d.kind <> 'map'::text and d.queue_name is not null and (d.kind = 'failure'::text or d.depends_on = '{}'::integer[] or (exists ( select
+                   from pgflowq.run_steps
+                  where run_steps.run_id = r.run_id and run_steps.step_id = d.depends_on[1] and run_steps.finished_at is not null
+                 offset 0)))
+         offset 0) t on true
   where d.kind <> 'failure'::text or s.run_id is not null;
+
+create view pgflowq.step_tasks as
+ select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name, t.status, t.attempts,
+    t.lost_leases, null::bigint as token, false as spared, t.queue_name, t.message_id,
+    null::text as lane, t.worker_id, t.child_run_id, t.queued_at, t.started_at, t.finished_at,
+    t.input, t.output, t.error, t.traceback
+   from pgflowq.run_tasks t
+     left join pgflowq.steps d on d.step_id = t.step_id
+union all
+ select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name,
+    'completed'::text::pgflowq.task_status as status, 1 as attempts, 0 as lost_leases,
+    null::bigint as token, false as spared, d.queue_name, t.message_id, null::text as lane,
+    t.worker_id, null::uuid as child_run_id, t.queued_at, t.started_at, t.finished_at, t.input,
+    t.output, null::text as error, null::text as traceback
+   from pgflowq.packed_items t
+     join pgflowq.steps d on d.step_id = t.step_id
+union all
+ select s.run_id, s.step_id, 0 as task_index, d.flow_name, d.step_name,
+    'completed'::text::pgflowq.task_status as status, 1 as attempts, 0 as lost_leases,
+    null::bigint as token, false as spared, d.queue_name, s.message_id, null::text as lane,
+    s.worker_id, null::uuid as child_run_id, s.started_at as queued_at, s.claimed_at as started_at,
+    s.finished_at, null::jsonb as input, s.output, null::text as error, null::text as traceback
+   from pgflowq.run_steps s
+     join pgflowq.steps d on d.step_id = s.step_id
+  where s.message_id is not null
+union all
+ select r.run_id, d.step_id, 0 as task_index, d.flow_name, d.step_name,
+    'completed'::text::pgflowq.task_status as status, 1 as attempts, 0 as lost_leases,
+    null::bigint as token, false as spared, d.queue_name, r.task_message_id as message_id,
+    null::text as lane, r.task_worker_id as worker_id, null::uuid as child_run_id,
+    greatest(r.started_at, r.not_before) as queued_at, r.task_claimed_at as started_at,
+    r.finished_at, null::jsonb as input, r.output -> d.step_name as output, null::text as error,
+    null::text as traceback
+   from pgflowq.runs r
+     join pgflowq.steps d on d.step_id = r.task_step_id
+  where r.status::text = 'completed'::text
+union all
+ select r.run_id, d.step_id, t.task_index, d.flow_name, d.step_name,
+    t.status::pgflowq.task_status as status, t.attempts, t.lost_leases, t.token,
+    r.finished_at is not null and d.kind <> 'failure'::text as spared, t.queue_name, t.message_id,
+    t.lane, t.worker_id, t.child_run_id, t.queued_at, t.started_at,
+    null::timestamptz as finished_at, t.input, null::jsonb as output, t.error,
+    t.traceback
+   from pgflowq.runs r
+     join pgflowq.steps d using (version_id)
+     cross join lateral ( select unfinished_tasks.task_index, unfinished_tasks.status,
+            unfinished_tasks.attempts, unfinished_tasks.lost_leases, unfinished_tasks.token,
+            unfinished_tasks.queue_name, unfinished_tasks.message_id, unfinished_tasks.lane,
+            unfinished_tasks.worker_id, unfinished_tasks.child_run_id, unfinished_tasks.queued_at,
+            unfinished_tasks.started_at, unfinished_tasks.input, unfinished_tasks.error,
+            unfinished_tasks.traceback, unfinished_tasks.sent_at, unfinished_tasks.started_event
+           from pgflowq.unfinished_tasks(r.run_id, d.step_id) unfinished_tasks(task_index, status, attempts, lost_leases, token, queue_name, message_id, lane, worker_id, child_run_id, queued_at, started_at, input, error, traceback, sent_at, started_event)
+          where not (exists ( select
+                   from pgflowq.run_steps
+                  where run_steps.run_id = r.run_id and run_steps.step_id = d.step_id and (run_steps.status::text = any (array['completed'::text, 'skipped'::text]))
+                 offset 0))
+         offset 0) t
+  where r.finished_at is null or r.status::text <> 'completed'::text and (exists ( select
+           from pgflowq.stopped_runs_with_tasks
+          where stopped_runs_with_tasks.run_id = r.run_id));
 
 create view pgflowq.events as
  select past_events.run_id, past_events.event_id, past_events.step_name, past_events.status,
@@ -1186,76 +1041,22 @@ union all
    from pgflowq.step_states
   where step_states.ended_event is not null;
 
-create view pgflowq.step_tasks as
- select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name, t.status, t.attempts,
-    t.lost_leases, t.token, t.spared, t.queue_name, t.message_id, t.lane, t.worker_id,
-    t.child_run_id, t.queued_at, t.started_at, t.finished_at, t.input, t.output, t.error,
-    t.traceback
-   from pgflowq.run_tasks t
-     left join pgflowq.steps d on d.step_id = t.step_id
+create view pgflowq.checkpoints as
+ select ended_checkpoints.run_id, ended_checkpoints.step_id, ended_checkpoints.task_index,
+    ended_checkpoints.name, ended_checkpoints.kind, ended_checkpoints.status,
+    ended_checkpoints.event_id, ended_checkpoints.started_at, ended_checkpoints.finished_at,
+    ended_checkpoints.due_at, ended_checkpoints.remaining_runs, ended_checkpoints.child_run_ids,
+    ended_checkpoints.value, ended_checkpoints.ended_event, ended_checkpoints.inside,
+    ended_checkpoints.is_many
+   from pgflowq.ended_checkpoints
 union all
- select t.run_id, t.step_id, t.task_index, d.flow_name, d.step_name,
-    'completed'::text::pgflowq.task_status as status, 1 as attempts, 0 as lost_leases,
-    null::bigint as token, false as spared, d.queue_name, t.message_id, null::text as lane,
-    t.worker_id, null::uuid as child_run_id, t.queued_at, t.started_at, t.finished_at, t.input,
-    t.output, null::text as error, null::text as traceback
-   from pgflowq.packed_items t
-     join pgflowq.steps d on d.step_id = t.step_id
-union all
- select t.run_id, t.step_id, 0 as task_index, d.flow_name, d.step_name,
-        case
-            when t.finished_at is not null then 'completed'::text
-            when c.token is not null then 'started'::text
-            else 'queued'::text
-        end::pgflowq.task_status as status,
-    (t.finished_at is not null)::integer as attempts, 0 as lost_leases, c.token, false as spared,
-    d.queue_name, t.message_id, null::text as lane, coalesce(t.worker_id, c.worker_id) as worker_id,
-    null::uuid as child_run_id, t.queued_at, coalesce(t.claimed_at, c.claimed_at) as started_at,
-    t.finished_at, null::jsonb as input,
-        case
-            when t.is_whole_run then t.output -> d.step_name
-            else t.output
-        end as output,
-    null::text as error, null::text as traceback
-   from ( select runs.run_id, runs.task_step_id as step_id, runs.task_message_id as message_id,
-            runs.task_worker_id as worker_id,
-            greatest(runs.started_at, runs.not_before) as queued_at,
-            runs.task_claimed_at as claimed_at, runs.finished_at, runs.output, true as is_whole_run
-           from pgflowq.runs
-        union all
-         select run_steps.run_id, run_steps.step_id, run_steps.message_id, run_steps.worker_id,
-            run_steps.started_at, run_steps.claimed_at, run_steps.finished_at, run_steps.output,
-            false
-           from pgflowq.run_steps) t
-     join pgflowq.steps d on d.step_id = t.step_id
-     left join lateral pgflowq.current_claim(d.queue_name,
-        case
-            when t.finished_at is null then t.message_id
-            else null::bigint
-        end) c(token, worker_id, claimed_at) on true
-  where t.message_id is not null;
-
-create view pgflowq.celery_worker_states as
- select w.worker_id, w.node, w.program, w.hostname, w.pid, w.status, w.drain_requested, w.key_prefix,
-    w.queues, w.concurrency, w.running_tasks, w.tasks, w.revokes, w.hears_notifications,
-    w.pgflowq_version, w.started_at, w.heartbeat_at, w.expires_at, l.is_live,
-        case
-            when w.status = 'stopped'::text then 'stopped'::text
-            when not l.is_live then 'lost'::text
-            when w.drain_requested then 'draining'::text
-            else w.status
-        end as state
-   from pgflowq.celery_workers w,
-    lateral ( select w.status <> 'stopped'::text and w.expires_at > now() as "?column?") l(is_live);
-
-create view pgflowq.ranked_workers as
- select workers.worker_id, workers.step_ids, workers.environment, workers.git_commit,
-    workers.pinned_only, workers.declared_limits,
-    row_number() over (order by workers.pinned_only, (( select max(id.id) as max
-           from unnest(workers.version_ids) id(id))) desc nulls last, workers.started_at desc) as rank
-   from pgflowq.workers
-  where (workers.worker_id in ( select serving_workers.worker_id
-           from pgflowq.serving_workers));
+ select waits.run_id, waits.step_id, waits.task_index, waits.name, waits.kind,
+    'started'::text as status, waits.event_id, waits.started_at,
+    null::timestamptz as finished_at, waits.due_at, waits.remaining_runs,
+    waits.child_run_ids, null::json as value, null::bigint as ended_event, waits.inside,
+    waits.is_many
+   from pgflowq.waits
+  where not waits.is_step;
 
 create materialized view pgflowq.access_applied as
  select pgflowq.apply_access() as applied_at with no data;

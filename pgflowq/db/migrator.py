@@ -1,7 +1,10 @@
 """Creates and upgrades the schema, in one transaction and one process at a time.
 
-Tables change by numbered migrations. Functions hold no data, so each upgrade replaces them all
+Tables change by numbered migrations. Functions hold no data, so each upgrade makes them all again
 from their files; a change to one still needs a new migration, even an empty one.
+
+A migration that must read the history does so in its `.before.sql` file. That runs ahead of every
+pending migration, while no lock is held for which others would wait.
 """
 
 from __future__ import annotations
@@ -28,6 +31,7 @@ SCHEMA_DIRECTORY = Path(__file__).parents[1] / "schema"
 logger = logging.getLogger("pgflowq.migrator")
 
 _OLDEST_POSTGRESQL = 140000
+_FIRST_UPGRADE = 6  # Schema 5 was the first to be released.
 _LOCK_RETRY_SECONDS = 60.0
 # Under load most tries run into their lock timeout. So they come often, with a pause in which
 # the statements that queued behind them can run.
@@ -124,13 +128,24 @@ def _changes(after: int) -> str:
         parts = [SQL["check_pgmq_version"], SQL["check_not_subscribed"]]
         # A migration may update or delete rows of a table that is published.
         parts.append(SQL["give_replica_identities"])
-    for version, path in _migrations().items():
-        if version > after:
-            parts += [_read(path), SQL["record"].format(version=version, name=path.stem)]
-    parts.append(SQL["give_replica_identities"])
-    parts += map(_read, sorted(SCHEMA_DIRECTORY.glob("functions/*/*.sql")))
+        # Its functions would keep a migration from changing the columns that they name.
+        parts.append("drop schema if exists pgflowq_engine cascade;")
+    pending = {version: path for version, path in _migrations().items() if version > after}
+    befores = [path.with_suffix(".before.sql") for path in pending.values()]
+    for version, path in pending.items():
+        if version == max(after + 1, _FIRST_UPGRADE):
+            parts += [_read(before) for before in befores if before.exists()]
+        parts += [_read(path), SQL["record"].format(version=version, name=path.stem)]
+    parts += [SQL["give_replica_identities"], SQL["empty_private_schemas"]]
+    parts += map(_read, function_files())
     parts += [_read(SCHEMA_DIRECTORY / "policy.sql"), SQL["protect_subscribers"]]
     return "\n\n".join(parts)
+
+
+def function_files() -> list[Path]:
+    """The files of the database's functions, in the order in which they are run."""
+    directory = SCHEMA_DIRECTORY / "functions"
+    return [directory / "types.sql", *sorted(directory.glob("*/*.sql"))]
 
 
 def packaged_pgmq() -> str:
@@ -142,7 +157,7 @@ def packaged_pgmq() -> str:
 
 def _migrations() -> dict[int, Path]:
     paths = sorted(SCHEMA_DIRECTORY.glob("migrations/*.sql"))
-    return {int(path.name.partition("_")[0]): path for path in paths}
+    return {int(path.name.partition("_")[0]): path for path in paths if "." not in path.stem}
 
 
 def _read(path: Path) -> str:

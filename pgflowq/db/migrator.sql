@@ -141,5 +141,12 @@ begin
 end
 $give_replica_identities$;
 
+-- name: empty_private_schemas
+-- From here on, the functions' files need not name a schema.
+drop schema if exists pgflowq_engine, pgflowq_queues cascade;
+create schema pgflowq_engine;
+create schema pgflowq_queues;
+set local search_path = pgflowq_engine, pgflowq, pg_temp;
+
 -- name: record
 insert into pgflowq.migrations (version, name) values ({version}, '{name}');

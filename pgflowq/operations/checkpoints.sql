@@ -3,7 +3,7 @@ select d.step_name, w.*
 from (select * from pgflowq.runs where run_id = %(run_id)s) r
     join pgflowq.steps d using (version_id),
     pgflowq.open_waits(r.run_id, d.step_id, %(most)s) w
-where exists (select from pgflowq.checkpoints where run_id = %(run_id)s and kind <> 'value')
+where exists (select from pgflowq.waits where run_id = %(run_id)s and not is_step)
 order by d.position, w.task_index
 limit %(most)s;
 
@@ -27,7 +27,7 @@ select step_name, step_id, kind = 'map', case when kind <> 'map' then 0 else coa
     (select task_index from pgflowq.open_waits(%(run_id)s, d.step_id, 1)),
     (
         select min(task_index) from pgflowq.step_tasks
-        where run_id = %(run_id)s and step_id = d.step_id and status = 'failed' and exists (
+        where run_id = %(run_id)s and step_id = d.step_id and status = 'failed' and finished_at is not null and exists (
             select from pgflowq.failed_attempts where run_id = %(run_id)s and step_id = d.step_id
         )
     ),

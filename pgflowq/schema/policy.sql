@@ -1,5 +1,22 @@
 -- What holds for every function, set in one place so that no function can leave it out.
---
+
+select create_dispatchers();
+
+-- An entry point that the files no longer have is the only function that this transaction has not written.
+do $$
+declare
+    routine regprocedure;
+begin
+    for routine in
+        select oid from pg_proc
+        where pronamespace = 'pgflowq'::regnamespace
+            and xmin <> (select xmin from pg_proc where oid = 'create_dispatchers'::regproc)
+    loop
+        execute format('drop function %s', routine);
+    end loop;
+end
+$$;
+
 -- A function that clients call is SECURITY DEFINER, and its settings hold for all that it calls.
 -- They include how literals are read, since it may run in a transaction of the user's own.
 --
@@ -15,11 +32,9 @@ begin
         from pg_proc
         -- A body that is written as `return ...` has had its names resolved, and is inlined in its
         -- callers as long as it has no setting.
-        where pronamespace = 'pgflowq'::regnamespace and prosqlbody is null
+        where pronamespace::regnamespace::text in ('pgflowq', 'pgflowq_engine', 'pgflowq_queues') and prosqlbody is null
     loop
-        execute format(
-            'alter function %s set search_path = pg_catalog, pg_temp', routine.signature
-        );
+        execute format('alter function %s set search_path = pgflowq_engine, pgflowq, pg_temp', routine.signature);
         if routine.is_entry_point then
             execute format(
                 'alter function %s set jit = off set plan_cache_mode = force_generic_plan '
@@ -33,7 +48,7 @@ begin
 end
 $$;
 
-select count(pgflowq.compile_queue(queue_name)) from pgflowq.queues;
+select count(compile_queue(queue_name)) from queues;
 
 -- This calls apply_access. A dump repeats the refresh only of a view that has been filled.
-refresh materialized view pgflowq.access_applied;
+refresh materialized view access_applied;

@@ -36,13 +36,13 @@ from pgflowq.testing.mocks import RunMocks
 from pgflowq.testing.timeouts import Timeout
 from pgflowq.testing.waiting import Waits
 from pgflowq.worker.catalog import Catalog
-from pgflowq.worker.completer import encode_reports
 from pgflowq.worker.execution.attempt import Attempt, ExecutionContext, fetch_payload
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask, Result, StepFacts
 from pgflowq.worker.execution.store import LeaseLost
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE
 from pgflowq.worker.process.child import Interrupted
+from pgflowq.worker.reports import encode_reports
 
 SQL = statements(__file__)
 R = TypeVar("R")
@@ -178,7 +178,7 @@ class _Driver:
         taken = self._database.fetch_once(SQL["take_next_step"], {"run": run.id, "pin": self._id})
         if not taken:
             return False
-        ((step_id, queue, label, _),) = taken
+        ((step_id, queue, label, count, _),) = taken
         if step_id not in self._catalog.steps or not (claimed := self._claim(step_id, queue)):
             raise RunStateError(
                 f'step "{label}" cannot run here. Its queue is paused, its limit is taken, or the '
@@ -191,10 +191,11 @@ class _Driver:
             result = self._attempt(task, facts)
             task.result = task.result_after_stop(result) if task.stop_reason else result
             self._link.drain()
-            for (status,) in self._database.fetch_once(SQL["settle"], [encode_reports([task])]):
+            for (status,) in self._database.fetch_once(SQL["report"], [encode_reports([task])]):
                 task.new_status = status
             self._outcome_hooks.call_for(task)
-            claimed = self._claim(step_id, queue)
+            count -= 1  # A task that has come back is left for the next round.
+            claimed = self._claim(step_id, queue) if count else None
         return True
 
     def _claim(self, step_id: int, queue: str) -> ClaimedTask | None:

@@ -2,21 +2,21 @@
 -- Takes the step that has been queued for longest and makes its messages due now. They move to a
 -- lane that is pinned to the test as if to a commit, so that no worker claims them.
 with queued as (
-    select t.* from pgflowq.runs r join pgflowq.step_tasks t using (run_id)
+    select t.*, r.can_expire from pgflowq.runs r, lateral (select * from pgflowq.step_tasks where run_id = r.run_id offset 0) t
     where %(run)s in (r.run_id, r.root_run_id) and t.status = 'queued'
         -- A task whose handler waits is due when its sleep or timeout ends, or else in a century.
         -- At any other time it has been woken or is to be retried, whatever else it has begun.
         and not exists (
-            select from pgflowq.checkpoints c
+            select from pgflowq.waits c
             where (c.run_id, c.step_id, c.task_index) = (t.run_id, t.step_id, t.task_index)
-                and c.kind <> 'value' and c.status = 'started'
                 and (t.queued_at = c.due_at or t.queued_at > now() + interval '99 years')
         )
 )
-select step_id, queue_name, step_name, pgflowq.release_messages(
-    queue_name, array_agg(message_id), null, array_agg(now()),
-    array_agg(pgflowq.task_lane(0, step_id, null, %(pin)s::text, null))
-)
+select step_id, queue_name, step_name, count(*),
+    pgflowq_engine.release_messages(
+        queue_name, array_agg(message_id), null,
+        array_agg(pgflowq_engine.task_lane(0, step_id, null, %(pin)s::text, null, can_expire))
+    )::text || pgflowq_engine.wake_messages(queue_name, array_agg(message_id))::text
 from queued
 where step_id = (select step_id from queued order by queued_at, step_id limit 1)
 group by step_id, queue_name, step_name;
@@ -24,12 +24,15 @@ group by step_id, queue_name, step_name;
 -- name: claim
 -- Nothing renews the lease, and a test may sit in a debugger.
 select {columns} from pgflowq.claim_tasks(
-    %(worker)s, array[%(queue)s], jsonb_build_object(%(step)s::integer, 1), array[1], '1 day',
-    own_commit => %(pin)s, pinned_only => true
+    jsonb_build_object(
+        'worker_id', %(worker)s::text, 'lease', '1 day', 'budget_of_step', jsonb_build_object(%(step)s::integer, 1),
+        'git_commit', %(pin)s::text, 'pinned_only', true
+    ),
+    array[%(queue)s], array[1]
 );
 
--- name: settle
-select status from pgflowq.settle_tasks(%s::jsonb);
+-- name: report
+select status from pgflowq.report_tasks(%s::jsonb);
 
 -- name: skip_rates_and_pauses
 -- The test's lane has no keys, so every limit counts its tasks under the empty one.
@@ -45,14 +48,14 @@ with pending as (
     update pgflowq.keyed_runs k set due_at = case when due_at is not null then now() end
     where run_id = %s and place > 0 and lane is not null and error is null returning k
 )
-select pgflowq.add_run_turns(array_agg(k)) from pending having count(*) > 0;
+select pgflowq_engine.add_run_turns(array_agg(k)) from pending having count(*) > 0;
 
 -- name: begin_due_runs
 select pgflowq.begin_due_runs();
 
 -- name: run_ahead
 -- The run that a pending run waits for.
-select unnest(pgflowq.runs_ahead(own, 1))::text from pgflowq.keyed_runs own
+select unnest(pgflowq_engine.runs_ahead(own, 1))::text from pgflowq.keyed_runs own
 where run_id = %s and place > 0;
 
 -- name: failures

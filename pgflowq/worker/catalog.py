@@ -6,7 +6,6 @@ import asyncio
 import math
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import TypeVar
 
 from pgflowq.broker.queues import ensure_queue
 from pgflowq.client.client import Client
@@ -23,8 +22,6 @@ from pgflowq.suggestions import choices
 from pgflowq.worker.execution.records import StepFacts
 from pgflowq.worker.own_limits import OwnLimits
 from pgflowq.worker.prefetch import ALONE, OVERLAPPING, RecentKeys, Stopwatch
-
-T = TypeVar("T")
 
 _NEW_VERSIONS = """
     select v.version_id, v.registered_at, v.graph, (
@@ -193,17 +190,6 @@ class Catalog:
     def look_up_version(self, flow_name: str, environment: str) -> int:
         version_id = self._client.version_of(self._client.app.flow_named(flow_name))
         return version_in_environment(self._database, version_id, environment or None).version_id
-
-    def with_decline_markers(self, by_step_id: Mapping[int, T]) -> dict[int, T]:
-        """Add an entry under the negative id of each step whose calls this worker may decline.
-
-        A worker declines a call whose arguments its own version of the task cannot take, and the
-        call then moves to a lane for declined calls. The negative id tells the database that this
-        worker does not serve that lane. Every list of steps that the worker sends must come from
-        here: `servable_lanes` reads the one in a claim, and `unserved_tasks` the heartbeat's.
-        """
-        markers = {-id: value for id, value in by_step_id.items() if self.steps[id].may_decline}
-        return {**by_step_id, **markers}
 
     def _new_versions(self) -> _Versions:
         """The versions of the app's flows, from the newest that is known onwards."""

@@ -15,26 +15,22 @@ from pgflowq.worker.catalog import ServedStep
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE, DEPTHS, OVERLAPPING, UNTRIED
-from pgflowq.worker.service import WorkerState
+from pgflowq.worker.reports import encode_reports
+from pgflowq.worker.service import WorkerState, wait_for
 
 # If the database has lost the catalog's newest version, as after a restore, the step ids may have
-# come to mean other steps. A claim then does nothing and returns no row.
-_IF_VERSION_EXISTS = """
-    where exists (select from pgflowq.flow_versions where version_id = %s and registered_at = %s)
+# come to mean other steps. The statement then does nothing, and only then returns no row.
+_STATEMENT = f"""
+    select {CLAIM_COLUMNS} from pgflowq.flow_versions left join pgflowq.{{}} on true
+    where version_id = %s and registered_at = %s
 """
-_CLAIM = Prepared(f"""
-    select {CLAIM_COLUMNS} from pgflowq.claim_tasks(%s, %s, %s, %s, %s, %s, %s, %s, %s)
-    {_IF_VERSION_EXISTS}
-""")
-_SETTLE_AND_CLAIM = Prepared(f"""
-    select {CLAIM_COLUMNS} from pgflowq.settle_and_claim(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s)
-    {_IF_VERSION_EXISTS}
-""")
-_HAS_WORK = "select pgflowq.has_work(%s, %s::jsonb, %s, %s, %s)"
+_CLAIM = Prepared(_STATEMENT.format("claim_tasks(%s, %s, %s, %s)"))
+_REPORT_AND_CLAIM = Prepared(_STATEMENT.format("report_and_claim(%s, %s, %s, %s, %s)"))
+_HAS_WORK = "select pgflowq.has_work(%s, %s)"
 
 _QUEUES_PER_CLAIM = 16
-_TASKS_PER_CLAIM = 1000
-_PAUSE_SECONDS = 0.003
+_TASKS_PER_CLAIM = 2000
+_LONGEST_YIELD_SECONDS = 0.02
 
 
 class Claimer:
@@ -54,8 +50,6 @@ class Claimer:
         self.connection = worker.new_connection("claim")
         self._worker = worker
         self._catalog = worker.catalog
-        self._pin = worker.settings.git_commit, worker.settings.pinned_only
-        self._environment = worker.settings.environment
         self._budgets = budgets
         self._on_claimed = on_claimed
         self._wake = asyncio.Event()
@@ -65,12 +59,12 @@ class Claimer:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._steps: dict[int, ServedStep] = {}
         self._depths: dict[int, int] = {}
-        self._budget_of_step = "{}"
+        self._claimant = self._describe_worker()
         self._depths_in_use: set[int] = set()
         self._prefetches_untried = False
         self._steps_with_results: set[int] = set()
-        self._paused_until = 0.0
-        self._has_left_tasks = False
+        self._yields_until = 0.0
+        """Until then, room is kept for the tasks that follow the results which wait here."""
 
     def look_at(self, queue: str) -> None:
         """Claim from a queue as soon as there is room."""
@@ -78,7 +72,9 @@ class Claimer:
         self._wake.set()
 
     def notice_results(self, finished: list[InFlightTask]) -> None:
-        self._steps_with_results.update(task.claimed.step_id for task in finished)
+        self._steps_with_results |= {task.claimed.step_id for task in finished}
+        if not self._yields_until and self._queues_after(finished):
+            self._yields_until = time.monotonic() + _LONGEST_YIELD_SECONDS
 
     def notice_room(self) -> None:
         if self._due:
@@ -87,78 +83,79 @@ class Claimer:
     async def has_work(self) -> bool:
         """Whether anything that this worker can run is due or running, here or elsewhere."""
         self._update_depths()
-        params = [list(self._catalog.channels), self._budget_of_step, *self._pin, self._environment]
-        rows = await self.connection.fetch(_HAS_WORK, params)
+        rows = await self.connection.fetch(
+            _HAS_WORK, [self._claimant, list(self._catalog.channels)]
+        )
         return bool(rows[0][0])
 
     async def claim(self) -> None:
         """Wait until a claim is worthwhile, and make it."""
         while True:
+            self._wake.clear()
             if self._due and not self.is_claiming:
-                if (pause := self._paused_until - time.monotonic()) > 0:
-                    await asyncio.sleep(pause)
+                if (seconds := self._yields_until - time.monotonic()) > 0:
+                    await wait_for(self._wake, seconds)
                     continue
+                self._yields_until = 0.0
                 budgets = self._useful_budgets()
                 if any(budgets) and (queues := self._worth_trying(budgets)):
                     await self._claim(_CLAIM, [], queues, budgets)
                     return
-            self._wake.clear()
             await self._wake.wait()
 
-    async def settle_and_claim(self, finished: list[InFlightTask], reports: str) -> bool:
-        """On a quiet worker, record completions and claim what follows in one transaction.
+    def may_follow(self, finished: list[InFlightTask]) -> bool:
+        """Whether `report_and_claim` could get a task that follows one of these."""
+        return not self.is_claiming and bool(self._queues_after(finished))
 
-        That takes a commit, a notification and a round trip out of each step of a chain.
-        Returns False, having done nothing, if the worker is busy or nothing can follow here.
+    async def report_and_claim(self, finished: list[InFlightTask]) -> bool:
+        """Report completions, and take the tasks that follow them in the same transaction.
+
+        Those tasks then cost no claim, and a chain's step takes one commit and one round trip.
+        Returns False, having done nothing, if there is no room.
         """
-        following = {queue for task in finished for queue in task.step.next_queues}
-        queues = [queue for queue in following if queue in self._catalog.channels]
-        if self.is_claiming or not 0 < len(queues) <= _QUEUES_PER_CLAIM:
+        if not any(budgets := self._useful_budgets()):
             return False
-        if not self._due.keys() <= following or not any(budgets := self._useful_budgets()):
-            return False
-        if not await self._claim(_SETTLE_AND_CLAIM, [reports], queues, budgets):
-            return False
-        # This transaction's own notification is about to arrive. Pause rather than claim for it,
-        # because the next step's `settle_and_claim` will look at the same queues anyway.
-        if not self._has_left_tasks:
-            self._paused_until = time.monotonic() + _PAUSE_SECONDS
-        return True
+        self._yields_until = 0.0
+        queues, following = self._worth_trying(budgets), self._queues_after(finished)
+        reports = [encode_reports(finished)]
+        return await self._claim(_REPORT_AND_CLAIM, reports, queues, budgets, following)
+
+    def stop_yielding(self) -> None:
+        """The results for which room was kept are being reported without a claim."""
+        if self._yields_until:
+            self._yields_until = 0.0
+            self.notice_room()
 
     async def _claim(
-        self, statement: str, reports: list[str], queues: list[str], budgets: list[int]
+        self,
+        statement: str,
+        reports: list[str],
+        queues: list[str],
+        budgets: list[int],
+        following: Iterable[str] = (),
     ) -> bool:
         """Return whether the claim took place. A notification meanwhile makes a queue due again."""
         for queue in queues:
-            self._due.pop(queue, None)
+            del self._due[queue]
         self.is_claiming = True
-        self._has_left_tasks = False
         unvisited = dict.fromkeys(queues)
         try:
             asked_at, depths, steps = time.monotonic(), self._depths, self._steps
-            lease = f"{self._worker.settings.lease:f} s"
-            wanted = [
-                array_literal(queues),
-                self._budget_of_step,
-                array_literal(budgets),
-                lease,
-                *self._pin,
-                self._bookmarks.of(queues),
-                self._environment,
-            ]
-            params = [*reports, self._worker.id, *wanted, *self._catalog.newest_version]
+            bookmarks = self._bookmarks.of({*queues, *following})
+            wanted = [self._claimant, array_literal(queues), array_literal(budgets), bookmarks]
+            params = [*reports, *wanted, *self._catalog.newest_version]
             if not (rows := await self.connection.fetch(statement, params)):
                 self._catalog.on_outdated()
                 return False
             tasks, now = [], time.monotonic()
             for claimed in map(ClaimedTask._make, rows):
-                if claimed.token is None:
-                    del unvisited[claimed.queue_name]
-                    self._bookmarks.keep(claimed.queue_name, claimed.details)
-                    self._plan_next_look(claimed)
-                else:
+                if claimed.token is not None:
                     depth = ALONE if claimed.lost_leases else depths[claimed.step_id]
                     tasks.append(InFlightTask(claimed, steps[claimed.step_id], depth, now))
+                elif claimed.queue_name is not None:
+                    unvisited.pop(claimed.queue_name, None)
+                    self._bookmarks.keep(claimed.queue_name, claimed.details)
+                    self._plan_next_look(claimed)
             if tasks:
                 _record_keys(tasks)
                 self._on_claimed(tasks, asked_at)
@@ -168,6 +165,12 @@ class Claimer:
             if unvisited:
                 self._due = {queue: [] for queue in unvisited} | self._due
             self.notice_room()
+
+    def _queues_after(self, finished: list[InFlightTask]) -> set[str]:
+        """Those of this worker's queues to which the tasks that follow these are sent."""
+        steps = {task.step for task in finished}
+        following = {queue for step in steps for queue in step.next_queues}
+        return {queue for queue in following if queue in self._catalog.channels}
 
     def _useful_budgets(self) -> list[int]:
         """The room at each depth, or zero for a depth that none of the steps has."""
@@ -193,7 +196,6 @@ class Claimer:
             timer.cancel()
         if row.look_again_in == 0:
             self._due[queue] = []
-            self._has_left_tasks = True
             return
         if row.awaited_budgets:
             self._due.setdefault(queue, row.awaited_budgets)
@@ -216,10 +218,23 @@ class Claimer:
         }
         if moved:
             self._depths = self._depths | moved
-            budgets = {step_id: DEPTHS.index(depth) + 1 for step_id, depth in self._depths.items()}
-            self._budget_of_step = json.dumps(self._catalog.with_decline_markers(budgets))
+            self._claimant = self._describe_worker()
             self._depths_in_use = {ALONE, *self._depths.values()}
             self._due = {queue: [] for queue in self._due}
+
+    def _describe_worker(self) -> str:
+        """The worker as a `claimant` of the engine's."""
+        settings = self._worker.settings
+        claimant = {
+            "worker_id": self._worker.id,
+            "lease": f"{settings.lease:f} s",
+            "budget_of_step": {id: DEPTHS.index(depth) + 1 for id, depth in self._depths.items()},
+            "declining_step_ids": [id for id, step in self._steps.items() if step.may_decline],
+            "git_commit": settings.git_commit,
+            "pinned_only": settings.pinned_only,
+            "environment": settings.environment,
+        }
+        return json.dumps(claimant)
 
 
 def _record_keys(tasks: list[InFlightTask]) -> None:

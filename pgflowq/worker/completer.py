@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,11 +15,11 @@ from pgflowq.worker.claimer import Claimer
 from pgflowq.worker.execution.records import Result
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.logs import logger
+from pgflowq.worker.reports import encode_reports
 from pgflowq.worker.service import DedicatedConnection, WorkerState
 
-_SETTLE = Prepared("select token, status, retry_in from pgflowq.settle_promptly(%s::jsonb)")
+_REPORT = Prepared("select token, status, retry_in from pgflowq.report_tasks(%s)")
 
-_LARGEST_BATCH_WITH_CLAIM = 2
 _WORTHWHILE_BATCH = 100
 _GATHER_SECONDS = 0.01
 _SLOW_WRITE_SECONDS = 0.75
@@ -63,8 +62,9 @@ class Completer:
             return
         timer = asyncio.get_running_loop().call_later(_SLOW_WRITE_SECONDS, self._is_write_slow.set)
         try:
-            if len(batch) > _LARGEST_BATCH_WITH_CLAIM or not await self._settle_with_claim(batch):
-                await self._settle(self.connection, batch)
+            if not await self._report_with_claim(batch):
+                self._claimer.stop_yielding()
+                await self._report(self.connection, batch)
         finally:
             timer.cancel()
             self._is_write_slow.clear()
@@ -75,7 +75,7 @@ class Completer:
             self._spare_connection.disconnect()
             await self._is_write_slow.wait()
         if self.backlog.has_batch:
-            await self._settle(self._spare_connection, self.backlog.take())
+            await self._report(self._spare_connection, self.backlog.take())
         else:
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -87,17 +87,17 @@ class Completer:
             for run_id in run_ids - await _locked_runs(self.connection, list(run_ids)):
                 self.backlog.unlock(run_id)
 
-    async def _settle_with_claim(self, batch: Batch) -> bool:
-        """Try to record and claim in one transaction. After an error, `_settle` tries again."""
-        if all(map(self._may_settle_with_claim, batch)):
+    async def _report_with_claim(self, batch: Batch) -> bool:
+        """Try to record and claim in one transaction. After an error, `_report` tries again."""
+        if self._claimer.may_follow(batch) and all(map(self._may_report_with_claim, batch)):
             with suppress(PgflowqError):
-                if await self._claimer.settle_and_claim(batch, encode_reports(batch)):
+                if await self._claimer.report_and_claim(batch):
                     self._forget(batch)
                     _log(batch, {})
                     return True
         return False
 
-    def _may_settle_with_claim(self, task: InFlightTask) -> bool:
+    def _may_report_with_claim(self, task: InFlightTask) -> bool:
         """Nothing else is claimed during that transaction, so it is only for what will be quick."""
         return (
             task.result.outcome == "completed"
@@ -105,7 +105,7 @@ class Completer:
             and self.backlog.is_quick_to_record(task)
         )
 
-    async def _settle(self, connection: DedicatedConnection, batch: Batch) -> None:
+    async def _report(self, connection: DedicatedConnection, batch: Batch) -> None:
         try:
             await self._write(connection, batch)
         except DatabaseUnavailable as error:
@@ -122,7 +122,7 @@ class Completer:
                 await self._retry_or_fail(connection, batch[0], error)
 
     async def _write(self, connection: DedicatedConnection, batch: Batch) -> None:
-        rows = await connection.fetch(_SETTLE, [encode_reports(batch)])
+        rows = await connection.fetch(_REPORT, [encode_reports(batch)])
         statuses = {token: (status, retry_in) for token, status, retry_in in rows}
         self._forget(batch, statuses)
         _log(batch, statuses)
@@ -187,26 +187,6 @@ class Completer:
 async def _locked_runs(connection: DedicatedConnection, run_ids: list[str]) -> set[str]:
     rows = await connection.fetch("select unnest(pgflowq.busy_runs(%s::uuid[]))::text", [run_ids])
     return {run_id for (run_id,) in rows}
-
-
-def encode_reports(batch: Batch) -> str:
-    """The JSON array that `pgflowq.settle_tasks` takes."""
-    return (b"[%b]" % b",".join(map(_encode_report, batch))).decode()
-
-
-def _encode_report(task: InFlightTask) -> bytes:
-    """A `pgflowq.report` as JSON. An output is JSON already, and is not parsed again here."""
-    claimed, result = task.claimed, task.result
-    if result.output is not None:
-        details = b'"outcome":"%b","output":%b' % (result.outcome.encode(), result.output)
-    else:
-        fields = {"outcome": result.outcome, "error": result.error, "delay": result.delay}
-        more = {"traceback": result.traceback, "misfits": result.misfits, "due_at": result.due_at}
-        details = json.dumps(fields | more)[1:-1].encode()
-    if task.limits:
-        details += b',"held_slot":true'  # The engine then frees the limit's permit.
-    values = claimed.run_id.encode(), claimed.step_id, claimed.task_index, claimed.token, details
-    return b'{"run_id":"%b","step_id":%d,"task_index":%d,"token":%d,%b}' % values
 
 
 def _log(batch: Batch, statuses: dict[int, tuple[str, float]]) -> None:

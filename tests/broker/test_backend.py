@@ -31,9 +31,11 @@ def test_a_chord_member_that_is_delivered_twice_counts_once(running, running_url
     header = [running.note.si(f"{label}{n}").set(queue=label) for n in range(3)]
     result = chord(header, running.collect.s(label))()
     with psycopg.connect(running_url) as connection:
-        ((table,),) = connection.execute("select pgflowq.queue_table(%s)", [label])
+        ((table,),) = connection.execute("select pgflowq_engine.queue_table(%s)", [label])
         connection.execute(f"""
-            select pgflowq.send_messages('celery', array_agg(message order by place), null, null)
+            select pgflowq_engine.send_messages(
+                'celery', array_agg(message order by place), null, null
+            )
             from {table} join unnest(array[3, 3, 1, 2, 2]) with ordinality as o (msg_id, place)
                 using (msg_id)
         """)

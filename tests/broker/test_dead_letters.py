@@ -167,7 +167,7 @@ def test_a_task_that_succeeded_before_its_workers_were_lost_completes_its_chord(
     site = new_site(task_acks_late=True)
     joined = chord([site.note.s("again"), site.echo.s(2)])(site.collect.s("joined"))
     site.app.backend.mark_as_done(joined.parent[0].id, 1)
-    sql("""update pgmq.q_celery set headers = '{"leased": true, "lost": 4}' where msg_id = 1""")
+    sql("update pgmq.q_celery set claimed_at = now(), lost_leases = 4 where msg_id = 1")
     site.start_worker(pool="solo")
     assert joined.get(timeout=60) == [1, 2]
     assert site.starts("again") == []
@@ -178,7 +178,7 @@ def test_a_task_that_succeeded_before_its_workers_were_lost_completes_its_chord(
 def test_a_dead_letter_fails_on_other_backends_too(new_site, sql, tmp_path, backend):
     site = new_site(result_backend=backend and backend.format(directory=tmp_path))
     task = site.note.s("never").on_error(site.note.si("errback")).delay()
-    sql("""update pgmq.q_celery set headers = '{"leased": true, "lost": 4}'""")
+    sql("update pgmq.q_celery set claimed_at = now(), lost_leases = 4")
     site.start_worker(pool="solo")
     site.wait_for_starts("errback")
     assert eventually(lambda: sql(SET_ASIDE)) == [(1, "Its worker was lost 5 times.")]
@@ -191,7 +191,7 @@ def test_a_consumer_holds_one_suspect_at_a_time(connect, sql):
     jobs = connect(polling_interval=0.05).SimpleQueue("jobs")
     for name in ("suspect 1", "suspect 2", "fresh"):
         jobs.put(name)
-    sql("""update pgmq.q_jobs set headers = '{"leased": true, "lost": 1}' where msg_id < 3""")
+    sql("update pgmq.q_jobs set claimed_at = now(), lost_leases = 1 where msg_id < 3")
     held = {message.payload: message for message in (jobs.get(timeout=60), jobs.get(timeout=60))}
     assert held.keys() == {"suspect 1", "fresh"}
     with pytest.raises(jobs.Empty):

@@ -14,7 +14,7 @@ LATE = {"task_acks_late": True}
 
 
 def leases(sql):
-    return sql("select msg_id, read_ct from pgmq.q_celery where headers ? 'leased' order by 1")
+    return sql("select msg_id, read_ct from pgmq.q_celery where claimed_at is not null order by 1")
 
 
 def queue_is_empty(sql):
@@ -118,7 +118,7 @@ def test_a_warm_shutdown_keeps_the_running_task_and_releases_the_rest(new_site, 
 
     leaving.popen.terminate()
     eventually(lambda: leases(sql) == [(1, 1)])
-    assert sql("select 1 from pgmq.q_celery where headers ? 'lost'") == []
+    assert sql("select 1 from pgmq.q_celery where lost_leases > 0") == []
     staying = site.start_worker()
     for result in prefetched:
         result.get(timeout=60)
@@ -186,7 +186,7 @@ def test_a_cold_shutdown_gives_everything_back_at_once(new_site, sql):
     eventually(lambda: (inspect.active() or {}).get(worker.name))
     worker.popen.send_signal(signal.SIGQUIT)
     worker.popen.wait(60)
-    assert sql("select headers from pgmq.q_celery") == [({"lane": ""},)] * 2
+    assert sql("select claimed_at, lost_leases from pgmq.q_celery") == [(None, 0)] * 2
 
 
 @pytest.mark.slow

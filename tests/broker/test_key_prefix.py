@@ -48,7 +48,7 @@ def test_a_command_moves_the_messages_that_were_sent_without_the_prefix(connect,
     for body, priority in [("second", 5), ("first", 0), ("abandoned", 9), ("held", 0), ("late", 0)]:
         plain.publish(body, routing_key="jobs", priority=priority)
     as_from_schema_5(sql, "jobs")
-    sql("""update pgmq.q_jobs set headers = headers || '{"leased": true}' where msg_id in (3, 4)""")
+    sql("update pgmq.q_jobs set claimed_at = now() where msg_id in (3, 4)")
     sql("update pgmq.q_jobs set vt = now() + interval '1 hour' where msg_id in (4, 5)")
     plain.publish("of an app without a prefix", routing_key="jobs")
 
@@ -58,7 +58,7 @@ def test_a_command_moves_the_messages_that_were_sent_without_the_prefix(connect,
 
     jobs = connect(global_keyprefix="prod:", polling_interval=0.05).SimpleQueue("jobs")
     assert {jobs.get(timeout=60).payload for _ in range(3)} == {"first", "second", "abandoned"}
-    ((table,),) = sql("select pgflowq.queue_table('prod:jobs')")
+    ((table,),) = sql("select pgflowq_engine.queue_table('prod:jobs')")
     assert sql(f"select count(*) from {table} where vt > now() + '50 min'") == [(2,)]
     assert take_all(connect()) == ["of an app without a prefix"]
 

@@ -239,7 +239,7 @@ def test_what_was_read_ahead_goes_back_when_the_consumer_stalls(connect, sql, mo
         connection.drain_events(timeout=60)
         with pytest.raises(TimeoutError):
             connection.drain_events(timeout=0.05)
-        given_back = "select count(*) from pgmq.q_jobs where read_ct > 1 and not headers ? 'leased'"
+        given_back = "select count(*) from pgmq.q_jobs where read_ct > 1 and claimed_at is null"
         eventually(lambda: sql(given_back) == [(8,)])
     assert [message.payload for message in messages] == [0, 1]
 

@@ -17,7 +17,9 @@ slow = pytest.mark.slow
 
 def messages(sql):
     """Whether each message is leased, in the order in which they were sent."""
-    return [each for (each,) in sql("select headers ? 'leased' from pgmq.q_celery order by msg_id")]
+    return [
+        each for (each,) in sql("select claimed_at is not null from pgmq.q_celery order by msg_id")
+    ]
 
 
 @pytest.fixture
@@ -120,7 +122,7 @@ def test_a_cold_shutdown_gives_back_what_is_not_acknowledged(new_site, sql, way)
     if way == "twice":
         worker.wait_for_log("worker draining").popen.send_signal(signal.SIGINT)
     assert worker.popen.wait(60) == 0
-    assert sql("select headers from pgmq.q_celery") == [({"lane": ""},)]
+    assert sql("select claimed_at, lost_leases from pgmq.q_celery") == [(None, 0)]
     assert early.state == "RETRY"
     assert site.starts("worker_shutting_down")[-1]["how"] == ("Warm" if way == "grace" else "Cold")
 

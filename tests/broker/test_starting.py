@@ -17,7 +17,7 @@ slow = pytest.mark.slow
 
 
 def leased(sql):
-    return sql("select count(*) from pgmq.q_celery where headers ? 'leased'")[0][0]
+    return sql("select count(*) from pgmq.q_celery where claimed_at is not null")[0][0]
 
 
 def is_empty(sql):

@@ -78,7 +78,7 @@ def test_the_lease_of_a_transient_message_runs_out_like_any_other(connect, sql):
     )
     first.put("work")
     first.get_nowait()
-    ((table,),) = sql("select pgflowq.queue_table('pgflowq.transient')")
+    ((table,),) = sql("select pgflowq_engine.queue_table('pgflowq.transient')")
     sql(f"update {table} set vt = now()")
     assert second.get(timeout=60).delivery_info["redelivered"]
 

@@ -182,8 +182,8 @@ def test_retention_removes_everything_together(journal, sql, family, with_childr
     run.signal("unused")
     assert (run.wait(60), streamed(run)) == ("completed", [0])
     ids = [each.id for each in (run, *family(run))]
-    sql("select pgflowq.delete_runs(%s::uuid[], 'infinity', false, 1000)", [run.id])
-    for table in ("runs", "run_steps", "checkpoints", "checkpoint_signals", "stream_items"):
+    sql("select pgflowq_engine.delete_runs(%s::uuid[], 'infinity', false, 1000)", [run.id])
+    for table in ("runs", "run_steps", "checkpoints", "signals", "stream_items"):
         assert sql(f"select 1 from pgflowq.{table} where run_id = any (%s::uuid[])", ids) == []
 
 

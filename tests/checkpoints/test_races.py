@@ -60,17 +60,17 @@ def test_a_waiting_task_whose_message_is_lost_gets_another(
 ):
     run = start(waits, journal, scripts.limited)
     until_waiting(run, "answer")
-    message = "from pgmq.q_default where message ->> 'run_id' = %s"
+    message = "from pgmq.q_default where run_id = %s"
     sql(f"delete {message}", run.id)
     if not is_signalled_first:
-        is_far_off = f"select vt > now() + interval '1 year' {message}"
+        is_far_off = f"select 1 {message} and vt = 'infinity'"
         resend = "select pgflowq.resend_missing_messages()"
-        assert eventually(lambda: sql(resend) and sql(is_far_off, run.id)) == [(True,)]
+        eventually(lambda: sql(resend) and sql(is_far_off, run.id))
     run.signal("answer", 1)
     eventually(
         lambda: sql("select pgflowq.resend_missing_messages()") and run.status() != "started"
     )
-    assert (run.get(60), journal.events()) == (1, ["pass"] * 2)
+    assert (run.get(60), journal.events()) == (1, ["pass"] * (2 if is_signalled_first else 3))
 
 
 def emits_on_cue(ctx, journal):

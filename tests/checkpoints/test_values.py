@@ -190,7 +190,7 @@ def test_a_task_has_only_so_many_checkpoints(journal, sql, until_waiting):
     run = start(one_more, journal)
     until_waiting(run, "filled")
     fill = """
-        insert into pgflowq.checkpoints (run_id, step_id, task_index, name, kind, status)
+        insert into pgflowq.ended_checkpoints (run_id, step_id, task_index, name, kind, status)
         select run_id, step_id, 0, number, 'value', 'completed'
         from pgflowq.checkpoints, generate_series(2, 50000) number where run_id = %s
     """

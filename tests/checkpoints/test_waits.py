@@ -49,7 +49,7 @@ def test_a_waiting_task_holds_no_child_limit_or_lease(journal, sql, until_waitin
         until_waiting(run, "answer")
     held = """
         select (select count(*) from pgflowq.limit_permits),
-            (select count(*) from pgmq.q_default where headers ? 'leased')
+            (select count(*) from pgmq.q_default where claimed_at is not null)
     """
     assert sql(held) == [(0, 0)]
     assert [run.signal("answer", number) for number, run in enumerate(runs)] == [True] * 3

@@ -308,7 +308,7 @@ def test_the_doctor_minds_a_wait_only_once_it_has_long_held_up_a_key(
     (queue,) = (each for each in list_queues(database) if each.name == "default")
     assert (queue.depth, queue.oldest_age) == (0, None)
 
-    sql("update pgflowq.checkpoints set started_at = now() - interval '10 min'")
+    sql("update pgflowq.waits set started_at = now() - interval '10 min'")
     (finding,) = keys.held_up_keys(database)
     assert run.id in finding.message and "waits for the signal" in finding.message
     behind.cancel()

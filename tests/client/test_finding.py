@@ -156,7 +156,7 @@ def test_ordered_runs_keep_their_order_through_a_cancel_and_a_retry(app, sql):
 def test_a_run_that_a_caller_has_locked_is_left_and_holds_up_no_other(app, send, url, caplog):
     runs = send.delay_many([("acme",)] * 3)
     with psycopg.connect(url) as caller:
-        caller.execute("select pgflowq.lock_runs(%s::uuid[])", [[runs[1].id]])
+        caller.execute("select pgflowq_engine.lock_runs(%s::uuid[])", [[runs[1].id]])
         assert progress_of(app.cancel_runs, flow=send) == BulkProgress(changed=2, locked=1)
     assert "Left 1 that another transaction has locked" in caplog.text
     assert app.cancel_runs(send) == 1

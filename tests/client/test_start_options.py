@@ -95,7 +95,7 @@ def test_a_sample_of_many_lanes_has_the_highest_priorities(app, sql):
     for priority in PRIORITIES[2:]:
         flow.start(priority=priority)
     sample = """
-        select lane from unnest((pgflowq.sample_lanes(pgflowq.pgmq_name('default'), '', 25)).heads)
+        select lane from unnest((pgflowq_engine.sample_lanes('default', '', 25)).heads)
     """
     priorities = [int(lane.partition(":")[0]) for (lane,) in sql(sample)]
     assert priorities == [each for each in PRIORITIES[2:7] for _ in range(5)]

@@ -37,7 +37,8 @@ def child_of(run, step):
 def move_into_the_past(run, sql):
     """Make a run three days old, id and all, and return it under its new id."""
     ((old_id,),) = sql(
-        "select (left(pgflowq.first_run_id_at(now() - interval '3 days')::text, 14) || %s)::uuid",
+        "select (left(id::text, 14) || %s)::uuid "
+        "from pgflowq_engine.first_run_id_at(now() - interval '3 days') id",
         run.id[14:],
     )
     for table in ("runs", "run_steps", "run_tasks"):

@@ -12,7 +12,8 @@ from pgflowq.db.cluster import find_binaries
 from pgflowq.db.database import Database
 from tests.support.waiting import wait_until_blocked
 
-MIGRATIONS = sorted(path.stem for path in migrator.SCHEMA_DIRECTORY.glob("migrations/*.sql"))
+FILES = sorted(migrator.SCHEMA_DIRECTORY.glob("migrations/*.sql"))
+MIGRATIONS = [path.stem for path in FILES if not path.stem.endswith(".before")]
 FUNCTIONS = """
     select pg_get_functiondef(oid) from pg_proc
     where pronamespace = 'pgflowq'::regnamespace order by 1

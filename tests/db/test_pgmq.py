@@ -81,8 +81,9 @@ def test_another_version_is_refused_by_name(cluster, version):
 
 def test_our_queues_are_what_pgmq_would_have_made(sql):
     sql("select pgflowq.ensure_queue('ours', 'celery'), pgmq.create('theirs')")
-    for kind in "qa":
-        assert sql(LAYOUT, f"pgmq.{kind}_ours") == sql(LAYOUT, f"pgmq.{kind}_theirs")
+    assert set(sql(LAYOUT, "pgmq.q_ours")) > set(sql(LAYOUT, "pgmq.q_theirs"))
+    assert sql(LAYOUT, "pgmq.a_ours") == sql(LAYOUT, "pgmq.a_theirs")
     sql("select pgmq.send('ours', '7')")
+    assert sql("select message from pgmq.set_vt('ours', 1, 0)") == [(7,)]
     assert sql("select pgmq.archive('ours', msg_id) from pgmq.read('ours', 0, 1)") == [(True,)]
     assert sql("select pgmq.drop_queue('ours')") == [(True,)]

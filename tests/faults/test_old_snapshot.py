@@ -50,7 +50,7 @@ def test_work_stays_right_and_vacuum_brings_the_speed_back(url, sql, database, t
 
 def pages_to_find_work(sql, queue):
     """What a claim reads before it takes anything. The first try also reads the catalog."""
-    look = f"explain (analyze, buffers, format json) select pgflowq.waiting_lanes('{queue}')"
+    look = f"explain (analyze, buffers, format json) select pgflowq_engine.waiting_lanes('{queue}')"
     sql("set enable_seqscan = off; set enable_bitmapscan = off")
     plan = [sql(look)[0][0][0]["Plan"] for _ in range(2)][-1]
     return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]

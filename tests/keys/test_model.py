@@ -114,7 +114,7 @@ class Trial:
     def finish_and_claim(self):
         if self.held:
             completion = self.report(self.let_go(), "completed")
-            self.take(self.hand.settle_and_claim(completion, 2, ["default"]))
+            self.take(self.hand.report_and_claim(completion, 2, ["default"]))
 
     def lose_lease(self):
         """A lease's time passes, in which every lease and permit is renewed but one task's."""
@@ -134,7 +134,7 @@ class Trial:
         self.hand.pass_time(seconds)
         self.sql(
             """update pgmq.q_default set vt = vt - %s * interval '1s'
-            where headers -> 'leased' is null""",
+            where claimed_at is null""",
             seconds,
         )
 
@@ -242,17 +242,14 @@ LAPSE = """
     update pgflowq.turns set due_at = now() where lane in (table lapsed)
 """
 DUE_TASKS = """
-    select message ->> 'run_id', (message -> 'step_id')::integer, (
-        select input from pgflowq.run_tasks
-        where run_id = (message ->> 'run_id')::uuid and message_id = msg_id
-    )
-    from pgmq.q_default where headers -> 'leased' is null and vt <= now()
+    select run_id::text, step_id, message from pgmq.q_default
+    where claimed_at is null and vt <= now()
 """
 # What waits in a lane needs a turn by the time that it is due, unless a limit holds the lane back.
 # A turn in a line that is itself a lane is such a thing too.
 LANES_WITHOUT_TURNS = """
     select lane from (
-        select headers ->> 'lane', vt from pgmq.q_default where headers -> 'leased' is null
+        select lane, vt from pgmq.q_default where claimed_at is null
         union all
         select line, due_at from pgflowq.turns
         union all

@@ -253,5 +253,5 @@ def test_why_a_map_waits_is_found_without_reading_its_finished_items(app, hand, 
     with psycopg.connect(url) as connection:
         causes = connection.execute("select cause from pgflowq.why_waiting(%s)", [run.id])
         assert causes.fetchall() == [("worker",)]
-        rows_read = "select pg_stat_get_xact_tuples_fetched('pgflowq.run_tasks_pkey'::regclass)"
+        rows_read = "select pg_stat_get_xact_tuples_fetched('pgmq.tasks_default'::regclass)"
         assert 0 < connection.execute(rows_read).fetchone()[0] < 100

@@ -9,9 +9,7 @@ from pgflowq.operations.queues import pause_queue
 from tests.support.celery_site import pgflowq_url
 from tests.support.waiting import eventually
 
-BACKDATE_THE_CLAIM = """
-    update pgmq.q_default
-    set headers = jsonb_set(headers, '{leased,2}', to_jsonb(extract(epoch from now()) - 7200))"""
+BACKDATE_THE_CLAIM = "update pgmq.q_default set claimed_at = now() - interval '2h'"
 
 
 @pytest.fixture
@@ -97,7 +95,7 @@ def test_pinned_runs_need_a_worker_on_their_commit(sql, ping, puppet, new_puppet
     sql("insert into pgflowq.releases (git_commit, step_count) values ('abc123', 1)")
     sql(
         "select pgflowq.start_runs_returning_ids(jsonb_build_array(jsonb_build_object("
-        """'run_id', pgflowq.new_run_id())), '{"version_id": 1, "pinned_commit": "abc123"}')"""
+        """'run_id', gen_random_uuid())), '{"version_id": 1, "pinned_commit": "abc123"}')"""
     )
     puppet.beat()
     found = complaints()["tasks"]
@@ -114,7 +112,7 @@ def test_pinned_runs_need_a_worker_on_their_commit(sql, ping, puppet, new_puppet
         (BACKDATE_THE_CLAIM, "over an hour"),
         ("select pgmq.purge_queue('default')", "message is missing for 1 task"),
         ("select pgmq.drop_queue('default')", "has been dropped"),
-        ("update pgflowq.run_steps set expires_at = now() - interval '1h'", "1 waiting step"),
+        ("update pgflowq.waits set due_at = now() - interval '1h'", "1 waiting step"),
     ],
 )
 def test_stalls(app, sql, ping, puppet, complaints, harm, said):

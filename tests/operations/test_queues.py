@@ -39,7 +39,7 @@ def test_figures_tell_waiting_from_delayed_and_running(database, sql, ping, pupp
     ping.delay_many([()] * 5)
     ping.apply_async(countdown=3600)
     puppet.claim("Pings", 2)
-    ((table,),) = sql("select pgflowq.queue_table('Pings')")
+    ((table,),) = sql("select pgflowq_engine.queue_table('Pings')")
     sql(f"update {table} set vt = vt - interval '10 minutes' where msg_id = 5")
 
     found = stats(database, "Pings")
@@ -50,7 +50,7 @@ def test_figures_tell_waiting_from_delayed_and_running(database, sql, ping, pupp
 
 def test_a_dropped_queue_is_listed_as_empty(database, sql, ping):
     ping.delay()
-    sql("select pgmq.drop_queue(pgflowq.pgmq_name('Pings'))")
+    sql("select pgmq.drop_queue(pgflowq_engine.pgmq_name('Pings'))")
     assert stats(database, "Pings")[3:] == (0, 0, 0, None, 0, 0)
 
 
@@ -74,7 +74,7 @@ def test_purging_cancels_waiting_runs_for_good(database, sql, ping, puppet, monk
     running, *waiting = ping.delay_many([()] * 5)
     waiting.append(ping.apply_async(countdown=3600))
     puppet.claim("Pings")
-    sql("select pgmq.send(pgflowq.pgmq_name('Pings'), '{}'::jsonb)")
+    sql("select pgmq.send(pgflowq_engine.pgmq_name('Pings'), '{}'::jsonb)")
 
     assert purge_queue(database, "Pings") == (5, 1)
 
@@ -133,7 +133,7 @@ def test_one_wrong_id_replays_nothing(database, mail):
 
 def test_a_stray_in_a_flow_queue_can_only_be_discarded(database, sql, ping, puppet):
     ping.delay()
-    sql("select pgmq.send(pgflowq.pgmq_name('Pings'), '[]'::jsonb)")
+    sql("select pgmq.send(pgflowq_engine.pgmq_name('Pings'), '[]'::jsonb)")
     puppet.finish("Pings")
     with pytest.raises(QueueError, match="Discard it"):
         replay_dead_letters(database, "Pings")

@@ -19,8 +19,9 @@ NOT_FILLED_HERE = {
     "keyed_runs",
     "expiring_runs",
     "stopping_handlers",
-    "checkpoints",
-    "checkpoint_signals",
+    "stopped_runs_with_tasks",
+    "waits",
+    "ended_checkpoints",
     "unreached_checkpoints",
     "stream_items",
 }
@@ -89,7 +90,7 @@ def test_age_counts_from_the_end_of_a_run(database, sql, ping, puppet):
     puppet.report(puppet.claim("default", 2))
     ((old,), _) = sql("select run_id from pgflowq.runs where status = 'completed'")
     # All three began two days ago, and one ended then.
-    long_ago = "overlay(run_id::text placing left(pgflowq.first_run_id_at(now() - '2d'::interval)::text, 13) from 1)::uuid"  # noqa: E501
+    long_ago = "overlay(run_id::text placing left(pgflowq_engine.first_run_id_at(now() - '2d'::interval)::text, 13) from 1)::uuid"  # noqa: E501
     for table in ("runs", "run_steps", "run_tasks"):
         sql(
             f"update pgflowq.{table} set finished_at = now() - '2d'::interval where run_id = %s",
@@ -355,7 +356,7 @@ def test_due_runs_beyond_a_batchs_budget_are_next(app, database, sql, puppet):
     flow.start_many([[1, 2, 3]] * 6)
     puppet.finish("wide")
     let_pass(sql, "3s")
-    batch = "select deleted, goes_on from pgflowq.prune_due_runs('-infinity', 100, 5)"
+    batch = "select deleted, goes_on from pgflowq_engine.prune_due_runs('-infinity', 100, 5)"
     assert sql(batch) == [(2, True)]
     assert finish_pass(database) == 4
     assert not any(stored(sql).values())

@@ -114,8 +114,7 @@ def test_a_wide_map_sends_each_item_once_and_in_order(set_limits, sql):
     inflate.start([0] * 20_001)
     sent = """
         select count(*), count(*) filter (where msg_id = task_index + 1)
-        from pgflowq.step_tasks join pgmq.q_inflate on msg_id = message_id
-        where coalesce((message -> 'task_index')::integer, 0) = task_index
+        from pgflowq.step_tasks join pgmq.q_inflate using (task_index) where msg_id = message_id
     """
     assert sql(sent) == [(20_001, 20_001)]
 

@@ -14,14 +14,14 @@ from tests.support.waiting import eventually
 @pytest.fixture
 def jobs(database, sql):
     ensure_queue(database, "jobs", "celery")
-    sql("select pgflowq.send_messages('jobs', array['1', '2']::jsonb[], '{a,a}', null)")
+    sql("select pgflowq_engine.send_messages('jobs', array['1', '2']::jsonb[], null, null)")
 
 
 def lease(sql, wanted=1, seconds=30):
     return sql(
         "select message_id, lease_token, lost_leases, body "
-        "from unnest("
-        "pgflowq.lease_messages('jobs', 'a', '-infinity', %s, %s * interval '1s'))",
+        "from unnest((pgflowq_engine.lease_messages("
+        "'jobs', ('', '-infinity', 0), %s, %s * interval '1s', null)).messages)",
         wanted,
         seconds,
     )
@@ -29,10 +29,10 @@ def lease(sql, wanted=1, seconds=30):
 
 def test_names_that_pgmq_would_merge_stay_apart(database, sql):
     names = ["Jobs", "jobs", "a.b", "a-b", "a_b", "x" * 79 + "1", "x" * 79 + "2", "größe", "';--"]
-    names.append(sql("select pgflowq.pgmq_name('Jobs')")[0][0])
+    names.append(sql("select pgflowq_engine.pgmq_name('Jobs')")[0][0])
     channels = {ensure_queue(database, name, "flows") for name in names}
     assert len(channels) == len(names) == len(sql("select * from pgmq.list_queues()"))
-    assert sql("select pgflowq.pgmq_name('a_b')") == [("a_b",)]
+    assert sql("select pgflowq_engine.pgmq_name('a_b')") == [("a_b",)]
 
 
 def test_a_queue_refuses_the_other_face(database, jobs):
@@ -57,21 +57,22 @@ def test_pgmq_agrees_with_the_direct_use_of_its_tables(sql, jobs):
     assert sql("select queue_length, queue_visible_length from pgmq.metrics('jobs')") == [(2, 1)]
     assert sql("select msg_id, message from pgmq.read('jobs', 30, 10)") == [(2, 2)]
     assert lease(sql) == []
-    sql("""select pgmq.send('jobs', '3', '{"lane": "a"}'::jsonb)""")
+    sql("select pgmq.send('jobs', '3')")
     assert lease(sql) == [(3, 1, 0, 3)]
 
 
 def test_a_released_message_regains_its_place_and_fences_its_old_holder(sql, jobs):
     lease(sql)
-    sql("select pgflowq.release_messages('jobs', '{1}', '{1}', null, null)")
-    sql("select pgflowq.delete_messages('jobs', '{1}', '{1}')")
+    sql("select pgflowq_engine.release_messages('jobs', '{1}', '{1}')")
+    sql("select pgflowq_engine.delete_messages('jobs', '{1}', '{1}')")
     assert lease(sql) == [(1, 3, 0, 1)]
 
 
 def test_an_expired_lease_is_found_and_counted(sql, jobs):
     lease(sql, seconds=0)
     lease(sql, seconds=30)
-    assert sql("select * from pgflowq.lease_expired('jobs', 10, '30s')") == [(1, 2, 1, 1, None)]
+    expired = "pgflowq_engine.lease_expired('jobs', 10, '30s')"
+    assert sql(f"select message_id, lease_token, lost_leases from {expired}") == [(1, 2, 1)]
 
 
 def test_renewal_answers_busy_or_gone_without_waiting(sql, url, jobs):
@@ -102,5 +103,5 @@ def test_a_send_wakes_the_queues_listener(database, sql, jobs):
     assert woken.wait(30)
     eventually(lambda: database.listener.hearing)
     woken.clear()
-    sql("select pgflowq.send_messages('jobs', array['3']::jsonb[], '{a}', null)")
+    sql("select pgflowq_engine.send_messages('jobs', array['3']::jsonb[], '{a}', null)")
     assert woken.wait(30)

@@ -13,6 +13,7 @@ import pytest
 import pgflowq.testing
 from pgflowq.db.cluster import find_binaries, temporary_cluster
 from pgflowq.db.database import Database
+from tests.schema.engine.driver import EVERY_STEP, WORKER_ID
 from tests.support import unusual
 from tests.support.apps import register
 from tests.support.celery_site import CelerySite, pgflowq_url
@@ -225,7 +226,7 @@ def test_a_claim_looks_again_while_a_commit_that_will_not_notify_lasts(url, sql,
     def look_again_in():
         claim = """
             select look_again_in
-            from pgflowq.claim_tasks(gen_random_uuid(), '{queue0}', '{}', '{1}', '1 hour')
+            from pgflowq.claim_tasks('{"budget_of_step": {}}', '{queue0}', '{1}')
         """
         return sql(claim)[0][0]
 
@@ -388,11 +389,10 @@ def test_a_claim_that_drains_a_lane_says_when_its_next_task_is_due(sql, jobs, de
     jobs[0].delay()
     if delayed:
         jobs[0].apply_async(countdown=3600)
-    ((claimed, look_again_in),) = sql("""
-        select count(token), max(look_again_in) from pgflowq.claim_tasks(
-            gen_random_uuid(), '{queue0}', (select jsonb_object_agg(step_id, 1) from pgflowq.steps),
-            '{5}', '1 hour'
-        )
-    """)
+    ((claimed, look_again_in),) = sql(
+        "select count(token), max(look_again_in) "
+        f"from pgflowq.claim_tasks({EVERY_STEP}, '{{queue0}}', '{{5}}')",
+        *(WORKER_ID, "1 hour"),
+    )
     assert claimed == 1
     assert look_again_in == (pytest.approx(3600, abs=100) if delayed else None)

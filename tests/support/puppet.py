@@ -1,6 +1,34 @@
 import json
 import uuid
 
+IDENTITY = ("run_id", "root_run_id", "step_id", "task_index", "queue_name", "message_id", "token")
+
+
+def encoded(reports):
+    """What `report_tasks` takes, of dicts that have a task's `IDENTITY` and its outcome."""
+
+    def array(values):
+        return "{" + ",".join(map(str, values)) + "}"
+
+    def of_queue(queue):
+        own = [report for report in reports if report["queue_name"] == queue]
+        completed = [report for report in own if report["outcome"] == "completed"]
+        return {
+            "queue": queue,
+            "message_ids": array(report["message_id"] for report in completed),
+            "tokens": array(report["token"] for report in completed),
+            "outputs": [report["output"] for report in completed],
+            "setbacks": [report for report in own if report["outcome"] != "completed"],
+        }
+
+    return json.dumps(
+        {
+            "run_ids": array(report["root_run_id"] or report["run_id"] for report in reports),
+            "queues": [of_queue(queue) for queue in {report["queue_name"] for report in reports}],
+            "permits": array(report["token"] for report in reports if report.get("held_slot")),
+        }
+    )
+
 
 class Puppet:
     """Calls the engine as a worker does, so that a test can stop a task in any state."""
@@ -33,20 +61,19 @@ class Puppet:
         self._sql("select pgflowq.heartbeat(%s, '1 hour', '{}')", json.dumps(usual | state))
         return self
 
-    def claim(self, queue, count=1):
+    def claim(self, queue, count=1, lease="1 hour"):
+        ((steps,),) = self._sql("select jsonb_object_agg(step_id, 1) from pgflowq.steps")
         rows = self._sql(
-            "select run_id, step_id, task_index, token from pgflowq.claim_tasks("
-            "%s, array[%s], (select jsonb_object_agg(step_id, 1) from pgflowq.steps), "
-            "array[%s::integer], '1 hour') where token is not null",
-            *(self.id, queue, count),
+            f"select {', '.join(IDENTITY)} "
+            "from pgflowq.claim_tasks(%s, array[%s], array[%s::integer]) where token is not null",
+            json.dumps({"worker_id": self.id, "lease": lease, "budget_of_step": steps}),
+            *(queue, count),
         )
-        return [
-            dict(zip(("run_id", "step_id", "task_index", "token"), r, strict=True)) for r in rows
-        ]
+        return [dict(zip(IDENTITY, row, strict=True)) for row in rows]
 
     def report(self, tasks, outcome="completed", **details):
         reports = [task | {"outcome": outcome, "output": 1} | details for task in tasks]
-        self._sql("select pgflowq.settle_tasks(%s)", json.dumps(reports))
+        self._sql("select pgflowq.report_tasks(%s)", encoded(reports))
 
     def finish(self, queue):
         while tasks := self.claim(queue, 1000):

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from tests.support.proxy import Proxy
+from tests.support.puppet import Puppet
 from tests.support.waiting import eventually
 from tests.support.workers import Worker
 from tests.worker import hooks_app
@@ -190,12 +191,10 @@ def test_a_cancel_and_a_shutdown_are_no_failures(site):
 )
 def test_a_lost_task_is_told_by_the_worker_that_recovers_it(site, sql, earlier_losses, is_last):
     run = with_meta({"request": "r3"}, plain.delay, "fine")
-    ((step, message),) = sql("select step_id, message_id from pgflowq.step_tasks")
-    if earlier_losses:
-        sql("select pgflowq.separate_tasks(array[(%s, %s)::pgflowq.step_ref])", run.id, step)
-        sql("update pgflowq.run_tasks set lost_leases = %s", earlier_losses)
-    claim = "select from pgflowq.claim_tasks(gen_random_uuid(), '{default}', %s, '{1}', '0 s')"
-    sql(claim, json.dumps({step: 1}))
+    ((message,),) = sql(
+        "update pgmq.q_default set lost_leases = %s returning msg_id", earlier_losses
+    )
+    Puppet(sql).claim("default", lease="0 s")
     with site.worker("--lease", 1):
         (note,) = site.failures(run, 1)
         assert run.wait(60) == ("failed" if is_last else "completed")
@@ -209,7 +208,7 @@ def test_a_lost_task_is_told_by_the_worker_that_recovers_it(site, sql, earlier_l
 def test_a_failure_is_told_although_the_answer_to_its_report_is_lost(site, cluster):
     with Proxy(cluster.port) as proxy:
         site.url = site.url.replace(f":{cluster.port}/", f":{proxy.port}/")
-        cut = proxy.cut_after_commit("settle_promptly")
+        cut = proxy.cut_after_commit("report_tasks")
         run = plain.delay("not retried")
         with site.worker("--burst") as worker:
             assert worker.wait() == 0

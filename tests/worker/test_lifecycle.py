@@ -96,7 +96,7 @@ def test_junk_is_dead_lettered_and_missing_messages_and_queues_are_put_back(work
     for junk in ("{}", "[]", "null", None, '{"body": "!not base64!", "run_id": "x"}'):
         sql("select pgmq.send('default', %s::jsonb)", junk)
     good = handlers.mark.delay(path)
-    sql("select pgmq.send('default', '[1]', headers) from pgmq.q_default where headers ? 'lane'")
+    sql("insert into pgmq.q_default (vt, lane) select vt, lane from pgmq.q_default where lane > ''")
     assert worker("-c", 1, "--burst").wait() == 0
     assert {run.status() for run in (purged, dropped, good)} == {"completed"}
     assert (

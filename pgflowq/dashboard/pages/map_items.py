@@ -28,7 +28,7 @@ _SAMPLE_AT_EACH_END = MOST_ITEMS // _MOST_CELLS // 2
 _SHORTCUTS = {
     "failed": "with_failed_attempts",
     "retrying": "with_failed_attempts",
-    "waiting": "with_checkpoints",
+    "waiting": "with_waits",
 }
 
 

@@ -1,17 +1,21 @@
 -- name: chosen_task
--- One task of a step. The view `step_tasks` would open every pack of a map to find it, so the one pack
--- that could have it is tried first: see pgflowq.pack_items.
+-- One task of a step. The view `step_tasks` would read all of a map to find it, so the packs that could have it
+-- and its message are tried first. map_items.sql explains the packs' numbers.
 with step as (select step_id from pgflowq.step_states where run_id = %(run_id)s and step_name = %(step)s)
 select task_index, 'completed' as status, 1 as attempts, 0 as lost_leases, message_id, worker_id,
     null::uuid as child_run_id, queued_at, input, output
 from pgflowq.packed_items
-where run_id = %(run_id)s and step_id = (table step)
-    and pack_number = %(task)s::integer / 1000 and task_index = %(task)s
-union all
-select task_index, status, attempts, lost_leases, message_id, worker_id,
-    child_run_id, queued_at, input, output
-from pgflowq.step_tasks
 where run_id = %(run_id)s and step_id = (table step) and task_index = %(task)s
+    and (pack_number between %(task)s::integer / 1000 * 1000 and %(task)s or pack_number = %(task)s::integer / 1000)
+union all
+select task_index, status, attempts, lost_leases, message_id, worker_id, child_run_id, queued_at, input, null
+from pgflowq.unfinished_tasks(
+    %(run_id)s, (table step), int4multirange(int4range(%(task)s::integer, least(%(task)s::integer, 2147483646) + 1))
+)
+union all
+select task_index, status, attempts, lost_leases, message_id, worker_id, child_run_id, queued_at, input, output
+from pgflowq.step_tasks
+where run_id = %(run_id)s and step_id = (table step) and task_index = %(task)s and finished_at is not null
 limit 1;
 
 -- name: text_of

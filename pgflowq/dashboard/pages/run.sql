@@ -52,7 +52,7 @@ from run_steps s
     -- `offset 0` keeps this a lookup by key for each step, where a join could read a whole map.
     left join lateral (
         select * from pgflowq.step_tasks
-        where s.kind <> 'map' and run_id = %(run_id)s and step_id = s.step_id and task_index = 0
+        where s.kind <> 'map' and s.status <> 'created' and run_id = %(run_id)s and step_id = s.step_id and task_index = 0
         offset 0
     ) t on true
     left join lateral (
@@ -81,37 +81,24 @@ from run_steps s
     cross join lateral (
         with recursive descendant (run_id, version_id) as (
             (
-                select child_run_id, s.child_version_id from pgflowq.step_tasks
-                where s.child_version_id is not null and s.status = 'started'
-                    and run_id = %(run_id)s and step_id = s.step_id and status = 'started'
-                    and task_index < %(most_items)s
-                limit 100
+                select child_run_ids[1], s.child_version_id from pgflowq.waits
+                where s.child_version_id is not null and run_id = %(run_id)s and step_id = s.step_id
+                order by task_index limit 100
             ) union all
             select task.child_run_id, step.child_version_id
             from descendant parent join pgflowq.steps step using (version_id), lateral (
-                select child_run_id from pgflowq.step_tasks
-                where run_id = parent.run_id and step_id = step.step_id and status = 'started'
-                    and task_index < %(most_items)s
-                limit 100
+                select child_run_ids[1] as child_run_id from pgflowq.waits
+                where run_id = parent.run_id and step_id = step.step_id
+                order by task_index limit 100
             ) task
             where step.child_version_id is not null
         )
         select jsonb_agg(wait) as waits from (
-            select state.*
-            from (select * from descendant limit 1000) child
-                join pgflowq.steps step using (version_id), lateral (
-                    select run_id, flow_name, step_name from pgflowq.step_states
-                    where run_id = child.run_id and step_id = step.step_id and status = 'started'
-                        and (step.kind = 'wait' or exists (
-                            select from pgflowq.checkpoints
-                            where run_id = child.run_id and step_id = step.step_id
-                                and kind = 'signal' and status = 'started'
-                        ))
-                    limit 1
-                ) state
-            where step.kind = 'wait' or exists (
-                select from pgflowq.checkpoints where run_id = child.run_id and kind = 'signal'
-            )
+            select child.run_id, step.flow_name, step.step_name
+            from (select * from descendant limit 1000) child, lateral (
+                select distinct step_id from pgflowq.waits where run_id = child.run_id and kind = 'signal'
+            ) waiting
+                join pgflowq.steps step using (step_id)
             limit 5
         ) wait
     ) subflows

@@ -3,7 +3,7 @@ select queue_name, max_attempts, timeout, batch_size, error, traceback, expires_
     has_worker, left(if_pattern::text, 2000) as if_pattern,
     left(if_not_pattern::text, 2000) as if_not_pattern,
     (select paused from pgflowq.queues where queue_name = s.queue_name) as is_paused,
-    (select sent_at from pgflowq.signals where run_id = %(run_id)s and step_id = s.step_id)
+    (select sent_at from pgflowq.signals where run_id = %(run_id)s and name = s.step_name and s.kind = 'wait')
         as signalled_at,
     array(
         select limit_name || coalesce(' (cost: ' || coalesce(cost_field, nullif(cost, 1)::text) || ')', '')

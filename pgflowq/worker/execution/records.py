@@ -14,7 +14,7 @@ from pgflowq.definitions.failure import Cause
 
 
 class ClaimedTask(NamedTuple):
-    """The columns of a `pgflowq.claim_row` that the worker reads.
+    """The columns of the engine's `claim_row` that the worker reads.
 
     A claim returns one row for each task, and one without a `token` for each queue that it has
     visited, in which `look_again_in` and `awaited_budgets` say when to claim from it again,
@@ -29,6 +29,7 @@ class ClaimedTask(NamedTuple):
     message_id: int
     lease_token: int
     run_id: str
+    root_run_id: str | None
     step_id: int
     task_index: int
     token: int
@@ -81,9 +82,9 @@ def decode_facts(encoded: bytes) -> StepFacts:
 
 @dataclass(slots=True)
 class Result:
-    """How an attempt ended. The outcomes are those of `pgflowq.report`.
+    """How an attempt ended. The outcome is `completed`, or one of the engine's `setback`.
 
-    With the outcome `waiting`, the `output` is the calls for `pgflowq.start_checkpoints`.
+    With the outcome `waiting`, the `output` is the calls for `start_handler_waits`.
     """
 
     token: int

@@ -42,7 +42,8 @@ class Heartbeat:
         state = self._identity | {
             "status": status,
             "queues": list(catalog.channels),
-            "step_ids": list(catalog.with_decline_markers(steps)),
+            "step_ids": list(steps),
+            "declining_step_ids": [id for id, step in steps.items() if step.may_decline],
             "changed_limits": {
                 step_id: step.own_step_ids for step_id, step in steps.items() if step.own_step_ids
             },

@@ -11,7 +11,7 @@ from tests.support.servers import end_connections, kill_server
 
 # Each statement that commits work on someone's behalf.
 _COMMITS = [
-    "start_runs", "claim_tasks", "settle_tasks", "settle_and_claim", "cancel_run", "retry_run",
+    "start_runs", "claim_tasks", "report_tasks", "report_and_claim", "cancel_run", "retry_run",
     "pgflowq.signal", "celery_send", "celery_take", "celery_store_result",
     "celery_finish_chord_part", "celery_fire_chord", "celery_mark_begun",
 ]  # fmt: skip

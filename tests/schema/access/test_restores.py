@@ -93,7 +93,7 @@ def test_a_partial_restore_is_found_and_mended(cluster, source, mend, tmp_path):
     kept = [line for line in contents.splitlines() if b"MATERIALIZED VIEW DATA" not in line]
     (tmp_path / "list").write_bytes(b"\n".join(kept))
     url = restore(cluster, source.dumped, "-L", tmp_path / "list")
-    assert len(query(url, OPEN_SCHEMAS)) == 3
+    assert len(query(url, OPEN_SCHEMAS)) == 4
 
     if mend == "migrate":
         migrate(url)

@@ -232,13 +232,13 @@ def test_each_role_calls_only_its_own_functions(site):
         {name for (name,) in run(url, CALLABLE)}
         for url in (site.reader, site.producer, site.worker)
     )
-    consuming = {"claim_tasks", "settle_tasks", "settle_and_claim"}
+    consuming = {"claim_tasks", "report_tasks", "report_and_claim"}
     consuming |= {"celery_take_from", "celery_store_result"}
     assert producer.isdisjoint({*consuming, "celery_purge_queue", "celery_sweep", "update_limits"})
     assert consuming | producer < worker
     assert worker.isdisjoint({"grant_access", "prune_runs", "pause_queue", "advance_runs"})
     assert reader == {
-        *("current_version", "workflow_states", "awaited_commit", "current_claim"),
+        *("current_version", "workflow_states", "awaited_commit", "unfinished_tasks"),
         *("release_of_run", "register_listener", "subscribed_publications"),
         *("why_waiting", "open_waits", "queue_counts", "limit_figures", "held_up_keys"),
         *("stalled_tasks", "unserved_tasks", "limits_in_force"),
@@ -278,10 +278,15 @@ def test_nothing_is_public_and_every_function_fixes_its_search_path(site, runs):
     paths = """
         select distinct pronamespace::regnamespace::text,
             -- A standard SQL body has had its names resolved when it was created.
-            prosqlbody is not null or 'search_path=pg_catalog, pg_temp' = any (proconfig)
+            prosqlbody is not null
+                or 'search_path=pgflowq_engine, pgflowq, pg_temp' = any (proconfig)
         from pg_proc where pronamespace::regnamespace::text ~ '^pgflowq' order by 1
     """
-    assert run(site.admin, paths) == [("pgflowq", True), ("pgflowq_queues", True)]
+    assert run(site.admin, paths) == [
+        ("pgflowq", True),
+        ("pgflowq_engine", True),
+        ("pgflowq_queues", True),
+    ]
 
 
 def test_access_outlasts_an_upgrade_by_an_administrator(cluster, next_release):

@@ -5,12 +5,15 @@ import uuid
 
 from pgflowq.definitions.options import DEFAULTS
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
+from tests.support.puppet import IDENTITY, encoded
 
 WORKER_ID = str(uuid.uuid4())
 EVERY_STEP = """(
-    select jsonb_object_agg(id, 1) from pgflowq.steps_step_id_seq, generate_series(1, last_value) id
+    select jsonb_build_object(
+        'worker_id', %s::text, 'lease', %s::text, 'budget_of_step', jsonb_object_agg(id, 1)
+    )
+    from pgflowq.steps_step_id_seq, generate_series(1, last_value) id
 )"""
-BOOKMARKS = "bookmarks => %s"
 
 
 def spec(name, depends_on=(), kind="single", **options):
@@ -47,22 +50,26 @@ class Driver:
 
     def claim(self, count=1, queues=("q",), lease="1h"):
         rows = self.sql(
-            f"select {CLAIM_COLUMNS} "
-            f"from pgflowq.claim_tasks(%s, %s, {EVERY_STEP}, %s::integer[], %s, {BOOKMARKS})",
-            *(WORKER_ID, list(queues), [count], lease, self._bookmarks_json()),
+            f"select {CLAIM_COLUMNS} from pgflowq.claim_tasks({EVERY_STEP}, %s, %s::int[], %s)",
+            *(WORKER_ID, lease, list(queues), [count], self._bookmarks_json()),
         )
         return self._claimed_tasks(rows)
 
-    def settle_and_claim(self, report, count=1, queues=("q",)):
+    def report_and_claim(self, report, count=1, queues=("q",)):
+        reports = report if isinstance(report, list) else [report]
         rows = self.sql(
-            f"select {CLAIM_COLUMNS} from pgflowq.settle_and_claim("
-            f"%s, %s, %s, {EVERY_STEP}, %s::int[], '1h', {BOOKMARKS})",
-            *(json.dumps([report]), WORKER_ID, list(queues), [count], self._bookmarks_json()),
+            f"select {CLAIM_COLUMNS} "
+            f"from pgflowq.report_and_claim(%s, {EVERY_STEP}, %s, %s::int[], %s)",
+            *(encoded(reports), WORKER_ID, "1h", list(queues), [count], self._bookmarks_json()),
         )
         return self._claimed_tasks(rows)
 
     def settle(self, *reports):
-        return self.sql("select * from pgflowq.settle_tasks(%s)", json.dumps(reports))
+        return self.sql("select * from pgflowq.report_tasks(%s)", encoded(reports))
+
+    def recover(self):
+        ((lost,),) = self.sql("select reports from pgflowq.find_lost_tasks('{q}', '1h')")
+        self.sql("select pgflowq.recover_lost_tasks(%s)", json.dumps(lost))
 
     def leftovers(self):
         """How many tasks are active, and how many messages are in any queue."""
@@ -89,6 +96,6 @@ def driver_on(connection):
 
 
 def report(task, outcome="completed", output=None):
-    identity = {key: getattr(task, key) for key in ("run_id", "step_id", "task_index", "token")}
+    identity = {key: getattr(task, key) for key in IDENTITY}
     error = "planned" if outcome in ("failed", "fatal") else None
     return identity | {"outcome": outcome, "output": output, "error": error}

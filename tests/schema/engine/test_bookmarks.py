@@ -89,7 +89,7 @@ def test_a_backlog_sent_at_one_instant_is_not_read_again(engine, sql, version):
 def test_a_chain_steps_over_no_old_rows(engine, sql, version):
     engine.start(engine.register({"name": "chain", "steps": [spec("a"), spec("b", ["a"])]}))
     (job,) = engine.claim()
-    entries, jobs = entries_read(sql, lambda: engine.settle_and_claim(report(job)))
+    entries, jobs = entries_read(sql, lambda: engine.report_and_claim(report(job)))
     assert run_ids(jobs) == [job.run_id]
     assert entries < 20
     assert "q" in engine.bookmarks

@@ -19,7 +19,9 @@ def engine(sql):
 def lock(url):
     """Locks runs until the test ends, as a caller's open transaction does."""
     with psycopg.connect(url) as caller:
-        yield lambda *ids: caller.execute("select pgflowq.lock_runs(%s::uuid[])", [list(ids)])
+        yield lambda *ids: caller.execute(
+            "select pgflowq_engine.lock_runs(%s::uuid[])", [list(ids)]
+        )
 
 
 def test_overdue_waits_end_behind_any_number_of_locked_runs(engine, sql, lock):
@@ -63,15 +65,16 @@ def test_a_failure_handlers_message_is_sent_again(engine, sql):
     assert sql("select * from pgflowq.stopped_runs_with_tasks") == []
 
 
-def test_a_cancelled_runs_uninterruptible_task_ends_if_its_message_is_lost(engine, sql):
+def test_a_cancelled_runs_uninterruptible_step_ends_if_its_message_is_lost(engine, sql):
     steps = [spec("a", interruptible=False), spec("undo", ["a"], "failure")]
     run_id = engine.start(engine.register({"name": "undone", "steps": steps}))
     engine.claim()
     sql("select pgflowq.cancel_run(%s)", run_id)
     sql("select pgmq.purge_queue('q')")
     sql(RESEND)
-    tasks = sql("select step_name, status from pgflowq.step_tasks order by 1")
-    assert tasks == [("a", "cancelled"), ("undo", "queued")]
+    steps = sql("select step_name, status from pgflowq.step_states order by 1")
+    assert steps == [("a", "cancelled"), ("undo", "started")]
+    assert sql("select step_name, status from pgflowq.step_tasks") == [("undo", "queued")]
 
 
 def test_a_retried_task_that_kept_losing_its_worker_goes_behind_waiting_work(engine, sql):
@@ -79,7 +82,7 @@ def test_a_retried_task_that_kept_losing_its_worker_goes_behind_waiting_work(eng
     poison = engine.start(version)
     for _ in range(4):
         engine.claim(lease="0s")
-        engine.settle(*sql("select reports from pgflowq.find_lost_tasks('{q}', '1h')")[0][0])
+        engine.recover()
     waiting = engine.start(version)
     sql("select pgflowq.retry_run(%s)", poison)
     assert [engine.claim()[0].run_id for _ in range(2)] == [waiting, poison]

@@ -1,4 +1,4 @@
-"""A completed map's items are stored in packs, and step_tasks shows them as it did before."""
+"""A map's completed items are stored in packs, and step_tasks shows each of them."""
 
 import pytest
 
@@ -23,12 +23,13 @@ def start_map(engine, items):
     return sorted(engine.claim(len(items)), key=lambda task: task.task_index)
 
 
-def test_packing_changes_nothing_that_a_reader_sees(engine, sql):
+def test_merging_packs_changes_nothing_that_a_reader_sees(engine, sql):
     values = [None, 1.5, "it's", [], [[1], [2, 3]], {"a": None}] * 200
     *others, last = start_map(engine, values)
-    engine.settle(*(report(task, output=values[task.task_index]) for task in others))
+    for batch in range(40):
+        engine.settle(*(report(task, output=values[task.task_index]) for task in others[batch::40]))
     before = sql(PUBLIC_ROWS)
-    assert len(sql(OWN_ROWS)) == len(values)
+    assert sql("select count(*) from pgflowq.item_packs") == [(80,)]
 
     engine.settle(report(last, output="last"))
     *after, last_row = sql(PUBLIC_ROWS)

@@ -1,5 +1,6 @@
 """Random graphs, driven in random orders, against the model."""
 
+import json
 import os
 
 from hypothesis import HealthCheck, Phase, given, settings
@@ -99,7 +100,7 @@ class Trial:
         if self.held:
             job, _ = self.held.pop(self.random.randrange(len(self.held)))
             output = self.random.choice(VALUES)
-            jobs = self.engine.settle_and_claim(report(job, output=output), 1, self.queues)
+            jobs = self.engine.report_and_claim(report(job, output=output), 1, self.queues)
             self.runs[job.run_id].report(
                 self.names[job.step_id], job.task_index, "completed", output
             )
@@ -120,7 +121,7 @@ class Trial:
                 "select reports from pgflowq.find_lost_tasks(%s, '1h')", self.queues
             )
             assert [each["token"] for each in lost] == [job.token]
-            self.engine.settle(*lost)
+            self.sql("select pgflowq.recover_lost_tasks(%s)", json.dumps(lost))
             self.runs[job.run_id].report(self.names[job.step_id], job.task_index, "lost")
             self.stale.append(job)
 
@@ -142,7 +143,7 @@ class Trial:
         for run_id, run, name in self.waits()[:1]:
             if run.steps[name].status == "started":
                 self.sql(
-                    """update pgflowq.run_steps set expires_at = expires_at - interval '2h'
+                    """update pgflowq.waits set due_at = due_at - interval '2h'
                     where run_id = %s
                         and step_id in (select step_id from pgflowq.steps where step_name = %s)""",
                     *(run_id, name),

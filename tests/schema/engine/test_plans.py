@@ -97,7 +97,7 @@ def test_handing_on_reads_no_other_runs_rows(sql):
     engine.start(version)
     (job,) = engine.claim()
     claimed = []
-    scans, entries = reads(engine, lambda: claimed.extend(engine.settle_and_claim(report(job))))
+    scans, entries = reads(engine, lambda: claimed.extend(engine.report_and_claim(report(job))))
     assert [each.run_id for each in claimed] == [job.run_id]
     assert scans == 0
     assert entries < 20
@@ -130,7 +130,7 @@ def test_a_claim_walks_the_lanes_index_and_sorts_nothing(sql, url):
             set auto_explain.log_level = notice
         """)
         driver_on(connection).claim(5)
-    (lease,) = [plan for plan in plans if "Update on q_q" in plan]
+    lease = "".join(plan for plan in plans if "Update on q_q" in plan or "LockRows" in plan)
     assert "Index Scan using waiting_q" in lease
     assert "Tid Scan" in lease
     assert "Sort" not in lease

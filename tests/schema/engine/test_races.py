@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from tests.schema.engine.driver import Driver, driver_on, report, spec
+from tests.support.puppet import encoded
 from tests.support.waiting import wait_until_blocked
 
 
@@ -59,9 +60,10 @@ def test_fifty_reports_and_a_cancel_at_once_leave_one_final_state(engine, sql, u
     version = engine.register({"name": "wide", "steps": [spec("items", kind="map")]})
     run_id = engine.start(version, list(range(50)))
     calls = [
-        ("settle_tasks", json.dumps([report(job, "fatal" if job.task_index % 7 else "completed")]))
+        ("report_tasks", encoded([report(job, "fatal" if job.task_index % 7 else "completed")]))
         for job in engine.claim(50)
     ]
+    sql("alter function pgflowq.report_tasks reset lock_timeout")
     calls.insert(25, ("cancel_run", run_id))
 
     def call(function, argument):
@@ -80,20 +82,13 @@ def test_fifty_reports_and_a_cancel_at_once_leave_one_final_state(engine, sql, u
     assert engine.leftovers() == (0, 0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "lock"),
-    [
-        ("map", "select from pgflowq.run_tasks where run_id = %s for update"),
-        ("single", "select pgflowq.cancel_run(%s)"),
-    ],
-    ids=["a task with a row", "an embedded task"],
-)
+@pytest.mark.parametrize("kind", ["map", "single"])
 @pytest.mark.usefixtures("read_committed")
-def test_a_claim_passes_over_what_a_cancel_holds(engine, url, kind, lock):
+def test_a_claim_passes_over_what_a_cancel_holds(engine, url, kind):
     version = engine.register({"name": "one", "steps": [spec("a", kind=kind)]})
     doomed, other = engine.start(version, [1]), engine.start(version, [1])
     with psycopg.connect(url) as canceller:
-        canceller.execute(lock, [doomed])
+        canceller.execute("select pgflowq.cancel_run(%s)", [doomed])
         assert [job.run_id for job in engine.claim(2)] == [other]
         canceller.rollback()
     assert [job.run_id for job in engine.claim(2)] == [doomed]
@@ -137,7 +132,7 @@ def test_a_lost_task_regains_its_place_and_the_fourth_loss_exhausts_it(engine, s
     for losses in range(4):
         (job,) = engine.claim(lease="0s")
         assert (job.run_id, job.attempt, job.lost_leases) == (run_id, 1, losses)
-        engine.settle(*sql("select reports from pgflowq.find_lost_tasks('{q}', '1h')")[0][0])
+        engine.recover()
     assert sql("select error from pgflowq.runs") == [("its worker was lost (4 times)",)]
 
 

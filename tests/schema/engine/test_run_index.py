@@ -37,7 +37,7 @@ def catch_up(sql):
         select pgflowq.advance_run_index(), exists (
             select from pgflowq.runs, pgflowq.run_index_progress
             where run_id >= indexed_below
-                and run_id < pgflowq.first_run_id_at(now() - interval '20s')
+                and run_id < pgflowq_engine.first_run_id_at(now() - interval '20s')
         )"""
     while sql(behind)[0][1]:
         pass

@@ -43,7 +43,7 @@ def manifest_of(version):
 
 def checksums():
     directory = migrator.SCHEMA_DIRECTORY
-    functions = sorted(directory.glob("functions/*/*.sql"), key=lambda path: path.name)
+    functions = sorted(directory.glob("functions/**/*.sql"), key=lambda path: path.name)
     return {
         "migrations": {
             path.name: _checksum([path]) for path in sorted(directory.glob("migrations/*.sql"))

@@ -45,5 +45,6 @@ def dumped_schema(url, *options):
 
 def drop_functions(url):
     with psycopg.connect(url) as connection:
+        connection.execute("drop schema pgflowq_engine, pgflowq_queues cascade")
         for (statement,) in connection.execute(SQL["drop_functions"]).fetchall():
             connection.execute(statement)

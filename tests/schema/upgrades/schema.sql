@@ -82,10 +82,15 @@ select definition from (
         and oid in (select refobjid from pg_depend where classid = 'pg_rewrite'::regclass)
     union all
     -- A view that was replaced may read one that is younger than itself.
-    select 6, greatest(oid, (
-        select max(refobjid)::bigint + 1 from pg_depend join pg_rewrite w on w.oid = objid
-        where classid = 'pg_rewrite'::regclass and ev_class = relation.oid and refobjid <> ev_class
-    )::oid), format(E'create view %s as\n%s', oid::regclass, pg_get_viewdef(oid, 100))
+    select 6, (
+        with recursive needed (oid, depth) as (
+            select relation.oid, 0
+            union
+            select refobjid, depth + 1 from needed join pg_rewrite w on ev_class = needed.oid join pg_depend on objid = w.oid
+            where classid = 'pg_rewrite'::regclass and refobjid <> ev_class
+        )
+        select max(oid::bigint + depth)::oid from needed
+    ), format(E'create view %s as\n%s', oid::regclass, pg_get_viewdef(oid, 100))
     from relation where relkind = 'v'
     union all
     select 7, oid, format(

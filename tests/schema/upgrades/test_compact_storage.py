@@ -9,6 +9,12 @@ from pgflowq.db import migrator
 from pgflowq.db.database import Database
 from tests.schema.upgrades import history, releases
 
+COLUMNS = """
+    select attname from pg_attribute
+    where attrelid = %s::regclass and attnum > 0 and not attisdropped
+        and attname not in ('remaining_steps', 'token', 'lane')
+"""
+
 
 @pytest.fixture(scope="module")
 def template(cluster, create_database):
@@ -27,18 +33,18 @@ def start(sql, flow_name, input):
 
 
 def test_every_public_table_keeps_its_columns_and_values(url, sql):
-    columns_of = "select attname from pg_attribute where attrelid = %s::regclass and attnum > 0"
     reads = [
         SQL("select t::text from (select {} from pgflowq.{}) t order by 1").format(
-            SQL(", ").join(Identifier(name) for (name,) in sql(columns_of, f"pgflowq.{table}")),
-            Identifier(table),
+            SQL(", ").join(map(Identifier, columns)), Identifier(table)
         )
         for table in ("runs", "step_states", "step_tasks", "events", "workers")
+        if (columns := [name for (name,) in sql(COLUMNS, f"pgflowq.{table}")])
     ]
     before = [sql(read) for read in reads]
     assert all(before)
     Database(url).migrate()
-    assert [sql(read) for read in reads] == before
+    for read, rows in zip(reads, before, strict=True):
+        assert set(sql(read)) ^ set(rows) == set()
 
 
 def test_the_migration_neither_reads_nor_rewrites_completed_runs(url, sql, template):

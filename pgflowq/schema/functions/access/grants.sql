@@ -11,12 +11,12 @@ begin
         raise exception 'There is no access "%".', access
             using errcode = 'PQ001', hint = 'Choose controller, producer, worker or reader.';
     end if;
-    perform pgflowq.revoke_access(role_name);
-    insert into pgflowq.grants values (grantee, access, role_name, 'pgflowq.grants'::regclass);
-    perform pgflowq.apply_grant(grantee, access);
+    perform revoke_access(role_name);
+    insert into grants values (grantee, access, role_name, 'pgflowq.grants'::regclass);
+    perform apply_grant(grantee, access);
     -- A partial restore may have left the functions open, and the role could then call them all.
     if has_function_privilege('public', 'pgflowq.apply_access()', 'execute') then
-        refresh materialized view pgflowq.access_applied;
+        refresh materialized view access_applied;
     end if;
 end
 $$;
@@ -36,8 +36,8 @@ begin
         raise exception 'Role "%" owns the schema, and needs all its access.', role_name
             using errcode = 'PQ001', hint = 'Create another role.';
     end if;
-    perform pgflowq.match_grants_to_roles();
-    delete from pgflowq.grants where grantee = former;
+    perform match_grants_to_roles();
+    delete from grants where grantee = former;
     execute format(
         'revoke all on all functions in schema pgflowq from %1$s;'
         'revoke all on all tables in schema pgflowq from %1$s;'
@@ -58,21 +58,21 @@ language plpgsql as $$
 declare
     open_function regprocedure;
 begin
-    perform pgflowq.match_grants_to_roles();
+    perform match_grants_to_roles();
     for open_function in
         select p.oid
         from pg_proc p
             join pg_namespace n on n.oid = p.pronamespace
-            join pgflowq.private_schemas on schema_name = n.nspname
+            join private_schemas on schema_name = n.nspname
         where has_function_privilege('public', p.oid, 'execute') and pg_has_role(p.proowner, 'usage')
     loop
         execute format('revoke all on routine %s from public', open_function);
     end loop;
     revoke all on all tables in schema pgflowq from public;
 
-    -- The view step_tasks calls it.
-    grant execute on function pgflowq.current_claim to pg_read_all_data;
-    perform pgflowq.apply_grant(grantee, access) from pgflowq.grants;
+    -- The views step_tasks and step_states call it.
+    grant execute on function unfinished_tasks to pg_read_all_data;
+    perform apply_grant(grantee, access) from grants;
     return now();
 end
 $$;
@@ -81,19 +81,19 @@ $$;
 --
 -- A role is followed by its id, so it keeps its access when it is renamed, and a new role does not
 -- inherit that of a dropped namesake. A restored database has only the name to go by.
-create or replace function pgflowq.match_grants_to_roles()
+create function match_grants_to_roles()
 returns void
 language plpgsql as $$
 declare
-    matched pgflowq.grants[];
+    matched grants[];
 begin
     -- Two transactions that change one object's privileges do not wait for each other: one fails.
     perform pg_advisory_xact_lock(hashtextextended('pgflowq.migrate', 0));
-    select array_agg((r.oid, g.access, r.rolname, g.tableoid)::pgflowq.grants) into matched
-    from pgflowq.grants g join pg_roles r
+    select array_agg((r.oid, g.access, r.rolname, g.tableoid)::grants) into matched
+    from grants g join pg_roles r
         on case g.table_id when g.tableoid then r.oid = g.grantee else r.rolname = g.role_name end;
-    delete from pgflowq.grants;
-    insert into pgflowq.grants select * from unnest(matched);
+    delete from grants;
+    insert into grants select * from unnest(matched);
 end
 $$;
 
@@ -102,7 +102,7 @@ $$;
 --
 -- No role may write to a table, or see a queue, except through the functions. Those run as their
 -- owner, so a queue that is created later needs no grant.
-create or replace function pgflowq.apply_grant(grantee regrole, access text)
+create function apply_grant(grantee regrole, access text)
 returns void
 language plpgsql as $$
 declare
@@ -110,11 +110,11 @@ declare
         migrations, settings, flow_versions, steps, runs, step_states, step_tasks, failed_attempts,
         incomplete_runs, events, workers, worker_states, serving_workers, workflows, firings, releases, release_flows,
         ended_dashboard_sessions, limits, checkpoints, stream_items, run_labels, celery_worker_states,
-        unreached_checkpoints
+        unreached_checkpoints, waits
     }';
     reading constant name[] := '{
-        register_listener,
-        current_claim, current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
+        register_listener, unfinished_tasks,
+        current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
     }';
     monitoring constant name[] := '{
         subscribed_publications,

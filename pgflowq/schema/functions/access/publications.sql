@@ -8,7 +8,7 @@ create or replace function pgflowq.protect_subscribers(
 returns void
 language plpgsql as $$
 declare
-    publication name := (select min(p) from pgflowq.subscribed_publications(schema_name, table_name) p);
+    publication name := (select min(p) from subscribed_publications(schema_name, table_name) p);
 begin
     if publication is not null then
         raise exception '%: the publication "%" includes pgflowq''s tables, and a subscriber stops at the first table or column that it lacks.',

@@ -11,7 +11,7 @@ create or replace function pgflowq.celery_send(
 returns void
 language plpgsql security definer as $$
 begin
-    if sender_id is not null and not pgflowq.celery_is_new_send(sender_id, queue, send_number) then
+    if sender_id is not null and not celery_is_new_send(sender_id, queue, send_number) then
         return;
     end if;
     if ttl is not null then
@@ -19,21 +19,21 @@ begin
             || jsonb_build_object('expires_at', extract(epoch from clock_timestamp() + ttl));
     end if;
     if transient_id is not null then
-        perform pgflowq.notify_at_commit(pgflowq.celery_channel(queue, true));
+        perform notify_at_commit(celery_channel(queue, true));
         queue := 'pgflowq.transient';
         lane := transient_id || ':' || lane;
     end if;
-    perform pgflowq.send_messages(queue, array[body], array[lane], array[due_at]);
+    perform send_messages(queue, array[body], array[lane], array[due_at]);
 end
 $$;
 
 -- Notes a sender's number for a queue, and says whether it is higher than any before.
-create or replace function pgflowq.celery_is_new_send(sender_id uuid, queue text, send_number integer)
+create function celery_is_new_send(sender_id uuid, queue text, send_number integer)
 returns boolean
 language plpgsql as $$
 begin
     -- The expiry changes only once an hour, so most updates need not touch its index.
-    insert into pgflowq.celery_receipts as r (sender, queue_name, last_number, expires_at)
+    insert into celery_receipts as r (sender, queue_name, last_number, expires_at)
     values (sender_id, queue, send_number, date_trunc('hour', now()) + interval '2 hours')
     on conflict (sender, queue_name) do update
     set last_number = excluded.last_number, expires_at = excluded.expires_at
@@ -58,18 +58,18 @@ returns table (
 )
 language plpgsql security definer as $$
 declare
-    has_revokes boolean := exists (select from pgflowq.celery_revokes);
+    has_revokes boolean := exists (select from celery_revokes);
     room integer := wanted;
     taken integer;
     head record;
 begin
     if settlements is not null then
-        perform pgflowq.celery_settle(settlements);
+        perform celery_settle(settlements);
     end if;
 
     foreach queue in array queues loop
-        due_in := pgflowq.look_again_for_commits(
-            pgflowq.celery_channel(queue, (pgflowq.celery_place(queue)).store <> queue)
+        due_in := look_again_for_commits(
+            celery_channel(queue, (celery_place(queue)).store <> queue)
         );
         if due_in is not null then
             return next;
@@ -80,11 +80,11 @@ begin
         select q.name, place.store, l.lane, l.due_at, l.message_id, own.lane as own_lane,
             lanes.bookmark
         from unnest(queues) with ordinality as q (name, position),
-            pgflowq.celery_place(q.name) place,
-            pgflowq.read_lanes(place.store, place.prefix, bookmarks -> q.name) lanes,
+            celery_place(q.name) place,
+            read_lanes(place.store, place.prefix, bookmarks -> q.name) lanes,
             -- The bookmark's row has no lane.
             unnest(lanes.heads || case when lanes.bookmark is not null
-                then array[null::pgflowq.lane_head]
+                then array[null::lane_head]
             end) l,
             substr(l.lane, length(place.prefix) + 1) as own (lane)
         order by l.lane <> 'suspect', case when highest_first then own.lane end collate "C" desc,
@@ -102,13 +102,12 @@ begin
                 case when head.own_lane ~ '^[0-9]{3}$' then head.own_lane::integer else 0 end,
                 jsonb_typeof(m.body -> 'expires_at') = 'number'
                     and m.body -> 'expires_at' < to_jsonb(extract(epoch from now())),
-                has_revokes and pgflowq.celery_is_revoked(head.store, m.message_id, m.body),
+                has_revokes and celery_is_revoked(head.store, m.message_id, m.body),
                 null::float8
-            from unnest(pgflowq.lease_messages(
-                head.store, head.lane, head.due_at,
-                case head.lane when 'suspect' then 1 else room end,
-                make_interval(secs => lease_seconds), null, head.message_id
-            )) m;
+            from lease_messages(
+                head.store, (head.lane, head.due_at, head.message_id),
+                case head.lane when 'suspect' then 1 else room end, make_interval(secs => lease_seconds), null
+            ) leased, unnest(leased.messages) m;
             get diagnostics taken = row_count;
             room := room - taken;
             takes_suspect := takes_suspect and not (head.lane = 'suspect' and taken > 0);
@@ -127,8 +126,15 @@ create or replace function pgflowq.celery_mark_begun(
 )
 language plpgsql security definer as $$
 begin
-    execute 'select pgflowq_queues.mark_' || pgflowq.pgmq_name(store) || '($1, $2)'
-    into is_marked using message_id, lease_token;
+    is_marked := mark_message(store, message_id, lease_token);
+end
+$$;
+
+create function pgflowq_queues.mark_message(queue text, message_id bigint, lease_token integer, out is_marked boolean)
+language plpgsql as $$
+begin
+    update this_queue set has_begun = true where msg_id = message_id and read_ct = lease_token;
+    is_marked := found;
 end
 $$;
 
@@ -149,19 +155,19 @@ begin
     loop
         case batch.outcome
             when 'done' then
-                perform pgflowq.delete_messages(batch.store, batch.ids, batch.tokens);
+                perform delete_messages(batch.store, batch.ids, batch.tokens);
             when 'released' then
-                perform pgflowq.release_messages(batch.store, batch.ids, batch.tokens, null, null);
+                perform release_messages(batch.store, batch.ids, batch.tokens);
             when 'abandoned' then
-                perform pgflowq.celery_delete_begun(batch.store, batch.ids, batch.tokens);
-                perform pgflowq.release_messages(batch.store, batch.ids, batch.tokens, null, null);
+                perform celery_delete_begun(batch.store, batch.ids, batch.tokens);
+                perform release_messages(batch.store, batch.ids, batch.tokens);
             when 'set_aside' then
-                perform pgflowq.move_to_dead_letters(
+                perform move_to_dead_letters(
                     batch.store, batch.ids, batch.tokens, batch.reasons
                 );
             when 'lost' then
                 -- The lease runs out now, and celery_recover counts it.
-                perform pgflowq.renew_leases(batch.store, batch.ids, batch.tokens, interval '0');
+                perform renew_leases(batch.store, batch.ids, batch.tokens, interval '0');
         end case;
     end loop;
 end
@@ -177,11 +183,11 @@ declare
     batch record;
 begin
     -- A result can be stored twice, so only sends need a receipt.
-    if json_array_length(sends) > 0 and not pgflowq.celery_is_new_send(sender_id, '', batch_number) then
+    if json_array_length(sends) > 0 and not celery_is_new_send(sender_id, '', batch_number) then
         return;
     end if;
     -- In order of key, so that two batches cannot deadlock.
-    perform pgflowq.celery_store_result(
+    perform celery_store_result(
         key, decode(value, 'base64'), true, life * interval '1s', channel, task_id, queue_name, message_id,
         lease_token, task_name, details::jsonb
     )
@@ -200,9 +206,9 @@ begin
         group by 1, 2, 3
     loop
         if num_nonnulls(batch.ttl, batch.transient_id) = 0 then
-            perform pgflowq.send_messages(batch.queue, batch.bodies, batch.lanes, batch.due_at);
+            perform send_messages(batch.queue, batch.bodies, batch.lanes, batch.due_at);
         else
-            perform pgflowq.celery_send(
+            perform celery_send(
                 batch.queue, body, lane, due_at, batch.ttl * interval '1s', batch.transient_id
             )
             from unnest(batch.bodies, batch.lanes, batch.due_at) s (body, lane, due_at);
@@ -224,31 +230,31 @@ create or replace function pgflowq.celery_recover(
 returns float8
 language plpgsql security definer as $$
 declare
-    store text := (pgflowq.celery_place(queue)).store;
+    store text := (celery_place(queue)).store;
     first_lease record;
     batch record;
 begin
     if store is null then
         return poll_seconds;
     end if;
-    first_lease := pgflowq.next_lease_expiry(store);
+    first_lease := next_lease_expiry(store);
     if first_lease.expires_at <= clock_timestamp() then
         for batch in
             select lost_leases >= max_lost_leases as is_exhausted,
                 array_agg(message_id) as ids, array_agg(lease_token) as tokens,
                 array_agg(case when lost_leases >= 2 and store = queue then 'suspect' end) as lanes,
                 array_agg(format('Its worker was lost %s times.', lost_leases)) as reasons
-            from pgflowq.lease_expired(store, 1000, interval '1 minute')
+            from lease_expired(store, 1000, interval '1 minute')
             group by 1
         loop
-            perform pgflowq.celery_delete_begun(store, batch.ids, batch.tokens);
+            perform celery_delete_begun(store, batch.ids, batch.tokens);
             if batch.is_exhausted then
-                perform pgflowq.move_to_dead_letters(store, batch.ids, batch.tokens, batch.reasons);
+                perform move_to_dead_letters(store, batch.ids, batch.tokens, batch.reasons);
             else
-                perform pgflowq.release_messages(store, batch.ids, batch.tokens, null, batch.lanes);
+                perform release_messages(store, batch.ids, batch.tokens, batch.lanes);
             end if;
         end loop;
-        first_lease := pgflowq.next_lease_expiry(store);
+        first_lease := next_lease_expiry(store);
     end if;
     if first_lease.expires_at <= clock_timestamp() then
         return 0;
@@ -261,7 +267,7 @@ end
 $$;
 
 -- Of leased messages that their worker has left behind, deletes those that celery_mark_begun has marked.
-create or replace function pgflowq.celery_delete_begun(store text, message_ids bigint[], lease_tokens integer[])
+create function celery_delete_begun(store text, message_ids bigint[], lease_tokens integer[])
 returns void
 language plpgsql as $$
 begin
@@ -269,10 +275,9 @@ begin
         $delete$
         delete from %s m
         using unnest($1, $2) as d (message_id, lease_token)
-        where m.msg_id = any (array[d.message_id]) and m.read_ct = d.lease_token
-            and m.headers ->> 'leased' = 'begun'
+        where m.msg_id = any (array[d.message_id]) and m.read_ct = d.lease_token and m.has_begun
         $delete$,
-        pgflowq.queue_table(store)
+        queue_table(store)
     ) using message_ids, lease_tokens;
 end
 $$;
@@ -283,7 +288,7 @@ create or replace function pgflowq.celery_revoke(stamps text[], stamp_values tex
 returns void
 language plpgsql security definer as $$
 begin
-    insert into pgflowq.celery_revokes (stamp, value, sent_before)
+    insert into celery_revokes (stamp, value, sent_before)
     select distinct stamp, value, now() + case stamp when '' then interval '3 hours' else '0' end
     from unnest(stamps, stamp_values) as r (stamp, value)
     order by 1, 2
@@ -293,7 +298,7 @@ $$;
 
 -- Whether a stored revoke names a message's task, by its id or by one of its stamps. A revoke's
 -- value begins with its sender's global_keyprefix, unless it is as old as a message that add_key_prefix has moved.
-create or replace function pgflowq.celery_is_revoked(store text, message_id bigint, body jsonb)
+create function celery_is_revoked(store text, message_id bigint, body jsonb)
 returns boolean
 language plpgsql as $$
 declare
@@ -312,14 +317,14 @@ begin
             jsonb_array_elements('[]' || value) item
     ) as marks (stamp, value)
     -- `= any (array[...])` cannot be hashed, so each stamp is looked up in the index.
-    join pgflowq.celery_revokes r
+    join celery_revokes r
         on r.stamp = any (array[marks.stamp])
         and r.value = any (array[prefix || marks.value, earlier_prefix || marks.value]);
     if revoked_before is null then
         return false;
     end if;
 
-    execute format('select enqueued_at from %s where msg_id = $1', pgflowq.queue_table(store))
+    execute format('select enqueued_at from %s where msg_id = $1', queue_table(store))
     into sent_at using message_id;
     return sent_at < revoked_before;
 end

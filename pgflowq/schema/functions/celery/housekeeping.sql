@@ -7,7 +7,7 @@ create or replace function pgflowq.celery_heartbeat(
 )
 language plpgsql security definer as $$
 declare
-    worker pgflowq.celery_workers := jsonb_populate_record(null::pgflowq.celery_workers, state);
+    worker celery_workers := jsonb_populate_record(null::celery_workers, state);
     heard constant jsonb := worker.revokes;
 begin
     -- The worker takes no message while it waits for this, and the next heartbeat replaces a lost one.
@@ -17,7 +17,7 @@ begin
     worker.started_at := now();
     worker.heartbeat_at := now();
     worker.expires_at := case worker.status when 'stopped' then now() else now() + lease end;
-    insert into pgflowq.celery_workers as w values (worker.*)
+    insert into celery_workers as w values (worker.*)
     on conflict (worker_id) do update
     set status = excluded.status, queues = excluded.queues, concurrency = excluded.concurrency,
         running_tasks = excluded.running_tasks, hears_notifications = excluded.hears_notifications,
@@ -51,48 +51,48 @@ begin
 
     -- `= any (array(...))` locks a batch first and then deletes it by key. With `in (...)` the
     -- planner could join instead, and scan the whole table.
-    delete from pgflowq.celery_results where key = any (array(
-        select key from pgflowq.celery_results where expires_at <= now()
+    delete from celery_results where key = any (array(
+        select key from celery_results where expires_at <= now()
         order by expires_at limit batch_size for update skip locked
     ));
     get diagnostics results = row_count;
 
-    delete from pgflowq.celery_chords where chord_key = any (array(
-        select chord_key from pgflowq.celery_chords where expires_at <= now()
+    delete from celery_chords where chord_key = any (array(
+        select chord_key from celery_chords where expires_at <= now()
         order by expires_at limit batch_size for update skip locked
     ));
     get diagnostics chords = row_count;
 
-    delete from pgflowq.celery_receipts where ctid = any (array(
-        select ctid from pgflowq.celery_receipts where expires_at <= now()
+    delete from celery_receipts where ctid = any (array(
+        select ctid from celery_receipts where expires_at <= now()
         order by expires_at limit batch_size for update skip locked
     ));
     get diagnostics receipts = row_count;
 
-    delete from pgflowq.celery_queues where queue_name = any (array(
-        select queue_name from pgflowq.celery_queues where transient_id > 0 and expires_at <= now()
+    delete from celery_queues where queue_name = any (array(
+        select queue_name from celery_queues where transient_id > 0 and expires_at <= now()
         for update skip locked
     ));
-    delete from pgflowq.celery_exchanges where exchange = any (array(
-        select exchange from pgflowq.celery_exchanges e
+    delete from celery_exchanges where exchange = any (array(
+        select exchange from celery_exchanges e
         where expires_at <= now()
-            and not exists (select from pgflowq.celery_bindings where exchange = e.exchange)
+            and not exists (select from celery_bindings where exchange = e.exchange)
         for update skip locked
     ));
 
-    delete from pgflowq.celery_workers where worker_id = any (array(
-        select worker_id from pgflowq.celery_workers where expires_at < now() - interval '1 day'
+    delete from celery_workers where worker_id = any (array(
+        select worker_id from celery_workers where expires_at < now() - interval '1 day'
         for update skip locked
     ));
 
     -- Ids are never used again, so a lane whose queue is gone can have no reader.
-    perform pgflowq.celery_clear_lanes('pgflowq.transient', lane)
-    from pgflowq.celery_orphan_lanes() lane;
+    perform celery_clear_lanes('pgflowq.transient', lane)
+    from celery_orphan_lanes() lane;
 
     -- A revoke is kept until no message that it could cover is left in any queue.
-    if exists (select from pgflowq.celery_revokes where sent_before <= now()) then
+    if exists (select from celery_revokes where sent_before <= now()) then
         for queue_table in
-            select to_regclass(pgflowq.queue_table(queue_name)) from pgflowq.queues
+            select to_regclass(queue_table(queue_name)) from queues
             where face = 'celery'
         loop
             continue when queue_table is null;
@@ -100,25 +100,25 @@ begin
             into first_sent_at;
             oldest_sent_at := least(oldest_sent_at, first_sent_at);
         end loop;
-        delete from pgflowq.celery_revokes where sent_before <= oldest_sent_at;
+        delete from celery_revokes where sent_before <= oldest_sent_at;
     end if;
     return batch_size in (results, chords, receipts);
 end
 $$;
 
 -- The lanes that hold messages for transient queues that are gone.
-create or replace function pgflowq.celery_orphan_lanes()
+create function celery_orphan_lanes()
 returns setof text
 language plpgsql as $$
 declare
     lanes text[];
 begin
     -- The lanes are read first: a queue is committed before anything is sent to it.
-    select array_agg(lane) into lanes from pgflowq.waiting_lanes('pgflowq.transient');
+    select array_agg(lane) into lanes from waiting_lanes('pgflowq.transient');
     return query
     select lane from unnest(lanes) lane
     where not exists (
-        select from pgflowq.celery_queues
+        select from celery_queues
         where transient_id = any (array[substring(lane from '^([0-9]{1,18}):')::bigint])
     ) and lane <> '';
 end

@@ -9,10 +9,10 @@ create or replace function pgflowq.celery_store_result(
 returns void
 language plpgsql security definer as $$
 begin
-    if queue is not null and pgflowq.celery_is_superseded(task_id, queue, message, token) then
+    if queue is not null and celery_is_superseded(task_id, queue, message, token) then
         return;
     end if;
-    insert into pgflowq.celery_results as r
+    insert into celery_results as r
         (key, value, succeeded, queue_name, message_id, lease_token, expires_at, stored_at, task_name, details)
     values (
         result_key, encoded, is_success, queue, message, token,
@@ -28,19 +28,19 @@ begin
         -- Celery sends a retry before it stores RETRY, by when the retry may have failed for good.
         and (summary ->> 'state' = 'RETRY' and r.details -> 'retries' > summary -> 'retries') is not true;
     if found then
-        perform pgflowq.notify_at_commit(channel);
+        perform notify_at_commit(channel);
     end if;
 end
 $$;
 
 -- Whether a task's delivery has been followed by another, whose report is the one that counts.
-create or replace function pgflowq.celery_is_superseded(
+create function celery_is_superseded(
     task_id text, queue text, message_id bigint, lease_token integer
 )
 returns boolean
 language plpgsql as $$
 declare
-    store text := (pgflowq.celery_place(queue)).store;
+    store text := (celery_place(queue)).store;
     superseded boolean;
 begin
     if store is not null then
@@ -49,7 +49,7 @@ begin
             $check$
             select read_ct > $2 and message #>> '{headers,id}' = $3 from %s where msg_id = $1
             $check$,
-            pgflowq.queue_table(store)
+            queue_table(store)
         ) into superseded using message_id, lease_token, task_id;
     end if;
     return coalesce(superseded, false);
@@ -64,7 +64,7 @@ begin
     -- The test is not a plain comparison, or the planner might walk the index of expiry times.
     return query
     select r.key, r.value
-    from pgflowq.celery_results r
+    from celery_results r
     where r.key = any (keys) and (r.expires_at > now()) is true;
 end
 $$;
@@ -74,7 +74,7 @@ create or replace function pgflowq.celery_forget_result(result_key text)
 returns void
 language plpgsql security definer as $$
 begin
-    delete from pgflowq.celery_results where key = result_key;
+    delete from celery_results where key = result_key;
 end
 $$;
 
@@ -86,8 +86,8 @@ create or replace function pgflowq.celery_size_chord(
 returns void
 language plpgsql security definer as $$
 begin
-    delete from pgflowq.celery_chords where chord_key = chord and fired and members is not null;
-    insert into pgflowq.celery_chords as c (chord_key, size, added, expires_at)
+    delete from celery_chords where chord_key = chord and fired and members is not null;
+    insert into celery_chords as c (chord_key, size, added, expires_at)
     values (chord, members, newly_added, coalesce(now() + life, 'infinity'))
     on conflict (chord_key) do update
     set size = coalesce(members, c.size), added = c.added + newly_added,
@@ -104,14 +104,14 @@ create or replace function pgflowq.celery_finish_chord_part(
 returns setof bytea
 language plpgsql security definer as $$
 declare
-    counts pgflowq.celery_chords;
+    counts celery_chords;
 begin
-    if queue is not null and pgflowq.celery_is_superseded(task, queue, message, token) then
+    if queue is not null and celery_is_superseded(task, queue, message, token) then
         return;
     end if;
     -- The expiry changes only once a minute, so most updates need not touch its index. The upsert
     -- also locks the chord's row, so that its members are counted one at a time.
-    insert into pgflowq.celery_chords as c (chord_key, expires_at)
+    insert into celery_chords as c (chord_key, expires_at)
     values (chord, coalesce(date_trunc('minute', now()) + interval '1 minute' + life, 'infinity'))
     on conflict (chord_key) do update set expires_at = excluded.expires_at where not c.fired
     returning * into counts;
@@ -119,17 +119,17 @@ begin
         return;
     end if;
 
-    insert into pgflowq.celery_chord_parts (chord_key, group_index, task_id, value)
+    insert into celery_chord_parts (chord_key, group_index, task_id, value)
     values (chord, coalesce(part_index, 2147483647), task, encoded)
     on conflict do nothing;
     if found then
-        update pgflowq.celery_chords set finished = finished + 1 where chord_key = chord
+        update celery_chords set finished = finished + 1 where chord_key = chord
         returning * into counts;
     end if;
 
     if counts.finished = counts.size + counts.added then
         return query
-        select value from pgflowq.celery_chord_parts
+        select value from celery_chord_parts
         where chord_key = chord
         order by group_index, task_id;
     end if;
@@ -144,7 +144,7 @@ returns boolean
 language plpgsql security definer as $$
 begin
     perform set_config('idle_in_transaction_session_timeout', '1min', true);
-    update pgflowq.celery_chords
+    update celery_chords
     set fired = true,
         expires_at = greatest(
             now() + interval '1 day', case when has_failed then coalesce(now() + life, 'infinity') end
@@ -154,7 +154,7 @@ begin
         return false;
     end if;
     if not has_failed then
-        delete from pgflowq.celery_chord_parts where chord_key = chord;
+        delete from celery_chord_parts where chord_key = chord;
     end if;
     return true;
 end
@@ -163,7 +163,7 @@ $$;
 -- Takes back what failed when these tasks became dead letters, now that they are replayed. Their results and those
 -- of the tasks after them are pending again, and their chords wait for them again. Only a worker can read a
 -- message's body, so it has listed all that in a row of the result backend: see Backend.prepare_for_replay.
-create or replace function pgflowq.celery_undo_failures(task_ids text[])
+create function celery_undo_failures(task_ids text[])
 returns void
 language plpgsql as $$
 declare
@@ -171,7 +171,7 @@ declare
     part record;
 begin
     with taken as (
-        delete from pgflowq.celery_results
+        delete from celery_results
         where key = any (array(select 'pgflowq-dead-letter-' || id from unnest(task_ids) id))
         returning details
     )
@@ -183,19 +183,19 @@ begin
         order by p.chord_key
     loop
         -- The chord is locked before its parts, as in celery_finish_chord_part.
-        perform from pgflowq.celery_chords where chord_key = part.chord_key for no key update;
-        delete from pgflowq.celery_chord_parts
+        perform from celery_chords where chord_key = part.chord_key for no key update;
+        delete from celery_chord_parts
         where (chord_key, group_index, task_id)
             = (part.chord_key, coalesce(part.group_index, 2147483647), part.task_id);
         if found then
-            update pgflowq.celery_chords set finished = finished - 1, fired = false
+            update celery_chords set finished = finished - 1, fired = false
             where chord_key = part.chord_key;
         end if;
     end loop;
 
     -- They are locked in the order in which celery_record writes them.
-    delete from pgflowq.celery_results where key = any (array(
-        select key from pgflowq.celery_results
+    delete from celery_results where key = any (array(
+        select key from celery_results
         where details ->> 'state' = 'FAILURE' and key = any (array(
             select jsonb_array_elements_text(list -> 'results') from unnest(lists) list
             -- A dead letter from before there were lists may have failed too.

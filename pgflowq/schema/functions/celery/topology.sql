@@ -5,13 +5,13 @@ create or replace function pgflowq.celery_declare_queue(queue text, ttl interval
 returns void
 language plpgsql security definer as $$
 begin
-    insert into pgflowq.celery_queues (queue_name, message_ttl) values (queue, ttl)
+    insert into celery_queues (queue_name, message_ttl) values (queue, ttl)
     on conflict do nothing;
-    update pgflowq.celery_queues set message_ttl = ttl
+    update celery_queues set message_ttl = ttl
     where queue_name = queue and transient_id is null and message_ttl is distinct from ttl;
 
     if exists (
-        select from pgflowq.celery_queues where queue_name = queue and transient_id is not null
+        select from celery_queues where queue_name = queue and transient_id is not null
     ) then
         raise exception 'Queue "%" is transient, so it cannot be declared as durable.', queue
             using errcode = 'PQ005', hint = 'Delete it first, or declare it the same way.';
@@ -27,9 +27,9 @@ create or replace function pgflowq.celery_hold_queue(
 )
 language plpgsql security definer as $$
 begin
-    insert into pgflowq.celery_queues as q (queue_name, transient_id, holds, expires_at, message_ttl)
+    insert into celery_queues as q (queue_name, transient_id, holds, expires_at, message_ttl)
     values (
-        queue, nextval('pgflowq.celery_transient_ids'),
+        queue, nextval('celery_transient_ids'),
         jsonb_build_object(holder, now() + life), now() + life, ttl
     )
     on conflict (queue_name) do update
@@ -44,9 +44,9 @@ begin
     transient := found;
 
     if created then
-        perform pgflowq.ensure_queue('pgflowq.transient', 'celery');
+        perform ensure_queue('pgflowq.transient', 'celery');
     end if;
-    delete from pgflowq.celery_queues where queue_name = queue and expires_at <= now();
+    delete from celery_queues where queue_name = queue and expires_at <= now();
 end
 $$;
 
@@ -59,10 +59,10 @@ language plpgsql security definer as $$
 begin
     -- Every connection declares its exchanges, and nearly none has anything to write.
     if auto_delete or not exists (
-        select from pgflowq.celery_exchanges
+        select from celery_exchanges
         where exchange = name and kind = wanted_kind and expires_at is null
     ) then
-        insert into pgflowq.celery_exchanges (exchange, kind, expires_at)
+        insert into celery_exchanges (exchange, kind, expires_at)
         values (name, wanted_kind, case when auto_delete then now() + interval '1 minute' end)
         on conflict (exchange) do update set kind = excluded.kind, expires_at = excluded.expires_at;
     end if;
@@ -74,8 +74,8 @@ create or replace function pgflowq.celery_delete_exchange(name text)
 returns void
 language plpgsql security definer as $$
 begin
-    delete from pgflowq.celery_bindings where exchange = name;
-    delete from pgflowq.celery_exchanges where exchange = name;
+    delete from celery_bindings where exchange = name;
+    delete from celery_exchanges where exchange = name;
 end
 $$;
 
@@ -84,7 +84,7 @@ create or replace function pgflowq.celery_exchange_kind(name text)
 returns text
 language plpgsql stable security definer as $$
 begin
-    return (select kind from pgflowq.celery_exchanges where exchange = name);
+    return (select kind from celery_exchanges where exchange = name);
 end
 $$;
 
@@ -93,7 +93,7 @@ create or replace function pgflowq.celery_has_durable_exchange(name text, wanted
 returns boolean
 language sql stable security definer as $$
     select exists (
-        select from pgflowq.celery_exchanges where exchange = name and kind = wanted_kind and expires_at is null
+        select from celery_exchanges where exchange = name and kind = wanted_kind and expires_at is null
     )
 $$;
 
@@ -103,12 +103,12 @@ returns void
 language plpgsql security definer as $$
 begin
     if key_pattern is null then
-        delete from pgflowq.celery_bindings
+        delete from celery_bindings
         where exchange = source and binding_key = key and queue_name = queue;
     else
-        insert into pgflowq.celery_bindings (exchange, binding_key, queue_name, pattern)
+        insert into celery_bindings (exchange, binding_key, queue_name, pattern)
         select source, key, queue_name, key_pattern
-        from pgflowq.celery_queues
+        from celery_queues
         where queue_name = queue
         for key share
         on conflict do nothing;
@@ -121,7 +121,7 @@ create or replace function pgflowq.celery_is_bound(queue text, source text, key 
 returns boolean
 language sql stable security definer as $$
     select exists (
-        select from pgflowq.celery_bindings where exchange = source and binding_key = key and queue_name = queue
+        select from celery_bindings where exchange = source and binding_key = key and queue_name = queue
     )
 $$;
 
@@ -130,7 +130,7 @@ create or replace function pgflowq.celery_routes(source text, key text)
 returns table (queue text, transient_id bigint, message_ttl interval)
 language plpgsql stable security definer as $$
 declare
-    source_kind text := (select kind from pgflowq.celery_exchanges where exchange = source);
+    source_kind text := (select kind from celery_exchanges where exchange = source);
     names text[];
 begin
     if source = '' then
@@ -138,18 +138,18 @@ begin
     elsif source_kind in ('topic', 'fanout') then
         -- In a pattern every word follows a dot, which lets `a.#` match `a`.
         select array_agg(queue_name) into names
-        from pgflowq.celery_bindings
+        from celery_bindings
         where exchange = source
             and (source_kind = 'fanout' or coalesce('.' || nullif(key, ''), '') ~ pattern);
     else
         select array_agg(queue_name) into names
-        from pgflowq.celery_bindings
+        from celery_bindings
         where exchange = source and binding_key = key;
     end if;
 
     return query
     select q.queue_name, q.transient_id, q.message_ttl
-    from pgflowq.celery_queues q
+    from celery_queues q
     where q.queue_name = any (names);
 end
 $$;
@@ -157,15 +157,15 @@ $$;
 -- Where a queue's messages are: the PGMQ queue that stores them, and how their lanes begin.
 -- Transient queues all share one PGMQ queue, and each has the lanes that begin with its id.
 -- Both are null if there is no such queue.
-create or replace function pgflowq.celery_place(queue text, out store text, out prefix text)
+create function celery_place(queue text, out store text, out prefix text)
 language plpgsql stable as $$
 begin
     select 'pgflowq.transient', transient_id || ':' into store, prefix
-    from pgflowq.celery_queues
+    from celery_queues
     where queue_name = queue and transient_id is not null;
     if not found then
         select queue, '' into store, prefix
-        from pgflowq.queues
+        from queues
         where queue_name = queue and face = 'celery';
     end if;
 end
@@ -179,7 +179,7 @@ begin
     if transient then
         return 'pgflowq.transient.' || to_hex(hashtextextended(queue, 0));
     end if;
-    return pgflowq.queue_table(queue);
+    return queue_table(queue);
 end
 $$;
 
@@ -188,17 +188,17 @@ create or replace function pgflowq.celery_queue_length(queue text)
 returns bigint
 language plpgsql security definer as $$
 declare
-    place record := pgflowq.celery_place(queue);
+    place record := celery_place(queue);
     length bigint := 0;
 begin
     if place.store is not null then
         execute format(
             $count$
             select count(*) from %s
-            where headers -> 'leased' is null
-                and coalesce(headers ->> 'lane', '') collate "C" between $1 and $1 || '~'
+            where claimed_at is null
+                and lane between $1 and $1 || '~'
             $count$,
-            pgflowq.queue_table(place.store)
+            queue_table(place.store)
         ) into length using place.prefix;
     end if;
     return length;
@@ -211,19 +211,19 @@ create or replace function pgflowq.celery_purge_queue(queue text, forget boolean
 returns bigint
 language plpgsql security definer as $$
 declare
-    place record := pgflowq.celery_place(queue);
+    place record := celery_place(queue);
 begin
     if place.store is null then
         return 0;
     end if;
-    delete from pgflowq.celery_queues where forget and queue_name = queue;
-    return pgflowq.celery_clear_lanes(place.store, place.prefix);
+    delete from celery_queues where forget and queue_name = queue;
+    return celery_clear_lanes(place.store, place.prefix);
 end
 $$;
 
 -- Deletes the messages that wait in the lanes that begin with `prefix`, and counts them.
 -- In the "C" collation '~' sorts after every character of a lane, so the range is a prefix search.
-create or replace function pgflowq.celery_clear_lanes(store text, prefix text)
+create function celery_clear_lanes(store text, prefix text)
 returns bigint
 language plpgsql as $$
 declare
@@ -232,10 +232,10 @@ begin
     execute format(
         $clear$
         delete from %s
-        where headers -> 'leased' is null
-            and coalesce(headers ->> 'lane', '') collate "C" between $1 and $1 || '~'
+        where claimed_at is null
+            and lane between $1 and $1 || '~'
         $clear$,
-        pgflowq.queue_table(store)
+        queue_table(store)
     ) using prefix;
     get diagnostics cleared = row_count;
     return cleared;
@@ -247,12 +247,12 @@ create or replace function pgflowq.celery_restore_tables()
 returns void
 language plpgsql security definer as $$
 begin
-    perform pgflowq.ensure_queue(queue_name, 'celery')
+    perform ensure_queue(queue_name, 'celery')
     from (
-        select queue_name from pgflowq.queues where face = 'celery'
+        select queue_name from queues where face = 'celery'
         union
-        select queue_name from pgflowq.celery_queues where transient_id is null
+        select queue_name from celery_queues where transient_id is null
     ) known
-    where to_regclass(pgflowq.queue_table(queue_name)) is null;
+    where to_regclass(queue_table(queue_name)) is null;
 end
 $$;

@@ -13,11 +13,11 @@ returns table (
 language plpgsql security definer as $$
 #variable_conflict use_column
 declare
-    task pgflowq.handler_write;
+    task handler_write;
     stored record;
     lease text;
 begin
-    for task in select * from json_populate_recordset(null::pgflowq.handler_write, tasks) loop
+    for task in select * from json_populate_recordset(null::handler_write, tasks) loop
         select count(*), max(event_id) filter (where kind <> 'timeout') as latest,
             bool_or(kind <> 'value' and case status
                 when 'started' then due_at <= clock_timestamp()
@@ -25,18 +25,18 @@ begin
                 else ended_event is null
             end) as has_news
         into stored
-        from pgflowq.checkpoints
+        from checkpoints
         where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index;
 
         if stored.has_news then
-            lease := (pgflowq.hold_leases(queue, array[task.message_id], array[task.lease_token]))[1];
+            lease := (hold_leases(queue, array[task.message_id], array[task.lease_token]))[1];
             if lease <> 'held' then
                 request := task.request;
                 status := lease;
                 return next;
                 continue;
             end if;
-            perform pgflowq.place_ended_waits(task);
+            perform place_ended_waits(task);
         end if;
         if stored.count > 0 then
             return query
@@ -47,51 +47,25 @@ begin
                 extract(epoch from coalesce(finished_at, started_at))::float8,
                 extract(epoch from due_at - clock_timestamp())::float8,
                 inside, is_many, name in (
-                    select name from pgflowq.unreached_checkpoints
+                    select name from unreached_checkpoints
                     where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
                 )
             from (
                 select *, case kind when 'value' then event_id else ended_event end as place
-                from pgflowq.checkpoints
+                from checkpoints
                 where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
             ) c;
         end if;
         if exists (
-            select from pgflowq.stream_items
+            select from stream_items
             where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
         ) then
             return query
             select task.request, null, kind, null, digests, null::bigint, null::bigint, null::float8,
                 null::float8, null::text[], null::boolean, null::boolean
-            from pgflowq.emitted_items(task, coalesce(stored.latest, 0));
+            from emitted_items(task, coalesce(stored.latest, 0));
         end if;
     end loop;
-end
-$$;
-
--- Ends a task's waits that are due. Those and all others that have ended since its last pass began then get
--- their places, in the order in which they ended, and after everything that an earlier pass was given.
-create or replace function pgflowq.place_ended_waits(task pgflowq.handler_write)
-returns void
-language plpgsql as $$
-begin
-    -- The row's lock decides between a timeout and a signal, for this pass and every later one.
-    with ended as materialized (
-        select ctid, coalesce(finished_at, due_at) as ended_at, event_id from pgflowq.checkpoints
-        where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
-            and kind <> 'value' and ended_event is null
-            and (status in ('completed', 'failed') or status = 'started' and due_at <= clock_timestamp())
-        for update skip locked
-    ),
-    placed as materialized (
-        select ctid, ended_at, nextval('pgflowq.event_ids') as place
-        from (select * from ended order by ended_at, event_id) in_order
-    )
-    update pgflowq.checkpoints c
-    set ended_event = p.place, finished_at = p.ended_at,
-        status = case when c.status <> 'started' then c.status when c.kind = 'sleep' then 'completed' else 'failed' end
-    from placed p
-    where c.ctid = p.ctid;
 end
 $$;
 
@@ -109,18 +83,18 @@ returns table (request integer, outcome text, value text, place bigint)
 language plpgsql security definer as $$
 #variable_conflict use_column
 declare
-    writes pgflowq.handler_write[];
+    writes handler_write[];
     message_ids bigint[];
     lease_tokens integer[];
     has_items boolean;
     leases text[];
-    other pgflowq.handler_write;
+    other handler_write;
 begin
     select array_agg(w), array_agg(message_id), array_agg(lease_token), bool_or(kind = 'item')
     into writes, message_ids, lease_tokens, has_items
-    from json_populate_recordset(null::pgflowq.handler_write, batch) w;
+    from json_populate_recordset(null::handler_write, batch) w;
 
-    leases := pgflowq.hold_leases(queue, message_ids, lease_tokens);
+    leases := hold_leases(queue, message_ids, lease_tokens);
     if 'held' <> any (leases) then
         return query select (w).request, lease, null, null::bigint
         from (select unnest(writes), unnest(leases)) as pair (w, lease) where lease <> 'held';
@@ -131,7 +105,7 @@ begin
 
     return query
     with inserted as (
-        insert into pgflowq.checkpoints (run_id, step_id, task_index, name, kind, inside, status, value)
+        insert into ended_checkpoints (run_id, step_id, task_index, name, kind, inside, status, value)
         select run_id, step_id, task_index, name, kind, inside, 'completed', value
         from unnest(writes) where kind = 'value'
         on conflict do nothing
@@ -143,7 +117,7 @@ begin
         full join inserted i on (i.run_id, i.step_id, i.task_index, i.name)
             = (w.run_id, w.step_id, w.task_index, w.name collate "C")
         left join lateral (
-            select coalesce(value::text, 'null') as value, event_id from pgflowq.checkpoints
+            select coalesce(value::text, 'null') as value, event_id from ended_checkpoints
             where i.event_id is null and run_id = w.run_id and step_id = w.step_id and task_index = w.task_index
                 and name = w.name collate "C"
             offset 0
@@ -151,30 +125,30 @@ begin
 
     foreach other in array writes loop
         if other.kind = 'review' then
-            perform pgflowq.review_pass(other);
+            perform review_pass(other);
         elsif other.kind not in ('value', 'item') then
             return query
             select other.request, coalesce(c.status, 'busy'), c.value::text, c.ended_event
-            from pgflowq.end_wait(other) c;
+            from end_wait_in_pass(other) c;
         end if;
     end loop;
 
     if has_items then
         return query select i.request, i.outcome, null, null::bigint
-        from pgflowq.emit_items(array(select w from unnest(writes) w where kind = 'item'), is_resent) i;
+        from emit_items(array(select w from unnest(writes) w where kind = 'item'), is_resent) i;
     end if;
 end
 $$;
 
 -- Adds items to their runs' streams, and returns those that it could not. See write_for_handlers.
-create or replace function pgflowq.emit_items(items pgflowq.handler_write[], is_resent boolean)
+create function emit_items(items handler_write[], is_resent boolean)
 returns table (request integer, outcome text)
 language plpgsql as $$
 #variable_conflict use_column
 declare
     most_items constant integer := 1000000;
     locked constant uuid[] := array(
-        select run_id from pgflowq.runs where run_id = any (array(select run_id from unnest(items)))
+        select run_id from runs where run_id = any (array(select run_id from unnest(items)))
         for no key update skip locked
     );
 begin
@@ -182,18 +156,18 @@ begin
     with numbered as materialized (
         select i.*, (i.run_id in (select unnest(locked))) as is_locked,
             row_number() over (partition by i.run_id order by i.ordinality) + coalesce(
-                (select max(item_id) from pgflowq.stream_items where run_id = i.run_id), 0
+                (select max(item_id) from stream_items where run_id = i.run_id), 0
             ) as item_id
         from unnest(items) with ordinality i
         where not is_resent or not exists (
-            select from pgflowq.stream_items
+            select from stream_items
             where run_id = i.run_id and step_id = i.step_id and task_index = i.task_index
                 and token = i.token and serial = i.serial
             offset 0
         )
     ),
     inserted as (
-        insert into pgflowq.stream_items
+        insert into stream_items
             (run_id, item_id, step_id, task_index, attempt, token, serial, checkpoint, is_first, value)
         select run_id, item_id, step_id, task_index, attempt, token, serial, inside[cardinality(inside)], is_first,
             coalesce(value, 'null')
@@ -201,19 +175,19 @@ begin
     )
     select request, case when is_locked then 'full' else 'busy' end
     from numbered where not is_locked or item_id > most_items;
-    perform pgflowq.notify_at_commit('pgflowq_steps');
+    perform notify_at_commit('pgflowq_steps');
 end
 $$;
 
 -- Digests of the items from outside checkpoints that a task's next pass may be about to emit again. Of the
 -- kind `items` are those of this attempt since the checkpoint `latest`. Of the kind `branch_items` are all
 -- that the handler's concurrent branches have emitted, which have a negative `serial`.
-create or replace function pgflowq.emitted_items(task pgflowq.handler_write, latest bigint)
+create function emitted_items(task handler_write, latest bigint)
 returns table (kind text, digests text)
 language plpgsql stable as $$
 begin
     -- A reader takes a change of attempt for a fresh start, and a retry counts attempts from 1 again.
-    select coalesce(max(event_id), latest) into latest from pgflowq.stream_items
+    select coalesce(max(event_id), latest) into latest from stream_items
     where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
         and event_id > latest and serial > 0 and attempt <> task.attempt;
 
@@ -221,11 +195,11 @@ begin
     select i.kind,
         string_agg(left(encode(sha256(convert_to(value::text, 'UTF8')), 'hex'), 16), ' ' order by event_id)
     from (
-        select 'items', event_id, value from pgflowq.stream_items
+        select 'items', event_id, value from stream_items
         where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
             and event_id > latest and serial > 0 and checkpoint is null
         union all
-        select 'branch_items', event_id, value from pgflowq.stream_items
+        select 'branch_items', event_id, value from stream_items
         where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
             and serial < 0
     ) i (kind, event_id, value)
@@ -237,36 +211,56 @@ $$;
 --   unreached   Stored checkpoints that the pass did not reach.
 --   reached     Those that an earlier pass did not reach, and this one did.
 --   taken_back  Timeouts of functions that have failed the attempt, and which the next one counts anew.
-create or replace function pgflowq.review_pass(review pgflowq.handler_write)
+create function review_pass(review handler_write)
 returns void
 language plpgsql as $$
+declare
+    taken_back constant text[] := array(select json_array_elements_text(review.value -> 'taken_back'));
 begin
-    delete from pgflowq.checkpoints
+    delete from waits
+    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index and name = any (taken_back);
+    delete from ended_checkpoints
+    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index and name = any (taken_back);
+    delete from unreached_checkpoints
     where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
-        and name = any (array(select json_array_elements_text(review.value -> 'taken_back')));
+        and name = any (taken_back || array(select json_array_elements_text(review.value -> 'reached')));
 
-    delete from pgflowq.unreached_checkpoints
-    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
-        and name = any (array(select json_array_elements_text(review.value -> 'reached')));
-
-    insert into pgflowq.unreached_checkpoints
-    select run_id, step_id, task_index, name from pgflowq.checkpoints
+    insert into unreached_checkpoints
+    select run_id, step_id, task_index, name from checkpoints
     where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
         and name = any (array(select json_array_elements_text(review.value -> 'unreached')))
-    for key share skip locked
     on conflict do nothing;
+end
+$$;
+
+-- Whether a task's running pass has got further than the earlier ones, by storing a checkpoint or by beginning a wait.
+-- Its earlier attempts and lost leases then stop counting against it. A pass that has missed a stored checkpoint has
+-- only gone another way, as when names have the attempt in them.
+create function has_progressed(t task, begins_wait boolean)
+returns boolean
+language plpgsql stable as $$
+begin
+    return (begins_wait or exists (
+        select from checkpoints
+        where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index and started_at >= t.started_at
+    )) and not exists (
+        select from unreached_checkpoints
+        where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index and unreached_at >= t.started_at
+    );
 end
 $$;
 
 -- Has tasks begin afresh, because what they stored rests on something that a retry has taken back.
 -- Their items stay in the stream, but with a `serial` of 0 no later pass takes them for its own.
-create or replace function pgflowq.forget_checkpoints(tasks pgflowq.task_ref[])
+create function forget_checkpoints(tasks task_ref[])
 returns void
 language plpgsql as $$
 begin
-    delete from pgflowq.checkpoints c using unnest(tasks) t
+    delete from ended_checkpoints c using unnest(tasks) t
     where c.run_id = any (array[t.run_id]) and c.step_id = t.step_id and c.task_index = t.task_index;
-    update pgflowq.stream_items i set serial = 0 from unnest(tasks) t
+    delete from unreached_checkpoints c using unnest(tasks) t
+    where c.run_id = any (array[t.run_id]) and c.step_id = t.step_id and c.task_index = t.task_index;
+    update stream_items i set serial = 0 from unnest(tasks) t
     where i.run_id = any (array[t.run_id]) and i.step_id = t.step_id and i.task_index = t.task_index;
 end
 $$;

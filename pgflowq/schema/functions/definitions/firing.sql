@@ -12,28 +12,28 @@ create or replace function pgflowq.find_due_workflows(
 )
 language plpgsql security definer as $$
 declare
-    this_worker pgflowq.workers := (select w from pgflowq.workers w where worker_id = worker);
+    this_worker workers := (select w from workers w where worker_id = worker);
 begin
     checked_at := coalesce(horizon, clock_timestamp());
     due := array(
-        select workflow_name from pgflowq.workflows w
+        select workflow_name from workflows w
         where not paused and retired_at is null and next_fire_at <= checked_at
             -- Those of a flow that no worker has stay due, and this passes over them far faster.
             and flow_name = any (array(
-                select flow_name from pgflowq.flow_versions where version_id = any (this_worker.version_ids)
+                select flow_name from flow_versions where version_id = any (this_worker.version_ids)
                 union
-                select flow_name from pgflowq.steps where step_id = any (this_worker.step_ids)
+                select flow_name from steps where step_id = any (this_worker.step_ids)
             ))
-            and pgflowq.can_fire(this_worker, w)
+            and can_fire(this_worker, w)
         order by next_fire_at
     );
-    select next_fire_at into next_at from pgflowq.workflows w
+    select next_fire_at into next_at from workflows w
     where not paused and retired_at is null
         and next_fire_at > checked_at and next_fire_at <= checked_at + interval '10s'
-        and pgflowq.can_fire(this_worker, w)
+        and can_fire(this_worker, w)
     order by next_fire_at
     limit 1;
-    select count(*) into held from pgflowq.workflows
+    select count(*) into held from workflows
     where version_id is not null and worker = any (held_by);
 end
 $$;
@@ -43,13 +43,13 @@ create or replace function pgflowq.read_due_workflows(worker uuid, names text[],
 returns setof jsonb
 language plpgsql stable security definer as $$
 declare
-    this_worker pgflowq.workers := (select w from pgflowq.workers w where worker_id = worker);
+    this_worker workers := (select w from workers w where worker_id = worker);
 begin
     return query
-    select pgflowq.workflow_json(found_by_name.w)
+    select workflow_json(found_by_name.w)
     from unnest(names) wanted,
-        lateral (select w from pgflowq.workflows w where workflow_name = wanted offset 0) found_by_name
-    where not (w).paused and (w).next_fire_at <= horizon and pgflowq.can_fire(this_worker, w);
+        lateral (select w from workflows w where workflow_name = wanted offset 0) found_by_name
+    where not (w).paused and (w).next_fire_at <= horizon and can_fire(this_worker, w);
 end
 $$;
 
@@ -57,7 +57,7 @@ $$;
 -- workers that declared that definition, which `held_by` lists. One that is saved only in the
 -- database is fired by any worker that has its flow. A release's worker fires only pinned
 -- workflows.
-create or replace function pgflowq.can_fire(worker pgflowq.workers, workflow pgflowq.workflows)
+create function can_fire(worker workers, workflow workflows)
 returns boolean
 language plpgsql stable as $$
 begin
@@ -69,11 +69,11 @@ begin
         return worker.worker_id = any (workflow.held_by);
     end if;
     return exists (
-        select from pgflowq.flow_versions
+        select from flow_versions
         where flow_name = workflow.flow_name and version_id = any (worker.version_ids)
     ) or exists (
         -- The flow has been renamed, and the worker serves its former name as an alias.
-        select from pgflowq.steps
+        select from steps
         where flow_name = workflow.flow_name and step_id = any (worker.step_ids)
     );
 end
@@ -94,7 +94,7 @@ begin
             workflow text, seen_digest text, due_at timestamptz, tick timestamptz,
             next_at timestamptz, run text, refusal text
         ),
-        pgflowq.fire_workflow(
+        fire_workflow(
             t.workflow, t.seen_digest, t.due_at, t.tick, t.next_at, t.run::jsonb, t.refusal
         ) fired;
 end
@@ -116,11 +116,11 @@ language plpgsql security definer as $$
 #variable_conflict use_variable
 declare
     kept_firings constant integer := 100;
-    saved pgflowq.workflows;
+    saved workflows;
     unfinished record;
 begin
     -- A locked row means that another worker is firing this tick, so there is no need to wait.
-    select * into saved from pgflowq.workflows w
+    select * into saved from workflows w
     where w.workflow_name = workflow and w.digest = seen_digest and w.next_fire_at = due_at
         and not w.paused and w.retired_at is null
     for no key update skip locked;
@@ -130,8 +130,8 @@ begin
     end if;
 
     select r.run_id, coalesce(r.retried_at, r.started_at) as started_at into unfinished
-    from pgflowq.incomplete_runs i,
-        lateral (select * from pgflowq.runs where runs.run_id = i.run_id offset 0) r
+    from incomplete_runs i,
+        lateral (select * from runs where runs.run_id = i.run_id offset 0) r
     where i.workflow_name = workflow and i.status = 'started' and saved.overlap = 'skip'
     order by 2
     limit 1;
@@ -146,7 +146,7 @@ begin
     if tick is distinct from due_at then
         outcome := 'missed';
         reason := 'no worker fired it, or any tick from then until the next one listed';
-        insert into pgflowq.firings (workflow_name, scheduled_for, outcome, reason)
+        insert into firings (workflow_name, scheduled_for, outcome, reason)
         values (workflow, due_at, outcome, reason);
     end if;
     if tick is not null then
@@ -158,9 +158,9 @@ begin
         else
             run := run || jsonb_build_object('labels', saved.labels);
             begin
-                select 'started', (pgflowq.start_slots(run, array[tick], may_merge => true))[1], null
+                select 'started', (start_slots(run, array[tick], may_merge => true))[1], null
                 into outcome, run_id, reason;
-                if not pgflowq.is_run_of_tick(run_id, workflow, tick) then
+                if not is_run_of_tick(run_id, workflow, tick) then
                     outcome := 'skipped';
                     reason := 'unique_by or debounce answered it with an earlier run';
                 end if;
@@ -168,15 +168,15 @@ begin
                 select 'refused', sqlerrm into outcome, reason;
             end;
         end if;
-        insert into pgflowq.firings (workflow_name, scheduled_for, outcome, run_id, reason)
+        insert into firings (workflow_name, scheduled_for, outcome, run_id, reason)
         values (workflow, tick, outcome, run_id, reason);
     end if;
 
-    update pgflowq.workflows w set next_fire_at = next_at where w.workflow_name = workflow;
+    update workflows w set next_fire_at = next_at where w.workflow_name = workflow;
     -- Keep only the newest firings.
-    delete from pgflowq.firings f
+    delete from firings f
     where f.workflow_name = workflow and f.firing_id <= (
-        select firing_id from pgflowq.firings where workflow_name = workflow
+        select firing_id from firings where workflow_name = workflow
         order by firing_id desc offset kept_firings limit 1
     );
 end
@@ -197,8 +197,8 @@ begin
     if cardinality(slots) = 0 then
         return '{}';
     end if;
-    select pgflowq.start_runs_returning_ids(jsonb_agg(jsonb_build_object(
-        'run_id', pgflowq.new_run_id(), 'scheduled_for', tick,
+    select start_runs_returning_ids(jsonb_agg(jsonb_build_object(
+        'run_id', new_run_id(), 'scheduled_for', tick,
         'idempotency_key', concat_ws(
             ':', 'workflow', run ->> 'workflow_name',
             to_char(tick at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US')
@@ -207,11 +207,11 @@ begin
     into run_ids from unnest(slots) tick;
 
     select min(tick) into merged_tick from unnest(slots, run_ids) as t (tick, run_id)
-    where not may_merge and not pgflowq.is_run_of_tick(t.run_id, run ->> 'workflow_name', tick);
+    where not may_merge and not is_run_of_tick(t.run_id, run ->> 'workflow_name', tick);
     if merged_tick is not null then
         raise exception 'The tick of workflow "%" at % would get no run of its own: its flow has unique_by or '
             'debounce, and another tick or start has the same key.',
-            run ->> 'workflow_name', pgflowq.time_in_words(merged_tick)
+            run ->> 'workflow_name', time_in_words(merged_tick)
             using errcode = 'PQ001', hint = 'Backfill one tick at a time, each once the run before it has ended. '
                 'Or give the flow ordered_by instead, which runs them all in turn.';
     end if;
@@ -224,22 +224,22 @@ create or replace function pgflowq.check_tick(run jsonb)
 returns void
 language plpgsql security definer as $$
 declare
-    tick pgflowq.new_run := jsonb_populate_record(null::pgflowq.new_run, run);
+    tick new_run := jsonb_populate_record(null::new_run, run);
 begin
-    tick.labels := pgflowq.checked_labels(tick.labels);
-    perform pgflowq.with_checked_keys(
-        array[tick], (select run_keys from pgflowq.steps where version_id = tick.version_id limit 1)
+    tick.labels := checked_labels(tick.labels);
+    perform with_checked_keys(
+        array[tick], (select run_keys from steps where version_id = tick.version_id limit 1)
     );
 end
 $$;
 
 -- Whether the run that has answered a tick is that tick's own.
-create or replace function pgflowq.is_run_of_tick(run uuid, workflow text, tick timestamptz)
+create function is_run_of_tick(run uuid, workflow text, tick timestamptz)
 returns boolean
 language plpgsql stable as $$
 begin
     return not exists (
-        select from pgflowq.runs
+        select from runs
         where run_id = run and (workflow_name, scheduled_for) is distinct from (workflow, tick)
     );
 end

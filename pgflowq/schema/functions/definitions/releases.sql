@@ -12,22 +12,22 @@ begin
     -- Without the lock, two callers could both find no release and both create one.
     perform pg_advisory_xact_lock(hashtextextended('pgflowq.releases', 0));
     select r.release_id into release
-    from pgflowq.releases r join pgflowq.release_flows f using (release_id)
+    from releases r join release_flows f using (release_id)
     where r.git_commit = commit_id and r.environment is not distinct from for_environment
         and f.flow_name in (
-            select flow_name from pgflowq.flow_versions where version_id = any (version_ids)
+            select flow_name from flow_versions where version_id = any (version_ids)
         );
     is_new := not found;
     if is_new then
-        insert into pgflowq.releases (git_commit, git_branch, environment, step_count)
+        insert into releases (git_commit, git_branch, environment, step_count)
         select commit_id, branch, for_environment, count(*)
-        from pgflowq.steps where version_id = any (version_ids)
+        from steps where version_id = any (version_ids)
         returning release_id into release;
 
-        insert into pgflowq.release_flows
+        insert into release_flows
         select release, flow_name, version_id
-        from pgflowq.flow_versions where version_id = any (version_ids);
-        perform pgflowq.record_release_workers(commit_id);
+        from flow_versions where version_id = any (version_ids);
+        perform record_release_workers(commit_id);
     end if;
 end
 $$;
@@ -38,9 +38,9 @@ returns text
 language plpgsql stable security definer as $$
 begin
     return (
-        select r.pinned_commit from pgflowq.runs r
+        select r.pinned_commit from runs r
         where r.run_id = run and r.finished_at is null and not exists (
-            select from pgflowq.serving_workers w where w.git_commit = r.pinned_commit
+            select from serving_workers w where w.git_commit = r.pinned_commit
         )
     );
 end
@@ -53,10 +53,10 @@ returns void
 language plpgsql security definer as $$
 begin
     perform pg_advisory_xact_lock(hashtextextended('pgflowq.releases', 0));
-    insert into pgflowq.release_workers
-    select worker_id, git_commit from pgflowq.workers
+    insert into release_workers
+    select worker_id, git_commit from workers
     where git_commit = commit_id
-        and exists (select from pgflowq.releases where git_commit = commit_id)
+        and exists (select from releases where git_commit = commit_id)
     on conflict do nothing;
 end
 $$;
@@ -70,9 +70,9 @@ declare
     most_tasks constant integer := 1000;  -- A map may have a million.
     this_run record;
 begin
-    select release_id, flow_name, environment into this_run from pgflowq.runs where run_id = run;
+    select release_id, flow_name, environment into this_run from runs where run_id = run;
     if this_run.release_id is not null
-        or not exists (select from pgflowq.release_flows where flow_name = this_run.flow_name)
+        or not exists (select from release_flows where flow_name = this_run.flow_name)
     then
         return this_run.release_id;
     end if;
@@ -80,11 +80,11 @@ begin
         select max(r.release_id)
         from (
             select distinct worker_id
-            from (select worker_id from pgflowq.step_tasks where run_id = run limit most_tasks) t
+            from (select worker_id from step_tasks where run_id = run limit most_tasks) t
         ) served
-        join pgflowq.release_workers using (worker_id)
-        join pgflowq.releases r using (git_commit)
-        join pgflowq.release_flows f using (release_id)
+        join release_workers using (worker_id)
+        join releases r using (git_commit)
+        join release_flows f using (release_id)
         where f.flow_name = this_run.flow_name and coalesce(r.environment = this_run.environment, true)
     );
 end

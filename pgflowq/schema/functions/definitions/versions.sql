@@ -20,7 +20,7 @@ declare
 begin
     for given in select jsonb_array_elements(graphs) loop
         if aliases ? (given ->> 'name') then
-            perform pgflowq.share_key_scope(
+            perform share_key_scope(
                 given ->> 'name', array(select jsonb_array_elements_text(aliases -> (given ->> 'name')))
             );
         end if;
@@ -37,22 +37,22 @@ begin
         -- case another session has registered it meanwhile.
         for pass in 1..2 loop
             select version_id into version
-            from pgflowq.flow_versions
+            from flow_versions
             where flow_name = given ->> 'name' and digest = graph_digest;
             exit when found;
             -- Creating a queue takes this same lock, so the two cannot deadlock.
             perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
         end loop;
 
-        perform pgflowq.ensure_queue(queue, 'flows')
+        perform ensure_queue(queue, 'flows')
         from (select distinct step ->> 'queue' from jsonb_array_elements(given -> 'steps') step)
             as used (queue)
         where queue is not null;
 
-        version := coalesce(version, pgflowq.create_version(given, graph_digest, version_by_name));
+        version := coalesce(version, create_version(given, graph_digest, version_by_name));
         renamed := step_aliases -> (given ->> 'name');
         if renamed is not null then
-            update pgflowq.flow_versions v set step_aliases = v.step_aliases || renamed
+            update flow_versions v set step_aliases = v.step_aliases || renamed
             where version_id = version and not v.step_aliases @> renamed;
         end if;
         versions := versions || version;
@@ -61,11 +61,11 @@ begin
     end loop;
 
     -- Rows are inserted in order of name, so that two registrations cannot deadlock.
-    insert into pgflowq.limits (limit_name, concurrency, rate_count, rate_seconds, per, burst)
+    insert into limits (limit_name, concurrency, rate_count, rate_seconds, per, burst)
     select limit_name, concurrency, rate_count, rate_seconds, per, burst
-    from jsonb_populate_recordset(null::pgflowq.limits, limits) given
+    from jsonb_populate_recordset(null::limits, limits) given
     -- Otherwise a conflict would wait for whoever is pausing the limit.
-    where not exists (select from pgflowq.limits where limit_name = given.limit_name)
+    where not exists (select from limits where limit_name = given.limit_name)
     order by limit_name
     on conflict do nothing;
     return versions;
@@ -74,12 +74,12 @@ $$;
 
 -- Stores a flow's graph as a new version, with one row of `steps` for each step, and returns its
 -- id. Each step also lists its dependents, so that finishing a step needs no search of the graph.
-create or replace function pgflowq.create_version(graph jsonb, digest text, subflow_versions jsonb)
+create function create_version(graph jsonb, digest text, subflow_versions jsonb)
 returns integer
 language plpgsql as $$
 declare
     step_count integer := jsonb_array_length(graph -> 'steps');
-    step_limit integer := (select max_steps from pgflowq.settings);
+    step_limit integer := (select max_steps from settings);
     version integer;
     step_ids jsonb;
 begin
@@ -89,12 +89,12 @@ begin
             using errcode = 'PQ001', hint = 'Use a map or subflows, or raise the limit.';
     end if;
 
-    insert into pgflowq.flow_versions (flow_name, digest, graph)
+    insert into flow_versions (flow_name, digest, graph)
     values (graph ->> 'name', digest, graph)
     returning version_id into version;
 
     -- Steps refer to each other by id, so all the ids are drawn before any row is written.
-    select jsonb_object_agg(step ->> 'name', nextval('pgflowq.steps_step_id_seq')) into step_ids
+    select jsonb_object_agg(step ->> 'name', nextval('steps_step_id_seq')) into step_ids
     from jsonb_array_elements(graph -> 'steps') step;
 
     -- `materialized` parses the JSON once, though it is read again for each step's dependents.
@@ -107,7 +107,7 @@ begin
             lane_keys jsonb, batch integer
         )) with ordinality
     )
-    insert into pgflowq.steps (
+    insert into steps (
         step_id, version_id, flow_name, step_name, position, kind, depends_on, sole_dependents,
         shared_dependents, source_step_id, feeds_map, child_version_id, queue_name, max_attempts, backoff,
         base_delay, max_delay, timeout, start_delay, if_pattern, if_not_pattern, when_unmet, when_exhausted,
@@ -138,7 +138,7 @@ begin
     ) as dependents (sole, shared, has_map);
 
     -- A step with one plain limit has only its name, as in earlier versions.
-    insert into pgflowq.step_limits
+    insert into step_limits
     select (step_ids -> (step ->> 'name'))::integer, ordinality, charge ->> 'name', charge ? 'per',
         case when not charge ? 'cost_field' then coalesce((charge -> 'cost')::float8, 1) end,
         charge ->> 'cost_field'
@@ -147,23 +147,23 @@ begin
     )) with ordinality as charges (charge)
     where step ->> 'limit' is not null;
 
-    insert into pgflowq.flow_orderings
+    insert into flow_orderings
     select graph ->> 'name', graph #> '{keys, ordered_by}', graph #> '{keys, defaults}'
     where graph -> 'keys' ? 'ordered_by'
     on conflict (flow_name, ordered_by) do update set defaults = excluded.defaults;
 
-    update pgflowq.queues set has_turns = true
+    update queues set has_turns = true
     where not has_turns and queue_name = any ((graph -> 'keys' ->> 'queue') || array(
-        select queue_name from pgflowq.steps where version_id = version and lane_keys is not null
+        select queue_name from steps where version_id = version and lane_keys is not null
     ));
-    update pgflowq.flow_versions set (first_steps, branch_ends) = (
+    update flow_versions set (first_steps, branch_ends) = (
         select array_agg(step_id order by position) filter (where depends_on = '{}'),
             count(*) filter (where sole_dependents = '{}')
-        from pgflowq.steps where version_id = version and kind <> 'failure'
+        from steps where version_id = version and kind <> 'failure'
     )
     where version_id = version;
 
-    perform pgflowq.notify_at_commit('pgflowq_versions');
+    perform notify_at_commit('pgflowq_versions');
     return version;
 end
 $$;
@@ -173,14 +173,14 @@ create or replace function pgflowq.current_version(flow text)
 returns integer
 language plpgsql stable security definer as $$
 declare
-    version constant integer := pgflowq.newest_served_version(array[flow]);
+    version constant integer := newest_served_version(array[flow]);
 begin
     if version is null then
         raise exception 'No flow named "%" is registered.', flow
             using errcode = 'PQ001', hint = format(
                 'A worker registers its flows when it starts. Known: %s.',
                 coalesce(
-                    (select string_agg(distinct flow_name, ', ') from pgflowq.flow_versions), 'none'
+                    (select string_agg(distinct flow_name, ', ') from flow_versions), 'none'
                 )
             );
     end if;
@@ -193,21 +193,21 @@ create or replace function pgflowq.deployed_version(flow text)
 returns integer
 language plpgsql stable security definer as $$
 begin
-    return pgflowq.newest_served_version((pgflowq.key_scope_of(flow)).flow_names);
+    return newest_served_version((key_scope_of(flow)).flow_names);
 end
 $$;
 
 -- Of the versions of these flows, the newest that a serving worker has or, failing that, the newest of all.
-create or replace function pgflowq.newest_served_version(flows text[])
+create function newest_served_version(flows text[])
 returns integer
 language plpgsql stable as $$
 begin
     return (
-        select version_id from pgflowq.flow_versions
+        select version_id from flow_versions
         where flow_name = any (flows) and environment is null
         order by
             version_id = any (array(
-                select unnest(version_ids) from pgflowq.serving_workers where not pinned_only
+                select unnest(version_ids) from serving_workers where not pinned_only
             )) desc,
             version_id desc
         limit 1

@@ -14,19 +14,19 @@ create or replace function pgflowq.declare_workflows(
 returns void
 language plpgsql security definer as $$
 declare
-    given pgflowq.workflows;
-    saved pgflowq.workflows;
+    given workflows;
+    saved workflows;
     holders uuid[];
     has_changed boolean := false;
 begin
-    perform pgflowq.lock_workflows();
-    for given in select * from jsonb_populate_recordset(null::pgflowq.workflows, definitions) loop
-        select * into saved from pgflowq.workflows where workflow_name = given.workflow_name;
+    perform lock_workflows();
+    for given in select * from jsonb_populate_recordset(null::workflows, definitions) loop
+        select * into saved from workflows where workflow_name = given.workflow_name;
         continue when found and caller_kind = 'release'
             or saved.retired_at is not null and caller_kind = 'client'
             or saved.digest = given.digest and saved.retired_at is null
                 and (caller_kind = 'client' or worker = any (saved.held_by));
-        holders := pgflowq.serving_among(saved.held_by);
+        holders := serving_among(saved.held_by);
         if saved.digest <> given.digest then
             continue when caller_kind <> 'starting'
                 and (holders <> '{}' or saved.version_id is null);
@@ -41,11 +41,11 @@ begin
         given.held_by := case when caller_kind in ('starting', 'running')
             then holders || worker else holders
         end;
-        perform pgflowq.store_workflow(given);
+        perform store_workflow(given);
         has_changed := true;
     end loop;
     if has_changed then
-        perform pgflowq.notify_at_commit('pgflowq_workflows');
+        perform notify_at_commit('pgflowq_workflows');
     end if;
 end
 $$;
@@ -58,13 +58,13 @@ create or replace function pgflowq.create_workflow(definition jsonb, replacing b
 returns void
 language plpgsql security definer as $$
 declare
-    given pgflowq.workflows := jsonb_populate_record(null::pgflowq.workflows, definition);
-    saved pgflowq.workflows;
+    given workflows := jsonb_populate_record(null::workflows, definition);
+    saved workflows;
 begin
     if given.labels is not null then
-        given.labels := pgflowq.checked_labels(given.labels);
-        perform pgflowq.check_keys(array[
-            jsonb_populate_record(null::pgflowq.new_run, jsonb_build_object('labels', given.labels))
+        given.labels := checked_labels(given.labels);
+        perform check_keys(array[
+            jsonb_populate_record(null::new_run, jsonb_build_object('labels', given.labels))
         ]);
     end if;
     given.input := coalesce(given.input, 'null');
@@ -74,12 +74,12 @@ begin
     given.held_by := '{}';
     given.app_flows := '{}';
 
-    delete from pgflowq.workflows
+    delete from workflows
     where workflow_name = given.workflow_name and retired_at is not null;
     loop  -- It goes round again if the row that was in the way has been deleted since.
-        insert into pgflowq.workflows values (given.*) on conflict do nothing;
+        insert into workflows values (given.*) on conflict do nothing;
         exit when found;
-        select * into saved from pgflowq.workflows where workflow_name = given.workflow_name
+        select * into saved from workflows where workflow_name = given.workflow_name
         for no key update;
         continue when not found;
         if saved.version_id is not null then
@@ -91,27 +91,27 @@ begin
             raise exception 'There is a workflow "%" already.', given.workflow_name
                 using errcode = 'PQ001', hint = 'Pass --replace, or choose another name.';
         end if;
-        perform pgflowq.store_workflow(given);
+        perform store_workflow(given);
         exit;
     end loop;
 
     -- Workers look every few seconds anyway, and commits that notify go one at a time.
     if given.next_fire_at < clock_timestamp() + interval '10s' then
-        perform pgflowq.notify_at_commit('pgflowq_workflows');
+        perform notify_at_commit('pgflowq_workflows');
     end if;
 end
 $$;
 
 -- Inserts or updates a workflow's definition. A paused workflow stays paused. An unchanged schedule
 -- keeps its next tick, unless that tick passed while the workflow was retired.
-create or replace function pgflowq.store_workflow(given pgflowq.workflows)
+create function store_workflow(given workflows)
 returns void
 language plpgsql as $$
 begin
     given.input := coalesce(given.input, 'null');
     given.defined_at := clock_timestamp();
     given.paused := false;
-    insert into pgflowq.workflows as saved values (given.*)
+    insert into workflows as saved values (given.*)
     on conflict (workflow_name) do update
     set flow_name = given.flow_name, version_id = given.version_id, input = given.input,
         selection = given.selection, environment = given.environment, release = given.release,
@@ -137,9 +137,9 @@ language plpgsql security definer as $$
 declare
     holders uuid[];
 begin
-    perform pgflowq.lock_workflows();
-    delete from pgflowq.workflows where workflow_name = workflow
-    returning pgflowq.serving_among(held_by) into holders;
+    perform lock_workflows();
+    delete from workflows where workflow_name = workflow
+    returning serving_among(held_by) into holders;
     if holders <> '{}' then
         raise exception 'Workflow "%" is in the code of a running worker, which would bring it back.',
             workflow using errcode = 'PQ001', hint = 'Pause it, or remove it from the code.';
@@ -149,7 +149,7 @@ $$;
 
 -- Takes the lock that every change to workflow definitions holds until it commits. Firing does not
 -- need it, because a firing locks only its own workflow's row.
-create or replace function pgflowq.lock_workflows()
+create function lock_workflows()
 returns void
 language plpgsql as $$
 begin
@@ -162,7 +162,7 @@ create or replace function pgflowq.pause_workflow(workflow text)
 returns void
 language plpgsql security definer as $$
 begin
-    update pgflowq.workflows set paused = true where workflow_name = workflow;
+    update workflows set paused = true where workflow_name = workflow;
 end
 $$;
 
@@ -174,8 +174,8 @@ create or replace function pgflowq.resume_workflow(
 returns boolean
 language plpgsql security definer as $$
 begin
-    perform pgflowq.notify_at_commit('pgflowq_workflows');
-    update pgflowq.workflows
+    perform notify_at_commit('pgflowq_workflows');
+    update workflows
     set paused = false,
         next_fire_at = case when paused then greatest(next_fire_at, next_at) else next_fire_at end
     where workflow_name = workflow and digest = seen_digest;
@@ -190,37 +190,37 @@ create or replace function pgflowq.retire_workflows(worker uuid, flows text[], k
 returns setof text
 language plpgsql security definer as $$
 declare
-    this_worker pgflowq.workers := (select w from pgflowq.workers w where worker_id = worker);
+    this_worker workers := (select w from workers w where worker_id = worker);
     removed text[] := array(
-        select workflow_name from pgflowq.workflows
+        select workflow_name from workflows
         where version_id is not null and retired_at is null
             and app_flows && flows and workflow_name <> all (kept)
             and coalesce(environment = this_worker.environment, true)
-            and defined_at < this_worker.started_at and pgflowq.serving_among(held_by) = '{}'
+            and defined_at < this_worker.started_at and serving_among(held_by) = '{}'
     );
 begin
     if removed = '{}' then
         return;
     end if;
-    perform pgflowq.lock_workflows();
+    perform lock_workflows();
     -- A pinned workflow's row is kept, or the next worker of an old release would add it again.
-    delete from pgflowq.workflows
+    delete from workflows
     where version_id is not null and retired_at < now() - interval '30 days' and release is null;
     -- The conditions are checked again, because the first read was made without the lock.
     return query
-    update pgflowq.workflows set retired_at = now(), held_by = '{}'
+    update workflows set retired_at = now(), held_by = '{}'
     where workflow_name = any (removed) and retired_at is null and version_id is not null
-        and pgflowq.serving_among(held_by) = '{}'
+        and serving_among(held_by) = '{}'
     returning workflow_name;
 end
 $$;
 
 -- Returns those of the given workers that are serving, which means that they still take new work.
-create or replace function pgflowq.serving_among(worker_ids uuid[])
+create function serving_among(worker_ids uuid[])
 returns uuid[]
 language plpgsql stable as $$
 begin
-    return array(select worker_id from pgflowq.serving_workers where worker_id = any (worker_ids));
+    return array(select worker_id from serving_workers where worker_id = any (worker_ids));
 end
 $$;
 
@@ -230,11 +230,11 @@ create or replace function pgflowq.unschedule_workflow(workflow text)
 returns boolean
 language plpgsql security definer as $$
 begin
-    delete from pgflowq.workflows where workflow_name = workflow and version_id is null;
+    delete from workflows where workflow_name = workflow and version_id is null;
     if found then
         return true;
     elsif exists (
-        select from pgflowq.workflows
+        select from workflows
         where workflow_name = workflow and version_id is not null and retired_at is null
     ) then
         raise exception 'Workflow "%" is defined in code.', workflow
@@ -245,7 +245,7 @@ end
 $$;
 
 -- Returns a workflow's row as JSON for Python. The input stays text, so that no number is rounded.
-create or replace function pgflowq.workflow_json(workflow pgflowq.workflows)
+create function workflow_json(workflow workflows)
 returns jsonb
 language plpgsql stable as $$
 begin
@@ -267,18 +267,18 @@ declare
     names text[] := array[only_name];
 begin
     if only_name is null then
-        names := array(select workflow_name from pgflowq.workflows);
+        names := array(select workflow_name from workflows);
     end if;
     return query
-    select pgflowq.workflow_json(w),
+    select workflow_json(w),
         coalesce(scheduler.is_serving, false), scheduler.environment,
-        run.run_id, run.status::text, run.started_at, pgflowq.awaited_commit(run.run_id),
+        run.run_id, run.status::text, run.started_at, awaited_commit(run.run_id),
         firing.outcome, firing.reason
-    from pgflowq.workflows w
+    from workflows w
     left join lateral (
         select s.worker_id is not null as is_serving, k.environment
-        from pgflowq.workers k left join pgflowq.serving_workers s using (worker_id)
-        where pgflowq.can_fire(k, w)
+        from workers k left join serving_workers s using (worker_id)
+        where can_fire(k, w)
         order by is_serving desc, k.started_at desc
         limit 1
     ) scheduler on true
@@ -288,17 +288,17 @@ begin
         select r.run_id, r.status, coalesce(r.started_at, latest.fired_at) as started_at
         from (
             (
-                select run_id, null::timestamptz as fired_at from pgflowq.runs
+                select run_id, null::timestamptz as fired_at from runs
                 where workflow_name = w.workflow_name order by run_id desc limit 1
             )
             union all
-            select run_id, fired_at from pgflowq.firings
+            select run_id, fired_at from firings
             where workflow_name = w.workflow_name and outcome = 'started'
             order by run_id desc limit 1
-        ) latest left join pgflowq.runs r using (run_id)
+        ) latest left join runs r using (run_id)
     ) run on true
     left join lateral (
-        select f.outcome, f.reason from pgflowq.firings f
+        select f.outcome, f.reason from firings f
         where f.workflow_name = w.workflow_name
         order by f.firing_id desc
         limit 1

@@ -1,34 +1,34 @@
 -- How labels and keys are made of a run's fields.
 
 -- New runs with their labels and key fields filled in. It refuses those that are past a limit.
-create or replace function pgflowq.with_checked_keys(new_runs pgflowq.new_run[], run_keys jsonb)
-returns pgflowq.new_run[]
+create function with_checked_keys(new_runs new_run[], run_keys jsonb)
+returns new_run[]
 language plpgsql immutable as $$
 begin
     if run_keys is not null then
-        new_runs := pgflowq.with_key_fields(new_runs, run_keys);
+        new_runs := with_key_fields(new_runs, run_keys);
     end if;
-    perform pgflowq.check_keys(new_runs);
+    perform check_keys(new_runs);
     return new_runs;
 end
 $$;
 
 -- Fills in the labels and key fields of new runs, from their flow's `run_keys`. A field is looked for in
 -- the labels that the run was given, then in its input, and then in its task's default arguments.
-create or replace function pgflowq.with_key_fields(new_runs pgflowq.new_run[], run_keys jsonb)
-returns pgflowq.new_run[]
+create function with_key_fields(new_runs new_run[], run_keys jsonb)
+returns new_run[]
 language plpgsql immutable as $$
 declare
     fields constant text[] := array(select jsonb_array_elements_text(run_keys -> 'fields'));
-    run pgflowq.new_run;
+    run new_run;
     field text;
     value text;
-    filled pgflowq.new_run[] := '{}';
+    filled new_run[] := '{}';
 begin
     foreach run in array new_runs loop
         run.key_fields := '{}';
         foreach field in array fields loop
-            value := pgflowq.field_text(coalesce(
+            value := field_text(coalesce(
                 run.labels -> field, run.input #> string_to_array(field, '.'),
                 run_keys -> 'defaults' -> field
             ));
@@ -49,7 +49,7 @@ $$;
 --
 -- A start refuses a long field. One that appears later, in an item or in a subflow's input, is
 -- shortened with a hash so that it still fits an index.
-create or replace function pgflowq.key_of(fields jsonb, run_fields jsonb, item jsonb default null)
+create function key_of(fields jsonb, run_fields jsonb, item jsonb default null)
 returns text
 language plpgsql immutable as $$
 declare
@@ -57,7 +57,7 @@ declare
     key text;
 begin
     for position in 0..jsonb_array_length(fields) - 1 loop
-        texts := texts || coalesce(pgflowq.field_text(coalesce(
+        texts := texts || coalesce(field_text(coalesce(
             nullif(item #> string_to_array(fields ->> position, '.'), 'null'),
             run_fields -> (fields ->> position)
         )), '');
@@ -71,7 +71,7 @@ end
 $$;
 
 -- Refuses new runs whose labels or key fields are past a limit.
-create or replace function pgflowq.check_keys(new_runs pgflowq.new_run[])
+create function check_keys(new_runs new_run[])
 returns void
 language plpgsql immutable as $$
 declare
@@ -99,7 +99,7 @@ end
 $$;
 
 -- The labels that a start was given, each as text. Null if there are none.
-create or replace function pgflowq.checked_labels(labels jsonb)
+create function checked_labels(labels jsonb)
 returns jsonb
 language plpgsql immutable as $$
 declare
@@ -115,7 +115,7 @@ begin
             using errcode = 'PQ002', hint = 'A name has 1 to 64 characters, and no space or "=".';
     end if;
     return (
-        select jsonb_object_agg(key, pgflowq.field_text(value))
+        select jsonb_object_agg(key, field_text(value))
         from jsonb_each(labels) where value <> 'null'
     );
 end
@@ -123,23 +123,23 @@ $$;
 
 -- A field's value as it counts in a key or a label. Text stays as it is, so 1, 1.0 and "1" are one
 -- key. Anything else is its JSON, in which an object's members have a fixed order. Null stays null.
-create or replace function pgflowq.field_text(value jsonb)
+create function field_text(value jsonb)
 returns text
 language sql immutable
 return case jsonb_typeof(value) when 'number' then trim_scale(value::numeric)::text else value #>> '{}' end;
 
 -- A run's key fields, as the version of the step `limiting` names them. A run stores only those of its own.
-create or replace function pgflowq.fields_under(limiting pgflowq.steps, run uuid)
+create function fields_under(limiting steps, run uuid)
 returns jsonb
 language plpgsql stable as $$
 declare
-    stored pgflowq.new_run;
+    stored new_run;
 begin
-    select version_id, key_fields into stored.version_id, stored.key_fields from pgflowq.runs where run_id = run;
+    select version_id, key_fields into stored.version_id, stored.key_fields from runs where run_id = run;
     if stored.version_id = limiting.version_id then
         return stored.key_fields;
     end if;
-    select input, labels into stored.input, stored.labels from pgflowq.runs where run_id = run;
-    return (pgflowq.with_key_fields(array[stored], limiting.run_keys))[1].key_fields;
+    select input, labels into stored.input, stored.labels from runs where run_id = run;
+    return (with_key_fields(array[stored], limiting.run_keys))[1].key_fields;
 end
 $$;

@@ -2,47 +2,47 @@
 
 -- Starts runs that have an idempotency key, or whose flow is ordered, unique or debounced. Returns the run that
 -- answers each start, in order, and the first steps of the new runs that begin at once.
-create or replace function pgflowq.start_unless_answered(
-    starts pgflowq.new_run[], step pgflowq.steps, out run_ids uuid[], out ready pgflowq.step_ref[]
+create function start_unless_answered(
+    starts new_run[], step steps, out run_ids uuid[], out ready step_ref[]
 )
 language plpgsql as $$
 declare
-    scope constant pgflowq.key_scope := pgflowq.key_scope_of(step.flow_name);
+    scope constant key_scope := key_scope_of(step.flow_name);
     has_idempotency_keys constant boolean := (starts[1]).idempotency_key is not null;
-    new_starts pgflowq.new_run[];
+    new_starts new_run[];
     holders uuid[];
     answered uuid[];
     answers jsonb;
 begin
     run_ids := case
-        when has_idempotency_keys then pgflowq.take_idempotency_keys(starts, scope)
+        when has_idempotency_keys then take_idempotency_keys(starts, scope)
         else array(select run_id from unnest(starts))
     end;
     -- A start that is repeated, by its key or by its id, gets the run that it got before and changes nothing.
     new_starts := array(
         select s from (select unnest(starts), unnest(run_ids)) as pair (s, owner)
-        where (s).run_id = owner and not exists (select from pgflowq.runs where run_id = owner offset 0)
+        where (s).run_id = owner and not exists (select from runs where run_id = owner offset 0)
     );
     if (step.run_keys ?| '{ordered_by, unique_by, debounce}') is true then
-        select * into holders, ready from pgflowq.start_keyed_runs(new_starts, step, scope);
+        select * into holders, ready from start_keyed_runs(new_starts, step, scope);
         select array_agg((s).run_id), jsonb_object_agg((s).run_id, holder) into answered, answers
         from (select unnest(new_starts), unnest(holders)) as pair (s, holder)
         where (s).run_id <> holder;
     else
-        ready := pgflowq.insert_runs(new_starts, step);
+        ready := insert_runs(new_starts, step);
     end if;
 
     if answered is not null then
         run_ids := array(select coalesce((answers ->> run_id::text)::uuid, run_id) from unnest(run_ids) run_id);
         if (starts[1]).scheduled_for is not null then
             -- These ticks have no run of their own, so a backfill may still start one.
-            delete from pgflowq.idempotency_keys where run_id = any (answered);
+            delete from idempotency_keys where run_id = any (answered);
         elsif has_idempotency_keys then
-            update pgflowq.idempotency_keys set run_id = (answers ->> run_id::text)::uuid where run_id = any (answered);
+            update idempotency_keys set run_id = (answers ->> run_id::text)::uuid where run_id = any (answered);
         end if;
     end if;
     if answered is not null or cardinality(new_starts) < cardinality(starts) then
-        perform pgflowq.wait_for_standby();
+        perform wait_for_standby();
     end if;
 end
 $$;
@@ -51,7 +51,7 @@ $$;
 -- the run that has its key, which is its own if the key was free.
 --
 -- It waits for any transaction that has taken one of the keys.
-create or replace function pgflowq.take_idempotency_keys(starts pgflowq.new_run[], key_scope pgflowq.key_scope)
+create function take_idempotency_keys(starts new_run[], key_scope key_scope)
 returns uuid[]
 language plpgsql as $$
 declare
@@ -64,8 +64,8 @@ begin
         with first_start as materialized (
             select distinct on (s.idempotency_key) s.idempotency_key collate "C" as key, s.run_id, coalesce(
                 (
-                    select k.run_id from pgflowq.idempotency_keys k,
-                        lateral (select flow_name from pgflowq.runs where run_id = k.run_id offset 0) r
+                    select k.run_id from idempotency_keys k,
+                        lateral (select flow_name from runs where run_id = k.run_id offset 0) r
                     where k.key = s.idempotency_key collate "C" and k.environment = own_environment
                         -- The run's flow may have had another scope at the time.
                         and (k.scope = key_scope.name or r.flow_name = any (key_scope.flow_names))
@@ -73,7 +73,7 @@ begin
                 ),
                 (
                     -- This names nothing but the key's index, so that no plan can walk the flow's runs.
-                    select run_id from pgflowq.runs
+                    select run_id from runs
                     where idempotency_key = s.idempotency_key and flow_name collate "C" = any (key_scope.flow_names)
                         and (is_tick or coalesce(environment, '') = own_environment)
                     limit 1
@@ -85,7 +85,7 @@ begin
         ),
         -- In order of key, so that two batches cannot deadlock.
         taken as (
-            insert into pgflowq.idempotency_keys (key, environment, scope, run_id)
+            insert into idempotency_keys (key, environment, scope, run_id)
             select key, own_environment, key_scope.name, run_id from first_start
             where earlier_run_id is null order by key
             on conflict do nothing
@@ -99,9 +99,9 @@ begin
         exit when wanted = '{}';
         -- Another transaction has just taken these. Or one's run was deleted while the start that it had
         -- answered was still to commit.
-        delete from pgflowq.idempotency_keys k
+        delete from idempotency_keys k
         where key = any (wanted) and environment = own_environment and scope = key_scope.name
-            and not exists (select from pgflowq.runs where run_id = k.run_id offset 0);
+            and not exists (select from runs where run_id = k.run_id offset 0);
     end loop;
     return array(select (run_by_key ->> idempotency_key)::uuid from unnest(starts));
 end
@@ -112,7 +112,7 @@ $$;
 --
 -- Only a transaction that writes waits. Setting a sequence is the least write: it locks no row, and leaves
 -- nothing to vacuum.
-create or replace function pgflowq.wait_for_standby()
+create function wait_for_standby()
 returns void
 language plpgsql as $$
 begin
@@ -122,31 +122,31 @@ $$;
 
 -- Starts runs of a flow that is ordered, unique or debounced. Returns the run that answers each start, in
 -- order, and the first steps of those that begin at once. The others are pending: see begin_due_runs.
-create or replace function pgflowq.start_keyed_runs(
-    starts pgflowq.new_run[], step pgflowq.steps, scope pgflowq.key_scope,
-    out holders uuid[], out ready pgflowq.step_ref[]
+create function start_keyed_runs(
+    starts new_run[], step steps, scope key_scope,
+    out holders uuid[], out ready step_ref[]
 )
 language plpgsql as $$
 declare
     debounces constant boolean := step.run_keys ? 'debounce';
-    entries constant pgflowq.keyed_runs[] := array(
-        select pgflowq.entry_for(s, step.run_keys, scope) from unnest(starts) s
+    entries constant keyed_runs[] := array(
+        select entry_for(s, step.run_keys, scope) from unnest(starts) s
     );
 begin
     if step.run_keys ? 'unique_by' and exists (
-        select from pgflowq.expiring_runs where expires_at <= statement_timestamp()
+        select from expiring_runs where expires_at <= statement_timestamp()
     ) then
         -- A run that has expired will never begin, though no worker has cancelled it yet.
-        update pgflowq.keyed_runs set unique_key = null where run_id = any (array(
-            select run_id from pgflowq.expiring_runs e
-            where run_id = any (pgflowq.key_holders(entries)) and expires_at <= statement_timestamp()
-                and exists (select from pgflowq.runs where run_id = e.run_id for no key update skip locked)
+        update keyed_runs set unique_key = null where run_id = any (array(
+            select run_id from expiring_runs e
+            where run_id = any (key_holders(entries)) and expires_at <= statement_timestamp()
+                and exists (select from runs where run_id = e.run_id for no key update skip locked)
             for update skip locked
         ));
     end if;
 
-    holders := pgflowq.enter_runs(entries, locks => debounces);
-    ready := pgflowq.insert_runs(
+    holders := enter_runs(entries, locks => debounces);
+    ready := insert_runs(
         array(
             select s from (select unnest(starts), unnest(holders)) as pair (s, holder)
             where (s).run_id = holder
@@ -154,7 +154,7 @@ begin
         step, are_pending => step.run_keys ?| '{ordered_by, debounce}'
     );
     if debounces then
-        perform pgflowq.debounce_runs(starts, entries, holders, step);
+        perform debounce_runs(starts, entries, holders, step);
     end if;
 end
 $$;
@@ -164,25 +164,25 @@ $$;
 --
 -- A key begins with its scope and environment, and includes the names of its fields. So customer 7 is not
 -- taken for order 7 after a deploy has changed the fields.
-create or replace function pgflowq.entry_for(
-    run pgflowq.new_run, rules jsonb, scope pgflowq.key_scope, out entry pgflowq.keyed_runs
+create function entry_for(
+    run new_run, rules jsonb, scope key_scope, out entry keyed_runs
 )
 language plpgsql as $$
 declare
     prefix constant text := scope.name || coalesce('@' || run.environment, '') || ':';
     unique_by constant jsonb := coalesce(rules -> 'unique_by', rules -> 'debounce_by');
     key text;
-    other pgflowq.flow_orderings;
+    other flow_orderings;
     other_fields jsonb;
 begin
     entry.run_id := run.run_id;
-    entry.place := nextval('pgflowq.places');
+    entry.place := nextval('places');
     entry.queue_name := rules ->> 'queue';
     entry.begins_alone := false;
     -- As in a unique index, a run that lacks a field is equal to no other.
     if unique_by is not null and run.key_fields ?& array(select jsonb_array_elements_text(unique_by)) then
         entry.unique_key := prefix || case when rules ? 'debounce' then 'debounce' else 'unique' end
-            || unique_by::text || pgflowq.key_of(unique_by, run.key_fields);
+            || unique_by::text || key_of(unique_by, run.key_fields);
     end if;
     if rules ? 'debounce' then
         entry.deadline := clock_timestamp() + (rules -> 'debounce_max')::float8 * interval '1s';
@@ -195,16 +195,16 @@ begin
         return;
     end if;
 
-    key := pgflowq.key_of(rules -> 'ordered_by', run.key_fields);
-    entry.lane := pgflowq.ordered_lane(prefix, rules -> 'ordered_by', key);
+    key := key_of(rules -> 'ordered_by', run.key_fields);
+    entry.lane := ordered_lane(prefix, rules -> 'ordered_by', key);
     foreach other in array scope.orderings loop
         continue when other.ordered_by = rules -> 'ordered_by';
-        other_fields := ((pgflowq.with_key_fields(
+        other_fields := ((with_key_fields(
             array[run], jsonb_build_object('fields', other.ordered_by, 'defaults', other.defaults)
         ))[1]).key_fields;
-        entry.other_lanes := entry.other_lanes || pgflowq.ordered_lane(prefix, other.ordered_by, case
+        entry.other_lanes := entry.other_lanes || ordered_lane(prefix, other.ordered_by, case
             when other_fields ?& array(select jsonb_array_elements_text(other.ordered_by))
-            then pgflowq.key_of(other.ordered_by, other_fields)
+            then key_of(other.ordered_by, other_fields)
             -- The fields have most likely been renamed.
             else key
         end);
@@ -213,7 +213,7 @@ end
 $$;
 
 -- The lane of the runs to which the fields `ordered_by` give this key. `prefix` is their scope and environment.
-create or replace function pgflowq.ordered_lane(prefix text, ordered_by jsonb, key text)
+create function ordered_lane(prefix text, ordered_by jsonb, key text)
 returns text
 language sql stable
 return '~' || prefix || ordered_by::text || to_json(key)::text || E'\truns';
@@ -222,7 +222,7 @@ return '~' || prefix || ordered_by::text || to_json(key)::text || E'\truns';
 -- the run that has its key, which may be itself. With `locks`, those runs are locked and so keep their keys.
 --
 -- It waits for any transaction that has taken one of the keys, or given it up.
-create or replace function pgflowq.enter_runs(entries pgflowq.keyed_runs[], locks boolean default false)
+create function enter_runs(entries keyed_runs[], locks boolean default false)
 returns uuid[]
 language plpgsql as $$
 declare
@@ -230,17 +230,17 @@ declare
     is_first_try boolean := true;
 begin
     if not exists (select from unnest(entries) where unique_key is not null) then
-        perform pgflowq.insert_keyed_runs(entries);
+        perform insert_keyed_runs(entries);
         return array(select run_id from unnest(entries));
     end if;
 
     while holders is null loop
         if cardinality(entries) = 1 then
             -- One entry that fails has taken no key, so the caller's transaction is spared a savepoint.
-            holders := pgflowq.try_to_enter_runs(entries, locks, is_first_try);
+            holders := try_to_enter_runs(entries, locks, is_first_try);
         else
             begin
-                holders := pgflowq.try_to_enter_runs(entries, locks, is_first_try);
+                holders := try_to_enter_runs(entries, locks, is_first_try);
                 if holders is null then
                     -- This gives back the keys and locks of the try, or the next would wait out of order.
                     raise exception 'The try has failed.';
@@ -259,20 +259,20 @@ $$;
 --
 -- It waits for runs in order of id, and then for keys in order of key, so two batches cannot deadlock.
 -- A first try waits for no run, since the holders are seldom locked.
-create or replace function pgflowq.try_to_enter_runs(
-    entries pgflowq.keyed_runs[], locks boolean, is_first_try boolean
+create function try_to_enter_runs(
+    entries keyed_runs[], locks boolean, is_first_try boolean
 )
 returns uuid[]
 language plpgsql as $$
 declare
-    earlier_holders constant uuid[] := pgflowq.key_holders(entries);
+    earlier_holders constant uuid[] := key_holders(entries);
     holders uuid[];
 begin
     if locks and not is_first_try then
-        perform pgflowq.lock_runs(earlier_holders);
+        perform lock_runs(earlier_holders);
     end if;
-    perform pgflowq.insert_keyed_runs(entries);
-    holders := pgflowq.key_holders(entries);
+    perform insert_keyed_runs(entries);
+    holders := key_holders(entries);
 
     if not locks then
         -- A unique run that has ended since this call began is still a true answer.
@@ -280,13 +280,13 @@ begin
             select coalesce(holder, earlier) from unnest(holders, earlier_holders) as h (holder, earlier)
         );
     elsif exists (
-        select from pgflowq.runs r
+        select from runs r
         where run_id = any (holders) and not exists (
-            select from pgflowq.runs where run_id = r.run_id for no key update skip locked
+            select from runs where run_id = r.run_id for no key update skip locked
         )
     ) then
         return null;
-    elsif pgflowq.key_holders(entries) <> holders then
+    elsif key_holders(entries) <> holders then
         return null;
     end if;
     return case when array_position(holders, null) is null then holders end;
@@ -295,21 +295,21 @@ $$;
 
 -- Inserts those of the entries whose unique keys are free, and gives their lanes a turn.
 -- It waits for any transaction that has taken one of the keys, or given it up.
-create or replace function pgflowq.insert_keyed_runs(entries pgflowq.keyed_runs[])
+create function insert_keyed_runs(entries keyed_runs[])
 returns void
 language plpgsql as $$
 declare
-    entered pgflowq.keyed_runs[];
+    entered keyed_runs[];
 begin
     -- In order of key, so that two batches cannot deadlock.
     with inserted as (
-        insert into pgflowq.keyed_runs as k
+        insert into keyed_runs as k
         select * from unnest(entries) order by unique_key, place
         on conflict do nothing
         returning k
     )
     select array_agg(k) into entered from inserted;
-    perform pgflowq.add_run_turns(entered);
+    perform add_run_turns(entered);
 end
 $$;
 
@@ -318,13 +318,13 @@ $$;
 --
 -- Under REPEATABLE READ, a holder that has given its key up is still seen beside the one that the caller
 -- has entered since. The later one counts.
-create or replace function pgflowq.key_holders(entries pgflowq.keyed_runs[])
+create function key_holders(entries keyed_runs[])
 returns uuid[]
 language plpgsql stable as $$
 begin
     return array(
         select case when e.unique_key is null then e.run_id else (
-            select run_id from pgflowq.keyed_runs where unique_key = e.unique_key order by place desc limit 1
+            select run_id from keyed_runs where unique_key = e.unique_key order by place desc limit 1
         ) end
         from unnest(entries) e
     );
@@ -333,46 +333,47 @@ $$;
 
 -- Makes each pending run what the last start that it has answered would have made, and puts its beginning off.
 -- The three arrays have an item for each start, and the caller has locked the `holders`.
-create or replace function pgflowq.debounce_runs(
-    starts pgflowq.new_run[], entries pgflowq.keyed_runs[], holders uuid[], step pgflowq.steps
+create function debounce_runs(
+    starts new_run[], entries keyed_runs[], holders uuid[], step steps
 )
 returns void
 language plpgsql as $$
 declare
     -- The starts of one call share their expiry.
     expiry constant timestamptz := (starts[1]).expires_at;
-    moved pgflowq.keyed_runs[];
+    moved keyed_runs[];
     answering constant uuid[] := array(
         select distinct holder from (select unnest(starts), unnest(holders)) as each_start (s, holder)
         where holder <> (s).run_id
     );
     outdated constant uuid[] := array(
-        select run_id from pgflowq.runs where run_id = any (answering) and version_id <> step.version_id
+        select run_id from runs where run_id = any (answering) and version_id <> step.version_id
     );
 begin
     if answering = '{}' then
         return;
     elsif outdated <> '{}' then
-        perform pgflowq.move_pending_runs(outdated, step);
+        perform move_pending_runs(outdated, step);
     end if;
-    perform pgflowq.unindex_labels(array_agg(run_id), array_agg(labels))
-    from pgflowq.runs where run_id = any (answering) and labels is not null;
+    perform unindex_labels(array_agg(run_id), array_agg(labels))
+    from runs where run_id = any (answering) and labels is not null;
     with latest as materialized (
         select distinct on (holder) holder, s, e,
-            (select k from pgflowq.keyed_runs k where run_id = holder) as before
+            (select k from keyed_runs k where run_id = holder) as before
         from (select unnest(starts), unnest(entries), unnest(holders)) as each_start (s, e, holder)
         where holder <> (s).run_id
         order by holder, (e).place desc
     ),
     replaced as (
-        update pgflowq.runs r
+        update runs r
         set input = coalesce((s).input, 'null'), labels = (s).labels, key_fields = (s).key_fields,
             priority = coalesce((s).priority, 0), not_before = (s).not_before, selected_steps = (s).selected_steps,
-            release_id = (s).release_id, pinned_commit = (s).pinned_commit, trace_context = (s).trace_context
+            release_id = (s).release_id, pinned_commit = (s).pinned_commit, trace_context = (s).trace_context,
+            can_expire = (s).can_expire
         from latest where r.run_id = any (array[holder])
     ),
     put_off as (
-        update pgflowq.keyed_runs k
+        update keyed_runs k
         set deadline = least(k.deadline, (e).deadline),
             due_at = greatest(least((e).due_at, k.deadline), (s).not_before),
             -- The new input may have another key for ordered_by. Without one, the lane is named after the run.
@@ -383,44 +384,37 @@ begin
     )
     select array_agg(before) || array_agg(after) into moved
     from put_off where (before).lane <> (after).lane or (after).due_at < (before).due_at;
-    perform pgflowq.add_run_turns(moved);
-    perform pgflowq.index_labels(answering);
+    perform add_run_turns(moved);
+    perform index_labels(answering);
 
-    delete from pgflowq.expiring_runs where run_id = any (answering);
+    delete from expiring_runs where run_id = any (answering);
     if expiry is not null then
-        insert into pgflowq.expiring_runs select unnest(answering), expiry;
+        insert into expiring_runs select unnest(answering), expiry;
     end if;
 end
 $$;
 
 -- Moves runs that have never begun to the version of `step`, which may have another name. Such a run has no rows
 -- of steps, so only the signals that were sent early name the steps of its former version.
-create or replace function pgflowq.move_pending_runs(run_ids uuid[], step pgflowq.steps)
+create function move_pending_runs(run_ids uuid[], step steps)
 returns void
 language plpgsql as $$
 begin
-    update pgflowq.runs r
+    update runs r
     set version_id = step.version_id, flow_name = step.flow_name, retention = step.retention,
-        remaining_branches = (select branch_ends from pgflowq.flow_versions where version_id = step.version_id),
+        remaining_branches = (select branch_ends from flow_versions where version_id = step.version_id),
         -- See insert_runs on a key that a run of another environment has.
         idempotency_key = case when not exists (
-            select from pgflowq.runs
+            select from runs
             where idempotency_key = r.idempotency_key and flow_name collate "C" = step.flow_name and run_id <> r.run_id
         ) then idempotency_key end
     where run_id = any (run_ids);
-    update pgflowq.run_index set flow_name = step.flow_name where run_id = any (run_ids);
-    perform pgflowq.mark_counts_stale(run_ids);
+    update run_index set flow_name = step.flow_name where run_id = any (run_ids);
+    perform mark_counts_stale(run_ids);
 
-    with sent as (delete from pgflowq.signals where run_id = any (run_ids) returning *)
-    insert into pgflowq.signals (run_id, step_id, payload, sent_at)
-    select sent.run_id, d.step_id, sent.payload, sent.sent_at
-    from sent, lateral (select step_name from pgflowq.steps where step_id = sent.step_id offset 0) former, lateral (
-        select step_id from pgflowq.steps
-        where version_id = step.version_id and kind = 'wait' and step_name = coalesce(
-            (select step_aliases ->> former.step_name from pgflowq.flow_versions where version_id = step.version_id),
-            former.step_name
-        )
-        offset 0
-    ) d;
+    update signals s set name = v.step_aliases ->> s.name
+    from flow_versions v
+    where s.run_id = any (run_ids) and v.version_id = step.version_id and v.step_aliases ? s.name
+        and not exists (select from signals where run_id = s.run_id and name = v.step_aliases ->> s.name);
 end
 $$;

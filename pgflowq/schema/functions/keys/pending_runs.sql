@@ -9,13 +9,13 @@ language plpgsql security definer as $$
 declare
     batch_size constant integer := 500;
     first_due_at timestamptz := (
-        select due_at from pgflowq.turns where queue_name = '' and line = 'runs' order by due_at limit 1
+        select due_at from turns where queue_name = '' and line = 'runs' order by due_at limit 1
     );
     lanes text[];
     held_lanes text[];
     held_until timestamptz[];
-    firsts pgflowq.keyed_runs[];
-    begun pgflowq.keyed_runs[];
+    firsts keyed_runs[];
+    begun keyed_runs[];
 begin
     if (first_due_at <= clock_timestamp()) is not true then
         return extract(epoch from first_due_at - clock_timestamp());
@@ -23,45 +23,45 @@ begin
         return 0.005;
     end if;
 
-    lanes := pgflowq.next_lanes('', '{runs}', batch_size);
+    lanes := next_lanes('', '{runs}', batch_size);
     if cardinality(lanes) = batch_size then
         -- The newest come too, so that one tenant's great batch does not keep the others out of their queues.
         lanes := array(
             select unnest(lanes) union (
-                select lane from pgflowq.turns
+                select lane from turns
                 where queue_name = '' and line = 'runs' and due_at <= now()
                 order by due_at desc limit batch_size
             )
         );
     end if;
     -- As in end_turns, the turns go before the lanes are read.
-    delete from pgflowq.turns where lane = any (lanes);
-    if exists (select from pgflowq.stopping_handlers where lane = any (lanes)) then
-        delete from pgflowq.stopping_handlers where token = any (array(
-            select token from pgflowq.stopping_handlers where lane = any (lanes) and expires_at <= now()
+    delete from turns where lane = any (lanes);
+    if exists (select from stopping_handlers where lane = any (lanes)) then
+        delete from stopping_handlers where token = any (array(
+            select token from stopping_handlers where lane = any (lanes) and expires_at <= now()
             for update skip locked
         ));
         select array_agg(lane), array_agg(expires_at) into held_lanes, held_until
-        from pgflowq.stopping_handlers where lane = any (lanes);
+        from stopping_handlers where lane = any (lanes);
         -- A report brings the next turn sooner. This one is for a worker that is lost.
-        perform pgflowq.add_turns('', held_lanes, held_until);
+        perform add_turns('', held_lanes, held_until);
         lanes := array(select lane from unnest(lanes) lane where lane not in (select unnest(held_lanes)));
     end if;
     firsts := array(
         select first_run from unnest(lanes) as l (lane), lateral (
-            select k as first_run from pgflowq.keyed_runs k where k.lane = l.lane order by place limit 1
+            select k as first_run from keyed_runs k where k.lane = l.lane order by place limit 1
         ) f
         where (first_run).place > 0
     );
 
     with locked as materialized (
         select f.* from unnest(firsts) f,
-            lateral (select from pgflowq.runs where run_id = f.run_id for no key update skip locked) r
+            lateral (select from runs where run_id = f.run_id for no key update skip locked) r
         where (f.due_at > clock_timestamp()) is not true
-            and (f.other_lanes is null or pgflowq.runs_ahead(f, 1) = '{}')
+            and (f.other_lanes is null or runs_ahead(f, 1) = '{}')
     ),
     updated as (
-        update pgflowq.keyed_runs k
+        update keyed_runs k
         set place = 0, unique_key = case when k.due_at is null then k.unique_key end
         from locked f
         where k.run_id = any (array[f.run_id])
@@ -73,47 +73,43 @@ begin
 
     if cardinality(begun) < cardinality(firsts) then
         -- The end of a run in another lane gives this one no turn, so it looks again now and then.
-        perform pgflowq.add_turns('', array_agg(lane), array_agg(greatest(
+        perform add_turns('', array_agg(lane), array_agg(greatest(
             due_at, clock_timestamp() + case when other_lanes is null then interval '50ms' else '500ms' end
         )))
         from unnest(firsts) where run_id not in (select run_id from unnest(begun));
     end if;
-    perform pgflowq.begin_runs(begun);
+    perform begin_runs(begun);
     return (
-        select greatest(extract(epoch from due_at - clock_timestamp()), 0) from pgflowq.turns
+        select greatest(extract(epoch from due_at - clock_timestamp()), 0) from turns
         where queue_name = '' and line = 'runs' order by due_at limit 1
     );
 end
 $$;
 
 -- Starts the first steps of pending runs, whose locks the caller holds.
-create or replace function pgflowq.begin_runs(entries pgflowq.keyed_runs[])
+create function begin_runs(entries keyed_runs[])
 returns void
 language plpgsql as $$
 declare
     batch record;
     message_ids bigint[];
 begin
-    -- A queue that was dropped comes back for unfinished work, as in tasks_without_messages.
-    perform pgflowq.ensure_queue(queue_name, 'flows')
+    -- A queue that was dropped comes back for unfinished work, as in resend_missing_messages.
+    perform ensure_queue(queue_name, 'flows')
     from (select distinct queue_name from unnest(entries) where queue_name is not null offset 0) wanted
-    where to_regclass(pgflowq.queue_table(queue_name)) is null;
+    where to_regclass(queue_table(queue_name)) is null;
 
     for batch in
         select d.step_id, d.queue_name, case when e.begins_alone then e.run_id end as alone,
-            array_agg(e.run_id) as run_ids, array_agg(r.not_before) as due_at,
-            array_agg(pgflowq.task_body(e.run_id, d.step_id, 0)) as bodies,
-            array_agg(pgflowq.lane_with_keys(
-                pgflowq.task_lane(r.priority, d.step_id, null, r.pinned_commit, r.environment),
-                d.lane_keys, r.key_fields
-            )) as lanes
+            array_agg(e.run_id) as run_ids, array_agg(d.task) as tasks
         from unnest(entries) e
-            cross join lateral (select * from pgflowq.runs where run_id = e.run_id offset 0) r
+            join runs r on r.run_id = any (array[e.run_id])
             left join lateral (
-                select step_id, queue_name, lane_keys from (
-                    select * from pgflowq.steps where version_id = r.version_id limit 1
-                ) first_step
-                where is_lone_task and r.selected_steps is null and r.retried_at is null
+                select d.step_id, d.queue_name, new_task_of(r, d, null, null, null) as task
+                from steps d
+                where d.step_id = (select step_id from steps where version_id = r.version_id limit 1)
+                    and d.is_lone_task and r.selected_steps is null and r.retried_at is null
+                offset 0
             ) d on true
         -- A flow whose queue is locked keeps no other from beginning.
         group by 1, 2, 3, r.version_id
@@ -121,137 +117,126 @@ begin
         order by alone nulls last
     loop
         if batch.step_id is null then
-            perform pgflowq.begin_flows(batch.run_ids, batch.alone is not null);
+            perform begin_flows(batch.run_ids, batch.alone is not null);
             continue;
         end if;
-        message_ids := pgflowq.send_messages(batch.queue_name, batch.bodies, batch.lanes, batch.due_at);
-        update pgflowq.runs r set task_step_id = batch.step_id, task_message_id = sent.message_id
+        message_ids := send_to_queue(batch.queue_name, batch.tasks);
+        update runs r set task_step_id = batch.step_id, task_message_id = sent.message_id
         from unnest(batch.run_ids, message_ids) as sent (run_id, message_id)
         where r.run_id = any (array[sent.run_id]);
     end loop;
 end
 $$;
 
--- begin_runs for runs whose task is not embedded in them. Of a stopped run, only the failure handler begins.
+-- begin_runs for runs whose task is not the whole run. Of a stopped run, only the failure handler begins.
 --
 -- This happens inside a claim, so an error such as a timeout on a wide map must not get out: it would
 -- stop every claim from then on. The runs go back to the front of their lanes, to be tried again. One
 -- fails only if PostgreSQL refuses its own data.
-create or replace function pgflowq.begin_flows(run_ids uuid[], is_alone boolean)
+create function begin_flows(run_ids uuid[], is_alone boolean)
 returns void
 language plpgsql set lock_timeout = '200ms' as $$
 declare
     began_at constant timestamptz := clock_timestamp();
     retried constant uuid[] := array(
-        select run_id from pgflowq.runs where run_id = any (run_ids) and finished_at is null and retried_at is not null
+        select run_id from runs where run_id = any (run_ids) and finished_at is null and retried_at is not null
     );
     stopped constant uuid[] := array(
-        select run_id from pgflowq.runs where run_id = any (run_ids) and finished_at is not null
+        select run_id from runs where run_id = any (run_ids) and finished_at is not null
     );
     is_about_data boolean;
     lanes text[];
 begin
-    perform pgflowq.advance_runs(ready => array(
-        select (r.run_id, step_id)::pgflowq.step_ref
-        from pgflowq.runs r,
-            unnest((select first_steps from pgflowq.flow_versions where version_id = r.version_id)) step_id
+    perform advance_runs(ready => array(
+        select (r.run_id, step_id)::step_ref
+        from runs r,
+            unnest((select first_steps from flow_versions where version_id = r.version_id)) step_id
         where r.run_id = any (run_ids) and r.finished_at is null and r.retried_at is null
     ));
     if retried <> '{}' then
-        perform pgflowq.resume_runs(retried);
+        perform resume_runs(retried);
     end if;
     if stopped <> '{}' then
-        perform pgflowq.start_failure_steps(stopped);
-        perform pgflowq.release_keys(stopped);
+        perform start_failure_steps(stopped, '{}');
     end if;
-    perform pgflowq.notify_at_commit('pgflowq_steps');
+    perform notify_at_commit('pgflowq_steps');
 exception when query_canceled or others then
     -- A bad value, one past a limit of PostgreSQL's or of ours, or an allocation that is too large.
     is_about_data := sqlstate ~ '^(22|54|PQ002|XX000)';
     if is_about_data and is_alone then
-        perform pgflowq.stop_runs(array_agg(
-            (run_id, 'failed', flow_name, 'PostgreSQL refused to begin it: ' || sqlerrm, null)::pgflowq.run_stop
+        perform stop_runs(array_agg(
+            (run_id, 'failed', flow_name, 'PostgreSQL refused to begin it: ' || sqlerrm, null)::run_stop
         ))
-        from pgflowq.runs where run_id = any (run_ids);
+        from runs where run_id = any (run_ids);
         return;
     end if;
 
     with put_back as (
-        update pgflowq.keyed_runs
+        update keyed_runs
         -- Only these errors can be one run's doing. A lock would be waited for once for each run.
         set place = 1, error = sqlerrm, begins_alone = is_alone or is_about_data or sqlstate = '57014'
         where run_id = any (run_ids) returning lane
     )
     select array_agg(lane) into lanes from put_back;
     -- Tries that keep failing get a tenth of the time at most.
-    perform pgflowq.add_turns('', lanes, array_fill(
+    perform add_turns('', lanes, array_fill(
         clock_timestamp() + greatest('1s', 10 * (clock_timestamp() - began_at)), array[cardinality(lanes)]
     ));
 end
 $$;
 
 -- Gives the lanes of these runs a turn in the line `runs`, and wakes the workers that will begin them.
-create or replace function pgflowq.add_run_turns(entries pgflowq.keyed_runs[])
+create function add_run_turns(entries keyed_runs[])
 returns void
 language plpgsql as $$
 begin
-    insert into pgflowq.turns (queue_name, line, lane, due_at)
+    insert into turns (queue_name, line, lane, due_at)
     select '', 'runs', lane, now() from unnest(entries) where lane is not null group by lane;
 
-    perform pgflowq.notify_at_commit(pgflowq.queue_table(queue_name))
+    perform notify_at_commit(queue_table(queue_name))
     from unnest(entries) where lane is not null and queue_name is not null group by queue_name;
 end
 $$;
 
 -- Holds the lanes of ordered runs until the handlers of these tasks, which are being withdrawn, have stopped.
--- The three arrays have an item for each task, whose message must still be in the queue. A task that is
--- not running has no token.
-create or replace function pgflowq.await_handlers(queue text, run_ids uuid[], tokens bigint[], message_ids bigint[])
+-- The caller has locked their messages, so no lease is renewed past the time that is read here.
+create function await_handlers(queue text, running task[])
 returns void
 language plpgsql as $$
 declare
     -- A worker kills a handler that has not stopped two seconds after it was told to.
     time_to_stop constant interval := '3s';
 begin
-    if not exists (
-        select from pgflowq.keyed_runs where run_id = any (pgflowq.outermost_runs(run_ids)) and lane is not null
-    ) or to_regclass(pgflowq.queue_table(queue)) is null then
-        return;
-    end if;
-    -- The lock keeps a lease from being renewed past the time that is read here.
     execute format(
         $await$
-        insert into pgflowq.stopping_handlers (token, run_id, lane, expires_at)
-        select t.token, k.run_id, k.lane,
-            greatest((select vt from %s where msg_id = t.message_id for update), clock_timestamp()) + $4
-        from unnest($1, $2, $3) as t (run_id, token, message_id), lateral (
-            select run_id, lane from pgflowq.keyed_runs
-            where run_id = (select coalesce(root_run_id, run_id) from pgflowq.runs where run_id = t.run_id)
-                and lane is not null
+        insert into stopping_handlers (token, run_id, lane, expires_at)
+        select t.token, k.run_id, k.lane, greatest((select vt from %s where msg_id = t.message_id), clock_timestamp()) + $2
+        from unnest($1) t, lateral (
+            select run_id, lane from keyed_runs
+            where run_id = (select coalesce(root_run_id, run_id) from runs where run_id = t.run_id) and lane is not null
             offset 0
         ) k
-        where t.token is not null
         $await$,
-        pgflowq.queue_table(queue)
-    ) using run_ids, tokens, message_ids, time_to_stop;
+        queue_table(queue)
+    ) using running, time_to_stop;
 end
 $$;
 
 -- Lets go of the lanes that await_handlers has held for these claims, whose workers have reported.
-create or replace function pgflowq.forget_stopped_handlers(tokens bigint[])
+create function forget_stopped_handlers(tokens bigint[])
 returns void
 language plpgsql as $$
 declare
     lanes text[];
 begin
-    with gone as (delete from pgflowq.stopping_handlers where token = any (tokens) returning lane)
+    with gone as (delete from stopping_handlers where token = any (tokens) returning lane)
     select array_agg(distinct lane) into lanes from gone;
     if lanes is not null then
         -- A lane that is empty needs one too, to end the turn that was kept for a lost worker.
-        perform pgflowq.add_turns('', lanes);
-        perform pgflowq.notify_at_commit(pgflowq.queue_table(next_run.queue_name))
+        perform add_turns('', lanes);
+        perform notify_at_commit(queue_table(next_run.queue_name))
         from unnest(lanes) as l (lane), lateral (
-            select queue_name from pgflowq.keyed_runs k where k.lane = l.lane order by place limit 1
+            select queue_name from keyed_runs k where k.lane = l.lane order by place limit 1
         ) next_run
         where next_run.queue_name is not null;
     end if;
@@ -260,47 +245,47 @@ $$;
 
 -- Gives runs that are being retried their keys again. Returns those that are now pending, at the back of
 -- their lanes, and refuses those whose unique keys other runs have. None is debounced a second time.
-create or replace function pgflowq.rejoin_keys(run_ids uuid[], out pending uuid[], out refusals pgflowq.refusal[])
+create function rejoin_keys(run_ids uuid[], out pending uuid[], out refusals refusal[])
 language plpgsql as $$
 declare
-    entries pgflowq.keyed_runs[];
+    entries keyed_runs[];
     holders uuid[];
-    former pgflowq.keyed_runs[];
+    former keyed_runs[];
 begin
     -- A run whose failure handler has yet to end is still at the front of its lane.
-    with gone as (delete from pgflowq.keyed_runs k where run_id = any (run_ids) returning k)
+    with gone as (delete from keyed_runs k where run_id = any (run_ids) returning k)
     select array_agg(k) into former from gone;
 
     for entries in
         select array_agg(entry)
-        from (select * from pgflowq.runs where run_id = any (run_ids) order by run_id) r,
+        from (select * from runs where run_id = any (run_ids) order by run_id) r,
             lateral (
-                select run_keys from (select run_keys from pgflowq.steps where version_id = r.version_id limit 1) d
+                select run_keys from (select run_keys from steps where version_id = r.version_id limit 1) d
                 where run_keys ?| '{ordered_by, unique_by}' offset 0
             ) step,
-            pgflowq.entry_for(
-                jsonb_populate_record(null::pgflowq.new_run, jsonb_build_object(
+            entry_for(
+                jsonb_populate_record(null::new_run, jsonb_build_object(
                     'run_id', r.run_id, 'environment', r.environment, 'input', r.input, 'labels', r.labels,
                     'key_fields', r.key_fields
                 )),
-                step.run_keys - '{debounce, debounce_by}'::text[], pgflowq.key_scope_of(r.flow_name)
+                step.run_keys - '{debounce, debounce_by}'::text[], key_scope_of(r.flow_name)
             ) entry
         group by entry.unique_key is null
     loop
-        holders := pgflowq.enter_runs(entries);
+        holders := enter_runs(entries);
         select pending || array_agg(run_id) filter (where holder = run_id and lane is not null),
             refusals || array_agg((
                 run_id, format('Run %s has the same unique_by key as run %s, and has not finished.', holder, run_id),
                 'Retry when it has, or cancel it.'
-            )::pgflowq.refusal) filter (where holder <> run_id)
+            )::refusal) filter (where holder <> run_id)
         into pending, refusals
         from (select *, holders[ordinality] as holder from unnest(entries) with ordinality) entered;
     end loop;
 
     if former is not null then
-        insert into pgflowq.keyed_runs
+        insert into keyed_runs
         select * from unnest(former) where run_id in (select run_id from unnest(refusals));
-        perform pgflowq.add_run_turns(former);
+        perform add_run_turns(former);
     end if;
 end
 $$;
@@ -310,61 +295,55 @@ $$;
 -- A run keeps the front of its lane while a failure handler, an uninterruptible handler or a child run
 -- anywhere in it has yet to end. So whatever ends one of those calls this again. A pending run
 -- that has a failure handler keeps its place, since that handler must not run beside an earlier run.
-create or replace function pgflowq.release_keys(root_ids uuid[])
+create function release_keys(root_ids uuid[])
 returns void
 language plpgsql as $$
 declare
-    changed pgflowq.keyed_runs[];
+    changed keyed_runs[];
 begin
     with ended as materialized (
         select k.run_id, k.lane is not null and (
-            exists (
-                select from pgflowq.stopped_runs_with_tasks s
-                where coalesce(s.root_run_id, s.run_id) = k.run_id and exists (
-                    select from pgflowq.run_tasks where run_id = s.run_id and finished_at is null offset 0
-                )
-                offset 0
-            )
-            or exists (select from pgflowq.runs where root_run_id = k.run_id and finished_at is null offset 0)
+            exists (select from stopped_runs_with_tasks where coalesce(root_run_id, run_id) = k.run_id offset 0)
+            or exists (select from runs where root_run_id = k.run_id and finished_at is null offset 0)
             or k.place > 0 and exists (
-                select from pgflowq.steps
-                where version_id = (select version_id from pgflowq.runs where run_id = k.run_id) and kind = 'failure'
+                select from steps
+                where version_id = (select version_id from runs where run_id = k.run_id) and kind = 'failure'
                 offset 0
             )
         ) as is_at_work
-        from pgflowq.keyed_runs k
+        from keyed_runs k
         where k.run_id = any (root_ids)
-            and not exists (select from pgflowq.runs where run_id = k.run_id and finished_at is null offset 0)
+            and not exists (select from runs where run_id = k.run_id and finished_at is null offset 0)
     ),
     kept as (
-        update pgflowq.keyed_runs k set unique_key = null, due_at = null
+        update keyed_runs k set unique_key = null, due_at = null
         from ended e where k.run_id = any (array[e.run_id]) and e.is_at_work
         returning k
     ),
     gone as (
-        delete from pgflowq.keyed_runs k using ended e
+        delete from keyed_runs k using ended e
         where k.run_id = any (array[e.run_id]) and not e.is_at_work
         returning k
     )
     select array_agg(k) into changed from (select k from gone union all select k from kept where (k).place > 0) each_run;
     if changed is not null then
-        perform pgflowq.add_run_turns(changed);
+        perform add_run_turns(changed);
     end if;
 end
 $$;
 
 -- The first `most` of the runs that a pending run waits for, in order.
-create or replace function pgflowq.runs_ahead(entry pgflowq.keyed_runs, most integer)
+create function runs_ahead(entry keyed_runs, most integer)
 returns uuid[]
 language plpgsql as $$
 begin
     return array(
         select run_id from unnest(entry.lane || entry.other_lanes) as l (lane), lateral (
-            select run_id, 0 as place from pgflowq.stopping_handlers
+            select run_id, 0 as place from stopping_handlers
             where lane = l.lane and expires_at > clock_timestamp()
             union all
             (
-                select run_id, place from pgflowq.keyed_runs
+                select run_id, place from keyed_runs
                 where lane = l.lane and place < entry.place order by place limit most
             )
         ) ahead

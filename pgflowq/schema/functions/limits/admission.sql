@@ -2,16 +2,16 @@
 
 -- Locks all the limits of a step for a claim, without waiting. Returns in how many seconds to try again,
 -- or null if the claim can go on. Also returns the most tasks that the limits without `per` may let start.
-create or replace function pgflowq.lock_limits(step integer, out wait double precision, out room integer)
+create function lock_limits(step integer, out wait double precision, out room integer)
 language plpgsql as $$
 declare
     at constant timestamptz := clock_timestamp();
-    charged pgflowq.step_limits;
+    charged step_limits;
     paused_until timestamptz;
 begin
     -- In order of name, so that of two claims that want the same limits, one gets them all.
-    for charged in select * from pgflowq.step_limits where step_id = step order by limit_name loop
-        select l.paused_until into paused_until from pgflowq.limits l
+    for charged in select * from step_limits where step_id = step order by limit_name loop
+        select l.paused_until into paused_until from limits l
         where limit_name = charged.limit_name for no key update skip locked;
         if not found then
             wait := 0.01;
@@ -20,8 +20,8 @@ begin
             wait := extract(epoch from paused_until - at);
             return;
         elsif not charged.is_per_key and charged.cost > 0 then
-            select least(room, 1e6, greatest(floor(pgflowq.room_in(s, charged.cost, at) / charged.cost), 0))
-            into room from pgflowq.limit_state(charged.limit_name, '', at) s;
+            select least(room, 1e6, greatest(floor(room_in(s, charged.cost, at) / charged.cost), 0))
+            into room from limit_state(charged.limit_name, '', at) s;
         end if;
     end loop;
 end
@@ -29,34 +29,34 @@ $$;
 
 -- What each candidate would take from each limit of the step `limiting`. A cost that is no number, or that
 -- can never fit, has a `refusal` and takes nothing. The task is then claimed only to be failed.
-create or replace function pgflowq.charges_of(
-    step pgflowq.steps, limiting pgflowq.steps, candidates pgflowq.candidate[]
+create function charges_of(
+    step steps, limiting steps, candidates candidate[]
 )
-returns pgflowq.charge[]
+returns charge[]
 language plpgsql stable as $$
 begin
     return array(
         select (
             c.ordinality, c.lane, c.message_id, s.limit_name, s.is_per_key,
-            case when s.is_per_key and s.has_keys then pgflowq.lane_key(c.lane, s.position) else '' end,
+            case when s.is_per_key and s.has_keys then lane_key(c.lane, s.position) else '' end,
             case when refusal is null then task.cost else 0 end, refusal, s.has_costs
-        )::pgflowq.charge
+        )::charge
         from (
                 select s.*, least(l.concurrency, coalesce(l.burst, l.rate_count)) as greatest_cost,
                     -- Only older code may have this step, from before the limit lost its `per`.
                     l.per is not null as has_keys,
                     exists (
-                        select from pgflowq.step_limits
+                        select from step_limits
                         where limit_name = s.limit_name and cost is distinct from 1
                     ) as has_costs
-                from pgflowq.step_limits s,
-                    lateral (select * from pgflowq.limits where limit_name = s.limit_name offset 0) l
+                from step_limits s,
+                    lateral (select * from limits where limit_name = s.limit_name offset 0) l
                 where s.step_id = limiting.step_id
                 offset 0
             ) s,
             unnest(candidates) with ordinality c,
             lateral (
-                select coalesce(s.cost, pgflowq.cost_in_field(step, limiting, c.body, s.cost_field)) offset 0
+                select coalesce(s.cost, cost_in_field(step, limiting, c.run_id, c.item, s.cost_field)) offset 0
             ) task (cost),
             lateral (
                 select case
@@ -74,27 +74,21 @@ begin
 end
 $$;
 
--- The cost that a field gives to the task that a message names, or null if it is no number from 0 up.
+-- The cost that a field gives to a task, or null if it is no number from 0 up.
 -- A batch costs the sum of its items, if they have the field. A task from before its step had that
 -- cost, and which lacks the field, costs 1.
-create or replace function pgflowq.cost_in_field(step pgflowq.steps, limiting pgflowq.steps, body jsonb, field text)
+create function cost_in_field(step steps, limiting steps, run uuid, task_item jsonb, field text)
 returns double precision
 language plpgsql stable as $$
 declare
-    task constant pgflowq.task_message := (
-        pgflowq.read_task_messages(array[(0, 0, 0, body, null)::pgflowq.leased_message])
-    )[1];
     costs text[];
 begin
     if step.kind = 'map' then
         select array_agg(item #>> string_to_array(field, '.')) into costs
-        from pgflowq.run_tasks t, jsonb_array_elements(
-            case when step.batch_size is null then jsonb_build_array(t.input) else t.input end
-        ) item
-        where t.run_id = task.run_id and t.step_id = step.step_id and t.task_index = task.task_index;
+        from jsonb_array_elements(case when step.batch_size is null then jsonb_build_array(task_item) else task_item end) item;
     end if;
     if coalesce(num_nonnulls(variadic costs), 0) = 0 then
-        costs := array[pgflowq.fields_under(limiting, task.run_id) ->> field];
+        costs := array[fields_under(limiting, run) ->> field];
         if costs[1] is null and limiting.step_id <> step.step_id then
             return 1;
         end if;
@@ -114,37 +108,37 @@ $$;
 --
 -- Where costs differ, cheap tasks would use up the room as it came. So there the first lane to be refused
 -- reserves the room. The reservation lapses if the lane does not come back when it should.
-create or replace function pgflowq.admit_tasks(
-    charges pgflowq.charge[],
-    out admitted bigint[], out held pgflowq.held_lane[], out wait double precision
+create function admit_tasks(
+    charges charge[],
+    out admitted bigint[], out held held_lane[], out wait double precision
 )
 language plpgsql as $$
 declare
     at constant timestamptz := clock_timestamp();
-    reservations pgflowq.limit_keys[];
+    reservations limit_keys[];
 begin
     with stated as (
-        select c.*, s::pgflowq.limit_state as state, min(c.place) over (partition by c.lane) as first_place,
+        select c.*, s::limit_state as state, min(c.place) over (partition by c.lane) as first_place,
             -- Whoever holds a reservation passes all others, or two could wait for each other.
             not coalesce(bool_or(s.reserved_for = c.lane) over (partition by c.lane), false)
                 as heeds_reservations
         from (
                 select limit_name, key, array_agg(c) as charges from unnest(charges) c group by 1, 2
             ) account,
-            lateral (select * from pgflowq.limit_state(account.limit_name, account.key, at) offset 0) s,
+            lateral (select * from limit_state(account.limit_name, account.key, at) offset 0) s,
             unnest(account.charges) c
     ),
     judged as materialized (
         select *, bool_or(is_per_key and place = first_place and until is not null)
             over (partition by lane) as is_held
         from (
-            select *, pgflowq.waits_until(state, cost, heeds_reservations, at) as until
+            select *, waits_until(state, cost, heeds_reservations, at) as until
             from stated
         ) timed
     ),
     in_line as (
         select place, message_id,
-            until is null and sum(cost) over account <= 1e-9 + pgflowq.room_in(
+            until is null and sum(cost) over account <= 1e-9 + room_in(
                 state, first_value(cost) over account, at
             ) as fits
         from judged where not is_held
@@ -162,13 +156,13 @@ begin
             select message_id from in_line group by place, message_id having bool_and(fits) order by place
         ),
         array(
-            select distinct on (lane) (lane, limit_name || ':' || key, back_at)::pgflowq.held_lane
+            select distinct on (lane) (lane, limit_name || ':' || key, back_at)::held_lane
             from refused where is_held order by lane, back_at desc
         ),
         (select extract(epoch from max(back_at) - at) from refused where not is_held),
         array(
             select distinct on (limit_name, key)
-                (limit_name, key, null, null, lane, back_at + interval '2s', null)::pgflowq.limit_keys
+                (limit_name, key, null, null, lane, back_at + interval '2s', null)::limit_keys
             from refused
             where may_reserve and (state).paused_until is null and (
                 (state).reserved_for is null
@@ -179,7 +173,7 @@ begin
     into admitted, held, wait, reservations;
 
     if reservations <> '{}' then
-        insert into pgflowq.limit_keys as k (limit_name, key, reserved_for, reserved_until, expires_at)
+        insert into limit_keys as k (limit_name, key, reserved_for, reserved_until, expires_at)
         select limit_name, key, reserved_for, reserved_until, reserved_until from unnest(reservations)
         on conflict (limit_name, key) do update
         set reserved_for = excluded.reserved_for, reserved_until = excluded.reserved_until,
@@ -189,19 +183,19 @@ end
 $$;
 
 -- A limit as it stands for one key. A part that the limit lacks, or that is over, is null.
-create or replace function pgflowq.limit_state(name text, limit_key text, at timestamptz)
-returns setof pgflowq.limit_state
+create function limit_state(name text, limit_key text, at timestamptz)
+returns setof limit_state
 language sql stable
 begin atomic
     select l.concurrency - coalesce(p.in_use, 0), p.first_lapses_at,
         k.next_start_at, l.spacing_seconds, l.slack_seconds, l.burst,
         nullif(greatest(l.paused_until, k.paused_until, at), at),
         case when k.reserved_until > at then k.reserved_for end, k.reserved_until
-    from pgflowq.limits l
-        left join pgflowq.limit_keys k on k.limit_name = name and k.key = limit_key,
+    from limits l
+        left join limit_keys k on k.limit_name = name and k.key = limit_key,
         -- Lapsed permits are left to prune_leftovers.
         lateral (
-            select sum(cost) as in_use, min(expires_at) as first_lapses_at from pgflowq.limit_permits
+            select sum(cost) as in_use, min(expires_at) as first_lapses_at from limit_permits
             where limit_name = name and key = limit_key and expires_at > at and l.concurrency is not null
         ) p
     where l.limit_name = name;
@@ -211,26 +205,26 @@ end;
 --
 -- Without a burst, starts are spaced evenly. A little slack lets them go in batches, and the spacing
 -- is stretched by as much, so that no period ever holds more starts than the rate says.
-create or replace function pgflowq.bucket_size(state pgflowq.limit_state, cost double precision)
+create function bucket_size(state limit_state, cost double precision)
 returns double precision
 language sql immutable
 return coalesce(state.burst, greatest(cost, 1) + state.slack_seconds / state.spacing_seconds);
 
 -- The cost that a limit lets start at a moment, while a task of `first_cost` is first in line.
-create or replace function pgflowq.room_in(
-    state pgflowq.limit_state, first_cost double precision, at timestamptz
+create function room_in(
+    state limit_state, first_cost double precision, at timestamptz
 )
 returns double precision
 language sql stable
 return least(state.free_permits, case when state.spacing_seconds is not null then least(
-    pgflowq.bucket_size(state, first_cost),
+    bucket_size(state, first_cost),
     1 + date_part('epoch', at - state.next_start_at) / state.spacing_seconds
 ) end);
 
 -- When a lane whose first task has this cost is worth another look, or null if the task can start now.
 -- A freed permit is announced, so the time for one is only that at which it would lapse.
-create or replace function pgflowq.waits_until(
-    state pgflowq.limit_state, cost double precision, heeds_reservations boolean, at timestamptz
+create function waits_until(
+    state limit_state, cost double precision, heeds_reservations boolean, at timestamptz
 )
 returns timestamptz
 language sql stable
@@ -249,37 +243,37 @@ return nullif(
 
 -- Charges tasks that have just been claimed to their limits, whose locks the caller holds. `tokens` has
 -- the token of each claim, by the id of its message.
-create or replace function pgflowq.take_permits(charges pgflowq.charge[], tokens jsonb, lease interval)
+create function take_permits(charges charge[], tokens jsonb, lease interval)
 returns void
 language plpgsql as $$
 declare
     at constant timestamptz := clock_timestamp();
-    rule pgflowq.limits;
+    rule limits;
 begin
     for rule in
-        select * from pgflowq.limits
+        select * from limits
         where limit_name = any (array(select distinct limit_name from unnest(charges)))
     loop
         if rule.concurrency is not null then
-            insert into pgflowq.limit_permits (token, limit_name, expires_at, key, cost)
+            insert into limit_permits (token, limit_name, expires_at, key, cost)
             select (tokens -> message_id::text)::bigint, limit_name, at + lease, key, cost
             from unnest(charges) where limit_name = rule.limit_name;
         end if;
 
         if rule.rate_count is not null then
             -- The row is needed until the bucket is full again, for a task of any cost.
-            insert into pgflowq.limit_keys as k (limit_name, key, next_start_at, expires_at)
+            insert into limit_keys as k (limit_name, key, next_start_at, expires_at)
             select rule.limit_name, c.key, spent.next_start_at, spent.next_start_at
                 + coalesce(rule.burst, rule.rate_count) * rule.spacing_seconds * interval '1s'
             from (
                     select key, sum(cost) as cost, (array_agg(cost order by place))[1] as first_cost
                     from unnest(charges) where limit_name = rule.limit_name group by key
                 ) c,
-                lateral (select * from pgflowq.limit_state(rule.limit_name, c.key, at) offset 0) s,
+                lateral (select * from limit_state(rule.limit_name, c.key, at) offset 0) s,
                 lateral (
                     select greatest(
                         s.next_start_at,
-                        at - (pgflowq.bucket_size(s, c.first_cost) - 1) * s.spacing_seconds * interval '1s'
+                        at - (bucket_size(s, c.first_cost) - 1) * s.spacing_seconds * interval '1s'
                     ) + c.cost * s.spacing_seconds * interval '1s'
                 ) spent (next_start_at)
             on conflict (limit_name, key) do update
@@ -288,7 +282,7 @@ begin
         end if;
     end loop;
 
-    update pgflowq.limit_keys k set reserved_for = null, reserved_until = null
+    update limit_keys k set reserved_for = null, reserved_until = null
     from unnest(charges) c
     where c.may_reserve and k.limit_name = any (array[c.limit_name]) and k.key = c.key
         and k.reserved_for = c.lane;
@@ -297,7 +291,7 @@ $$;
 
 -- Frees the permits of handlers that have stopped, and wakes whatever may be waiting for one.
 -- It may wait for a claim to end, so the caller must wait for no other lock afterwards.
-create or replace function pgflowq.free_permits(tokens bigint[])
+create function free_permits(tokens bigint[])
 returns void
 language plpgsql as $$
 declare
@@ -306,35 +300,35 @@ declare
     most_of_one_key integer;
 begin
     with freed as (
-        delete from pgflowq.limit_permits where token = any (tokens) returning limit_name, key, cost
+        delete from limit_permits where token = any (tokens) returning limit_name, key, cost
     )
     select array_agg(distinct limit_name), array_agg(limit_name || ':' || key), least(max(cost), 1000)
     into names, holders, most_of_one_key
     from (select limit_name, key, sum(cost) as cost from freed group by 1, 2) f;
 
     -- A claim that is under way still counts these permits, and may be holding a lane back for them.
-    perform from pgflowq.limits l
+    perform from limits l
     where limit_name = any (names)
-        and exists (select from pgflowq.step_limits where limit_name = l.limit_name and is_per_key offset 0)
+        and exists (select from step_limits where limit_name = l.limit_name and is_per_key offset 0)
     order by limit_name
     for no key update;
     if found then
         -- Some may turn out to be empty, or to wait for something else.
-        perform pgflowq.wake_held_lanes(holders, most_of_one_key + 10);
+        perform wake_held_lanes(holders, most_of_one_key + 10);
     end if;
-    perform pgflowq.wake_limited_queues(names);
+    perform wake_limited_queues(names);
 end
 $$;
 
 -- Wakes the workers of every queue whose steps name one of these limits.
-create or replace function pgflowq.wake_limited_queues(names text[])
+create function wake_limited_queues(names text[])
 returns void
 language plpgsql as $$
 begin
-    perform pgflowq.notify_at_commit(pgflowq.queue_table(queue_name))
+    perform notify_at_commit(queue_table(queue_name))
     from (
-        select distinct (select queue_name from pgflowq.steps where step_id = s.step_id)
-        from pgflowq.step_limits s where limit_name = any (names)
+        select distinct (select queue_name from steps where step_id = s.step_id)
+        from step_limits s where limit_name = any (names)
     ) limited;
 end
 $$;

@@ -10,19 +10,19 @@ language plpgsql security definer as $$
 declare
     ends_at constant timestamptz := clock_timestamp() + coalesce(duration, '100 years');
 begin
-    perform pgflowq.lock_limit_by_name(limit_name, key);
+    perform lock_limit_by_name(limit_name, key);
     if key is null then
-        update pgflowq.limits l set paused_until = greatest(l.paused_until, ends_at)
+        update limits l set paused_until = greatest(l.paused_until, ends_at)
         where l.limit_name = limit_name
         returning l.paused_until into paused_until;
     else
-        insert into pgflowq.limit_keys as k (limit_name, key, paused_until, expires_at)
+        insert into limit_keys as k (limit_name, key, paused_until, expires_at)
         values (limit_name, key, ends_at, ends_at)
         on conflict on constraint limit_keys_pkey do update
         set paused_until = greatest(k.paused_until, ends_at), expires_at = greatest(k.expires_at, ends_at)
         returning k.paused_until into paused_until;
     end if;
-    perform pgflowq.notify_at_commit('pgflowq_pauses');
+    perform notify_at_commit('pgflowq_pauses');
 end
 $$;
 
@@ -40,25 +40,25 @@ begin
         raise exception 'A limit cannot be resumed under %.', upper(current_setting('transaction_isolation'))
             using errcode = 'PQ001', hint = 'Resume it in a READ COMMITTED transaction.';
     end if;
-    perform pgflowq.lock_limit_by_name(limit_name, key);
-    update pgflowq.limits l set paused_until = null
+    perform lock_limit_by_name(limit_name, key);
+    update limits l set paused_until = null
     where l.limit_name = limit_name and key is null and l.paused_until > clock_timestamp();
     was_paused := found;
 
-    update pgflowq.limit_keys k
+    update limit_keys k
     set paused_until = null, expires_at = greatest(
         now(), k.reserved_until,
         k.next_start_at + (
             select coalesce(burst, rate_count) * spacing_seconds * interval '1s'
-            from pgflowq.limits l where l.limit_name = limit_name
+            from limits l where l.limit_name = limit_name
         )
     )
     where k.limit_name = limit_name and k.key = coalesce(key, k.key) and k.paused_until > clock_timestamp();
     was_paused := was_paused or found;
 
-    perform pgflowq.reconsider_limit(limit_name, key);
+    perform reconsider_limit(limit_name, key);
     return was_paused and not exists (
-        select from pgflowq.limits l where l.limit_name = limit_name and l.paused_until > clock_timestamp()
+        select from limits l where l.limit_name = limit_name and l.paused_until > clock_timestamp()
     );
 end
 $$;
@@ -71,8 +71,8 @@ begin
     return query
     select asked.name, asked.key from unnest(names, keys) as asked (name, key)
     where now() < greatest(
-        (select paused_until from pgflowq.limits where limit_name = asked.name),
-        (select paused_until from pgflowq.limit_keys k where k.limit_name = asked.name and k.key = asked.key)
+        (select paused_until from limits where limit_name = asked.name),
+        (select paused_until from limit_keys k where k.limit_name = asked.name and k.key = asked.key)
     );
 end
 $$;
@@ -83,24 +83,24 @@ returns text
 language plpgsql immutable security definer as $$
 begin
     return (
-        select pgflowq.key_of(jsonb_agg(ordinality::text order by ordinality), jsonb_object_agg(ordinality, value))
+        select key_of(jsonb_agg(ordinality::text order by ordinality), jsonb_object_agg(ordinality, value))
         from jsonb_array_elements(field_values) with ordinality
     );
 end
 $$;
 
 -- Locks a limit for an operator, and refuses a key if the limit has none.
-create or replace function pgflowq.lock_limit_by_name(name text, key text)
+create function lock_limit_by_name(name text, key text)
 returns void
 language plpgsql as $$
 declare
     per text[];
 begin
-    select l.per into per from pgflowq.limits l where limit_name = name for no key update;
+    select l.per into per from limits l where limit_name = name for no key update;
     if not found then
         raise exception 'No limit is named "%".', name using errcode = 'PQ001', hint = format(
             'A worker registers its limits when it starts. Known: %s.',
-            coalesce((select string_agg(limit_name, ', ' order by limit_name) from pgflowq.limits), 'none')
+            coalesce((select string_agg(limit_name, ', ' order by limit_name) from limits), 'none')
         );
     elsif key is not null and per is null then
         raise exception 'The limit "%" has no per=, so it has no keys.', name
@@ -113,13 +113,13 @@ $$;
 
 -- Has workers look again at everything that a limit holds back, or that one of its keys does. The caller
 -- has changed the limit, and holds its lock.
-create or replace function pgflowq.reconsider_limit(name text, key text default null)
+create function reconsider_limit(name text, key text default null)
 returns void
 language plpgsql as $$
 begin
-    perform pgflowq.wake_held_lanes(case when key is not null then array[name || ':' || key] else array(
-        select distinct held_by from pgflowq.turns where held_by >= name || ':' and held_by < name || ';'
+    perform wake_held_lanes(case when key is not null then array[name || ':' || key] else array(
+        select distinct held_by from turns where held_by >= name || ':' and held_by < name || ';'
     ) end);
-    perform pgflowq.wake_limited_queues(array[name]);
+    perform wake_limited_queues(array[name]);
 end
 $$;

@@ -5,12 +5,12 @@ create or replace function pgflowq.pause_queue(queue text, pause boolean)
 returns boolean
 language plpgsql security definer as $$
 begin
-    update pgflowq.queues set paused = pause where queue_name = queue and paused <> pause;
+    update queues set paused = pause where queue_name = queue and paused <> pause;
     if not found then
         return false;
     end if;
     -- Workers give back what they have prefetched from a paused queue, and look at a resumed one.
-    perform pgflowq.notify_at_commit(case when pause then 'pgflowq_pauses' else pgflowq.queue_table(queue) end);
+    perform notify_at_commit(case when pause then 'pgflowq_pauses' else queue_table(queue) end);
     return true;
 end
 $$;
@@ -21,7 +21,7 @@ create or replace function pgflowq.paused_queues(names text[])
 returns text[]
 language plpgsql stable security definer as $$
 begin
-    return array(select queue_name from pgflowq.queues where queue_name = any (names) and paused);
+    return array(select queue_name from queues where queue_name = any (names) and paused);
 end
 $$;
 
@@ -38,47 +38,36 @@ create or replace function pgflowq.purge_flow_queue(
 )
 language plpgsql security definer as $$
 declare
-    waiting pgflowq.leased_message[];
     run_ids uuid[];
     orphan_message_ids bigint[];
-    stops pgflowq.run_stop[];
+    stops run_stop[];
 begin
     if up_to is null then
-        execute format('select max(msg_id) from %s', pgflowq.queue_table(queue)) into up_to;
+        execute format('select max(msg_id) from %s', queue_table(queue)) into up_to;
     end if;
     execute format(
         $next$
-        select array_agg((msg_id, read_ct, 0, message, null)::pgflowq.leased_message), max(msg_id)
+        select array_agg(run_id) filter (where is_task), coalesce(array_agg(msg_id) filter (where not is_task), '{}'), max(msg_id)
         from (
-            select * from %s where msg_id > $1 and msg_id <= $2 and (headers ? 'leased') is not true
+            select msg_id, run_id, exists (select from runs where run_id = m.run_id offset 0) as is_task
+            from %s m where msg_id > $1 and msg_id <= $2 and (claimed_at is null) is true
             order by msg_id limit $3
-        ) m
+        ) waiting
         $next$,
-        pgflowq.queue_table(queue)
-    ) into waiting, reached using after, up_to, batch_size;
+        queue_table(queue)
+    ) into run_ids, orphan_message_ids, reached using after, up_to, batch_size;
 
-    select array_agg(t.run_id) filter (where t.run_id is not null),
-        coalesce(array_agg(m.message_id) filter (where t.run_id is null), '{}')
-    into run_ids, orphan_message_ids
-    from unnest(pgflowq.read_task_messages(waiting)) m left join lateral (
-        select run_id from pgflowq.unfinished_tasks
-        where run_id = m.run_id and step_id = m.step_id and task_index = m.task_index
-            and queue_name = queue and message_id = m.message_id
-        -- `offset 0` keeps this a separate index lookup for each message.
-        offset 0
-    ) t on true;
-
-    perform pgflowq.lock_runs(run_ids);
+    perform lock_runs(run_ids);
     stops := array(
-        select (run_id, 'cancelled', null, null, null)::pgflowq.run_stop
-        from pgflowq.runs
+        select (run_id, 'cancelled', null, null, null)::run_stop
+        from runs
         where finished_at is null and run_id = any (array(
-            select coalesce(root_run_id, run_id) from pgflowq.runs
+            select coalesce(root_run_id, run_id) from runs
             where run_id = any (run_ids) and finished_at is null
         ))
     );
-    perform pgflowq.stop_runs(stops);
-    perform pgflowq.delete_messages(queue, orphan_message_ids);
+    perform stop_runs(stops);
+    perform delete_messages(queue, orphan_message_ids);
     cancelled_runs := cardinality(stops);
     deleted_messages := cardinality(orphan_message_ids);
 end
@@ -93,19 +82,17 @@ language plpgsql security definer as $$
 declare
     run_ids uuid[];
 begin
-    up_to := coalesce(up_to, nextval('pgflowq.places'));
+    up_to := coalesce(up_to, nextval('places'));
     run_ids := array(
-        select run_id from pgflowq.keyed_runs k
+        select run_id from keyed_runs k
         where queue_name = queue and place between 1 and up_to and lane is not null
-            and exists (select from pgflowq.runs where run_id = k.run_id and finished_at is null offset 0)
+            and exists (select from runs where run_id = k.run_id and finished_at is null offset 0)
         limit batch_size
     );
-    perform pgflowq.lock_runs(run_ids);
+    perform lock_runs(run_ids);
     -- One may have begun before we had its lock, and its task may be running.
-    run_ids := array(select run_id from pgflowq.keyed_runs where run_id = any (run_ids) and place > 0);
-    perform pgflowq.stop_runs(array(
-        select (unnest(run_ids), 'cancelled', null, null, null)::pgflowq.run_stop
-    ));
+    run_ids := array(select run_id from keyed_runs where run_id = any (run_ids) and place > 0);
+    perform cancel_runs(run_ids);
     cancelled_runs := cardinality(run_ids);
 end
 $$;
@@ -117,9 +104,9 @@ returns setof uuid
 language plpgsql security definer as $$
 begin
     return query
-    update pgflowq.workers set drain_requested = true
+    update workers set drain_requested = true
     where worker_id = any (array(
-        select worker_id from pgflowq.workers
+        select worker_id from workers
         where worker_id = any (worker_ids) and status <> 'stopped'
         order by worker_id
         for no key update
@@ -127,16 +114,16 @@ begin
     returning worker_id;
 
     return query
-    update pgflowq.celery_workers set drain_requested = true
+    update celery_workers set drain_requested = true
     where worker_id = any (array(
-        select worker_id from pgflowq.celery_workers
+        select worker_id from celery_workers
         where worker_id = any (worker_ids) and status <> 'stopped'
         order by worker_id
         for no key update
     ))
     returning worker_id;
     if found then
-        perform pgflowq.notify_at_commit('pgflowq.celery_workers');
+        perform notify_at_commit('pgflowq.celery_workers');
     end if;
 end
 $$;
@@ -146,11 +133,11 @@ create or replace function pgflowq.end_dashboard_session(session text, expiry ti
 returns void
 language plpgsql security definer as $$
 begin
-    insert into pgflowq.ended_dashboard_sessions values (session, expiry) on conflict do nothing;
+    insert into ended_dashboard_sessions values (session, expiry) on conflict do nothing;
 
     -- A dashboard checks expiry by its own clock, which may be behind, so a day is added.
-    delete from pgflowq.ended_dashboard_sessions where session_id = any (array(
-        select session_id from pgflowq.ended_dashboard_sessions
+    delete from ended_dashboard_sessions where session_id = any (array(
+        select session_id from ended_dashboard_sessions
         where expires_at < now() - interval '1 day'
         for update skip locked
     ));
@@ -170,9 +157,9 @@ declare
     lanes text[];
 begin
     with taken as (
-        delete from pgflowq.dead_letters
+        delete from dead_letters
         where dead_letter_id = any (array(
-            select dead_letter_id from pgflowq.dead_letters
+            select dead_letter_id from dead_letters
             where queue_name = queue and dead_letter_id <= up_to
                 and (ids is null or dead_letter_id = any (ids))
             order by queue_name, dead_letter_id
@@ -184,17 +171,18 @@ begin
     select array_agg(case when replay then body end order by dead_letter_id),
         array_agg(
             -- The `suspect` lane is served first, which a replayed message should not be.
-            coalesce(nullif(coalesce(headers ->> 'first_lane', headers ->> 'lane'), 'suspect'), '')
+            -- Nor does one get a flow's lane, since it is no task.
+            coalesce(substring(coalesce(headers ->> 'first_lane', headers ->> 'lane') from '^(?:\d+:)?\d{3}$'), '')
             order by dead_letter_id
         )
     into bodies, lanes
     from taken;
 
     if replay and lanes is not null then
-        perform pgflowq.celery_undo_failures(array(
+        perform celery_undo_failures(array(
             select coalesce(body #>> '{headers,id}', body #>> '{properties,correlation_id}') from unnest(bodies) body
         ));
-        perform pgflowq.send_messages(queue, bodies, lanes, null);
+        perform send_messages(queue, bodies, lanes, null);
     end if;
     return coalesce(cardinality(lanes), 0);
 end

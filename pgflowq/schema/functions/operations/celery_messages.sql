@@ -16,23 +16,23 @@ declare
     each_queue constant text := case state
         when 'reserved' then $reserved$(
             select enqueued_at, msg_id, %1$L::text, $7 is null or strpos(message #>> '{headers,task}', $7) > 0
-            from (select * from %2$s where headers -> 'leased' is not null offset 0) leased
+            from (select * from %2$s where claimed_at is not null offset 0) leased
             where enqueued_at between $1 and $2 and (enqueued_at, msg_id, %1$L) > ($3, $4, $5)
             order by enqueued_at, msg_id limit $6
         )$reserved$
         else $unleased$(
-            select m.* from unnest(pgflowq.celery_lanes(%1$L)) lane, lateral (
+            select m.* from unnest(celery_lanes(%1$L)) wanted_lane, lateral (
                 select vt, msg_id, %1$L::text, $7 is null or strpos(message #>> '{headers,task}', $7) > 0
                 from %2$s
-                where headers -> 'leased' is null and coalesce(headers ->> 'lane', '') collate "C" = lane
+                where claimed_at is null and lane = wanted_lane
                     and vt <= $2 and (vt, msg_id) >= ($1, $4) and (vt, msg_id, %1$L) > ($3, $4, $5)
                 order by vt, msg_id limit $6
             ) m
         )$unleased$
     end;
     all_queues constant text := (
-        select string_agg(format(each_queue, name, pgflowq.queue_table(name)), ' union all ')
-        from pgflowq.celery_task_queues() name where name = coalesce(only_queue, name)
+        select string_agg(format(each_queue, name, queue_table(name)), ' union all ')
+        from celery_task_queues() name where name = coalesce(only_queue, name)
     );
 begin
     if all_queues is null then
@@ -40,7 +40,7 @@ begin
     end if;
     return query execute format(
         $page$
-        select at, id, queue, case when matches then pgflowq.describe_celery_message(queue, id) end, place = $6
+        select at, id, queue, case when matches then describe_celery_message(queue, id) end, place = $6
         from (
             select * from (
                 select *, row_number() over (order by at, id, queue) as place
@@ -73,7 +73,7 @@ declare
 begin
     is_complete := true;
     longer_ids := '{}';
-    for queue in select pgflowq.celery_task_queues() loop
+    for queue in select celery_task_queues() loop
         foreach direction in array array['desc', 'asc'] loop
             execute format(
                 $find$
@@ -85,10 +85,10 @@ begin
                     array(select left(id, 1024) from seen where starts_with(id, $1) limit 20)
                 from seen
                 $find$,
-                pgflowq.queue_table(queue), direction
+                queue_table(queue), direction
             ) into message_id, seen, ids using task_id, reach;
             if message_id is not null then
-                task := pgflowq.describe_celery_message(queue, message_id);
+                task := describe_celery_message(queue, message_id);
                 is_complete := true;
                 return;
             end if;
@@ -111,17 +111,17 @@ declare
     sent_at timestamptz;
     head jsonb;
 begin
-    if queue not in (select pgflowq.celery_task_queues()) then
+    if queue not in (select celery_task_queues()) then
         return null;
     end if;
     execute format(
         $message$
         select message, enqueued_at, case
-            when headers -> 'leased' is not null then 'reserved' when vt > now() then 'scheduled' else 'waiting'
+            when claimed_at is not null then 'reserved' when vt > now() then 'scheduled' else 'waiting'
         end
         from %s where msg_id = $1
         $message$,
-        pgflowq.queue_table(queue)
+        queue_table(queue)
     ) into body, sent_at, state using message_id;
     if state is null then
         return null;
@@ -133,7 +133,7 @@ begin
         'name', left(head ->> 'task', 1024), 'eta', left(head ->> 'eta', 64),
         'args', left(head ->> 'argsrepr', 1024), 'kwargs', left(head ->> 'kwargsrepr', 1024),
         'retries', left(head ->> 'retries', 20), 'key_prefix', left(coalesce(body ->> 'keyprefix', ''), 1024),
-        'is_revoked', pgflowq.celery_is_revoked(queue, message_id, body)
+        'is_revoked', celery_is_revoked(queue, message_id, body)
     );
 end
 $$;
@@ -143,19 +143,19 @@ create or replace function pgflowq.celery_etas()
 returns table (queue text, first_in float8, last_in float8)
 language plpgsql stable security definer as $$
 begin
-    for queue in select pgflowq.celery_task_queues() loop
+    for queue in select celery_task_queues() loop
         execute format(
             $etas$
             with delayed as not materialized (
-                select coalesce(headers ->> 'lane', '') collate "C" as lane, vt from %s
-                where headers -> 'leased' is null and vt > now() and vt < 'infinity'
+                select lane, vt from %s
+                where claimed_at is null and vt > now() and vt < 'infinity'
             )
             select extract(epoch from min((select vt from delayed where lane = l order by vt limit 1)) - now()),
                 extract(epoch from max((select vt from delayed where lane = l order by vt desc limit 1)) - now())
             from unnest($1) l
             $etas$,
-            pgflowq.queue_table(queue)
-        ) into first_in, last_in using pgflowq.celery_lanes(queue);
+            queue_table(queue)
+        ) into first_in, last_in using celery_lanes(queue);
         if first_in is not null then
             return next;
         end if;
@@ -165,13 +165,13 @@ $$;
 
 -- The lanes in which a Celery queue's messages wait, even if it is paused. Each costs one index probe.
 -- Priorities make at most 256, so the limit is reached only by lanes that were written by hand.
-create or replace function pgflowq.celery_lanes(queue text, out lanes text[])
+create function celery_lanes(queue text, out lanes text[])
 language plpgsql stable as $$
 begin
     execute format(
         $lanes$
         with recursive waiting as not materialized (
-            select coalesce(headers ->> 'lane', '') collate "C" as name from %s where headers -> 'leased' is null
+            select lane as name from %s where claimed_at is null
         ), found (lane) as (
             (select name from waiting order by name limit 1)
             union all
@@ -180,20 +180,20 @@ begin
         )
         select array(select lane from found where lane is not null limit 300)
         $lanes$,
-        pgflowq.queue_table(queue)
+        queue_table(queue)
     ) into lanes;
 end
 $$;
 
 -- The queues that can hold Celery's tasks. One whose table has been dropped holds none.
-create or replace function pgflowq.celery_task_queues()
+create function celery_task_queues()
 returns setof text
 language plpgsql stable as $$
 begin
     return query
-    select queue_name from pgflowq.queues
+    select queue_name from queues
     where face = 'celery' and queue_name <> 'pgflowq.transient'
-        and to_regclass(pgflowq.queue_table(queue_name)) is not null
+        and to_regclass(queue_table(queue_name)) is not null
     order by queue_name;
 end
 $$;
@@ -205,17 +205,17 @@ create or replace function pgflowq.revoke_celery_task(task_id text, prefix text,
 returns void
 language plpgsql security definer as $$
 begin
-    perform pgflowq.celery_revoke(array[''], array[prefix || task_id]);
-    update pgflowq.celery_workers
+    perform celery_revoke(array[''], array[prefix || task_id]);
+    update celery_workers
     set revokes = revokes || jsonb_build_object(task_id, terminate or revokes -> task_id is not distinct from 'true')
     where worker_id = any (array(
-        select worker_id from pgflowq.celery_workers
+        select worker_id from celery_workers
         -- One that seems lost may only be cut off for a while.
         where key_prefix = prefix and status <> 'stopped' and expires_at > now() - interval '1 hour'
         order by worker_id
         for no key update
     ));
-    perform pgflowq.notify_at_commit('pgflowq.celery_workers');
+    perform notify_at_commit('pgflowq.celery_workers');
 end
 $$;
 
@@ -229,7 +229,7 @@ declare
     queue constant text := prefix || plain_queue;
     moved integer;
 begin
-    perform pgflowq.ensure_queue(queue, 'celery');
+    perform ensure_queue(queue, 'celery');
     execute format(
         $move$
         with gone as (
@@ -242,15 +242,16 @@ begin
             ))
             returning *
         )
-        insert into %2$s (read_ct, enqueued_at, vt, message, headers)
-        select read_ct, enqueued_at, vt, message || jsonb_build_object('keyprefix', $1, 'adopted', true), headers
+        insert into %2$s (read_ct, enqueued_at, vt, message, headers, lane, lost_leases, claimed_at, has_begun)
+        select read_ct, enqueued_at, vt, message || jsonb_build_object('keyprefix', $1, 'adopted', true), headers,
+            lane, lost_leases, claimed_at, has_begun
         from gone
         order by msg_id
         $move$,
-        pgflowq.queue_table(plain_queue), pgflowq.queue_table(queue)
+        queue_table(plain_queue), queue_table(queue)
     ) using prefix, batch_size;
     get diagnostics moved = row_count;
-    perform pgflowq.notify_at_commit(pgflowq.celery_channel(queue, false));
+    perform notify_at_commit(celery_channel(queue, false));
     return moved;
 end
 $$;

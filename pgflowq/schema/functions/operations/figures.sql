@@ -1,7 +1,7 @@
 -- The counts that commands, metrics and the dashboard show.
 
 -- Counts each queue's due, delayed, held and running work and its dead letters. The two conditions on
--- `leased` match the queue's two partial indexes, so the messages' bodies are never read. A queue
+-- `claimed_at` match the queue's two partial indexes, so the messages' bodies are never read. A queue
 -- whose table has been dropped counts as empty.
 --
 -- `held` is work that more workers would not start, so it counts in neither `depth` nor `oldest_age`:
@@ -15,62 +15,62 @@ returns table (
 language plpgsql security definer as $$
 declare
     paused_steps constant integer[] := array(
-        select s.step_id from pgflowq.limits l join pgflowq.step_limits s using (limit_name)
+        select s.step_id from limits l join step_limits s using (limit_name)
         where l.paused_until > clock_timestamp()
     );
-    pending constant jsonb := pgflowq.pending_run_counts();
+    pending constant jsonb := pending_run_counts();
     at timestamptz;
     oldest timestamptz;
     has_table boolean;
 begin
     for name, kind, paused in
-        select q.queue_name, q.face, q.paused from pgflowq.queues q order by q.queue_name
+        select q.queue_name, q.face, q.paused from queues q order by q.queue_name
     loop
         select 0, 0, 0, 0, null, count(*) into depth, delayed, running, held, oldest, dead_letters
-        from pgflowq.dead_letters s where s.queue_name = name;
+        from dead_letters s where s.queue_name = name;
         at := clock_timestamp();
-        has_table := to_regclass(pgflowq.queue_table(name)) is not null;
+        has_table := to_regclass(queue_table(name)) is not null;
 
         if has_table and kind = 'flows' and (paused_steps <> '{}' or exists (
-            select from pgflowq.turns where queue_name = name and held_by is not null
+            select from turns where queue_name = name and held_by is not null
         )) then
-            -- Telling the lanes apart means reading each message's header, so it is done only if need be.
+            -- Telling the lanes apart means reading each message's lane, so it is done only if need be.
             execute format(
                 $count$
                 with lanes as materialized (
-                    select coalesce(headers ->> 'lane', '') collate "C" as lane,
+                    select lane,
                         count(*) filter (where vt <= $1) as due, count(*) filter (where vt > $1) as delayed,
                         min(vt) filter (where vt <= $1 and isfinite(vt)) as oldest
-                    from %1$s where headers -> 'leased' is null group by 1
+                    from %1$s where claimed_at is null group by 1
                 ),
-                lines as materialized (select distinct split_part(lane, E'\t', -1) as line from lanes)
+                lines as materialized (select distinct without_keys(lane) as line from lanes)
                 select coalesce(sum(due) filter (where not is_held), 0), coalesce(sum(delayed), 0),
-                    (select count(*) from %1$s where headers -> 'leased' is not null),
+                    (select count(*) from %1$s where claimed_at is not null),
                     min(oldest) filter (where not is_held), coalesce(sum(due) filter (where is_held), 0)
                 from (
                     select *, exists (
-                        select from pgflowq.turns
+                        select from turns
                         where lane = l.lane and held_by is not null and due_at > $1 offset 0
-                    ) or $2 <> '{}' and split_part(lane, E'\t', -1) in (
+                    ) or $2 <> '{}' and without_keys(lane) in (
                         select line from lines
-                        where pgflowq.limiting_step(pgflowq.step_of_lane(line), line) = any ($2)
+                        where limiting_step(lane_named(line)) = any ($2)
                     ) as is_held
                     from lanes l
                     offset 0
                 ) judged
                 $count$,
-                pgflowq.queue_table(name)
+                queue_table(name)
             ) into depth, delayed, running, oldest, held using at, paused_steps;
         elsif has_table then
             execute format(
                 $count$
                 select count(*) filter (where vt <= $1), count(*) filter (where vt > $1),
-                    (select count(*) from %1$s where headers -> 'leased' is not null),
+                    (select count(*) from %1$s where claimed_at is not null),
                     min(vt) filter (where vt <= $1 and isfinite(vt))
                 from %1$s
-                where headers -> 'leased' is null
+                where claimed_at is null
                 $count$,
-                pgflowq.queue_table(name)
+                queue_table(name)
             ) into depth, delayed, running, oldest using at;
         end if;
 
@@ -84,7 +84,7 @@ $$;
 
 -- Counts the pending runs by the queue of their first task: those that are `due` to begin, with the time
 -- since which the `oldest` has been, and those that are `held` by their order or by a debounce.
-create or replace function pgflowq.pending_run_counts()
+create function pending_run_counts()
 returns jsonb
 language plpgsql as $$
 declare
@@ -95,13 +95,13 @@ begin
         from (
             select queue_name, count(*) filter (where is_due) as due, count(*) filter (where not is_due) as held,
                 min(case when is_due then greatest(
-                    k.due_at, (select min(t.due_at) from pgflowq.turns t where t.lane = k.lane and t.due_at <= at)
+                    k.due_at, (select min(t.due_at) from turns t where t.lane = k.lane and t.due_at <= at)
                 ) end) as oldest
             from (
                 select queue_name, lane, place, due_at,
                     lane is distinct from lag(lane) over (order by lane, place)
                         and (due_at > at) is not true as is_due
-                from pgflowq.keyed_runs where lane is not null
+                from keyed_runs where lane is not null
             ) k
             where place > 0 and queue_name is not null
             group by queue_name
@@ -136,46 +136,46 @@ begin
     for queue in
         select d.queue_name, array_agg(distinct s.limit_name) as limit_names
         from (
-                select step_id, limit_name from pgflowq.step_limits
+                select step_id, limit_name from step_limits
                 union
                 select c.step_id, l.limit_name
-                from pgflowq.changed_limits c, jsonb_each(c.own_step_ids) own,
-                    lateral (select limit_name from pgflowq.step_limits where step_id = own.value::integer offset 0) l
+                from changed_limits c, jsonb_each(c.own_step_ids) own,
+                    lateral (select limit_name from step_limits where step_id = own.value::integer offset 0) l
             ) s,
-            lateral (select queue_name from pgflowq.steps where step_id = s.step_id offset 0) d
+            lateral (select queue_name from steps where step_id = s.step_id offset 0) d
         group by 1
     loop
-        continue when to_regclass(pgflowq.queue_table(queue.queue_name)) is null;
+        continue when to_regclass(queue_table(queue.queue_name)) is null;
         execute format(
             $count$
             with lane as materialized (
-                select (headers ->> 'lane') collate "C" as lane, count(*) as messages,
-                    count(*) filter (where headers -> 'leased' is null and vt <= $2) as due
-                from (select headers, vt from %1$s order by msg_id limit $1) oldest
+                select lane, count(*) as messages,
+                    count(*) filter (where claimed_at is null and vt <= $2) as due
+                from (select lane, claimed_at, vt from %1$s order by msg_id limit $1) oldest
                 group by 1
             )
             select array_agg(s.limit_name) as names, array_agg(l.due) as counts,
-                array_agg(case when s.has_key_in_lane then pgflowq.lane_key(l.lane, s.position) else '' end) as keys,
+                array_agg(case when s.has_key_in_lane then lane_key(l.lane, s.position) else '' end) as keys,
                 case when (select sum(messages) from lane) = $1
                     then (select true from %1$s order by msg_id offset $1 limit 1)
                 end as has_more
             from (
-                    select split_part(lane, E'\t', -1) as line, array_agg(lane) as lanes, array_agg(due) as due
+                    select without_keys(lane) as line, array_agg(lane) as lanes, array_agg(due) as due
                     from lane where due > 0 group by 1
                 ) line,
                 lateral (
                     -- A lane from before a deploy has other keys, until a claim has moved its tasks.
-                    select c.*, c.is_per_key and pgflowq.keys_of_lane(line.line, step) = (
-                        select lane_keys from pgflowq.steps where step_id = c.step_id
+                    select c.*, c.is_per_key and keys_of_lane(lane_named(line.line), step) = (
+                        select lane_keys from steps where step_id = c.step_id
                     ) as has_key_in_lane
-                    from pgflowq.steps step, pgflowq.step_limits c
-                    where step.step_id = pgflowq.step_of_lane(line.line)
-                        and c.step_id = (select pgflowq.limiting_step(pgflowq.step_of_lane(line.line), line.line))
+                    from steps step, step_limits c
+                    where step.step_id = (select (lane_named(line.line)).step_id)
+                        and c.step_id = (select limiting_step(lane_named(line.line)))
                     offset 0
                 ) s,
                 unnest(line.lanes, line.due) as l (lane, due)
             $count$,
-            pgflowq.queue_table(queue.queue_name)
+            queue_table(queue.queue_name)
         ) into names_here, counts_here, keys_here, has_more using most_messages, at;
         names := names || names_here;
         counts := counts || counts_here;
@@ -190,9 +190,9 @@ begin
         select w.limit_name, w.key collate "C", 0::double precision, w.tasks, null::timestamptz
         from unnest(names, waiting_keys, counts) as w (limit_name, key, tasks)
         union all
-        select p.limit_name, p.key, p.cost, 0, null from pgflowq.limit_permits p where p.expires_at > at
+        select p.limit_name, p.key, p.cost, 0, null from limit_permits p where p.expires_at > at
         union all
-        select k.limit_name, k.key, 0, 0, k.paused_until from pgflowq.limit_keys k where k.paused_until > at
+        select k.limit_name, k.key, 0, 0, k.paused_until from limit_keys k where k.paused_until > at
     ),
     of_key as materialized (
         select p.limit_name, p.key, sum(p.in_use) as in_use, sum(p.waiting) as waiting,
@@ -218,7 +218,7 @@ begin
             ) k
             where l.per is not null
         )
-    from pgflowq.limits l, lateral (
+    from limits l, lateral (
         select sum(k.in_use) as in_use, sum(k.waiting) as waiting, count(k.paused_until) as paused_keys
         from of_key k where k.limit_name = l.limit_name
     ) total;
@@ -227,11 +227,13 @@ $$;
 
 -- The limits that hold for a step of a run. They may not be those of the run's version: see limiting_step.
 create or replace function pgflowq.limits_in_force(run uuid, step integer)
-returns setof pgflowq.step_limits
+returns setof step_limits
 language plpgsql stable security definer as $$
 begin
     return query
-    select * from pgflowq.step_limits
-    where step_id = (select pgflowq.limiting_step(step, pgflowq.lane_of_embedded_task(run, step)));
+    select * from step_limits
+    where step_id = (
+        select limiting_step(lane_named(task_lane(priority, step, null, pinned_commit, environment, null))) from runs where run_id = run
+    );
 end
 $$;

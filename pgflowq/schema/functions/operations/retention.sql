@@ -12,7 +12,7 @@
 create or replace function pgflowq.apply_retention(out deleted integer, out goes_on boolean)
 language plpgsql security definer as $$
 declare
-    retention interval := (select retention from pgflowq.settings);
+    retention interval := (select retention from settings);
     cutoff timestamptz := now() - retention;
     began_at timestamptz := clock_timestamp();
     pass record;
@@ -21,13 +21,13 @@ declare
 begin
     -- A locked row means that another worker is deleting a batch, so this one has nothing to do.
     select p.*, is_due into pass
-    from pgflowq.retention_pass p, lateral (
+    from retention_pass p, lateral (
         select p.rested_since <= now() - greatest(
             least(retention / 10, '1 minute'), least(20 * p.first_batch_took, '1 hour')
         )
     ) d (is_due)
     where is_due or exists (
-        select from pgflowq.pending_deletions
+        select from pending_deletions
         where due_at >= p.deletions_reached and due_at <= now() offset 0
     )
     for update of p skip locked;
@@ -38,7 +38,7 @@ begin
 
     is_first_batch := pass.is_due and pass.reached is null;
     -- A run that completed in a long transaction may have been listed behind the place reached.
-    select * into pass.deletions_reached, deleted, goes_on from pgflowq.prune_due_runs(
+    select * into pass.deletions_reached, deleted, goes_on from prune_due_runs(
         case when is_first_batch then '-infinity' else pass.deletions_reached end
     );
 
@@ -46,13 +46,13 @@ begin
         if cutoff is null then
             pass.reached := null;
         else
-            batch := pgflowq.prune_runs(cutoff, pass.reached, honors_own_retention => true);
+            batch := prune_runs(cutoff, pass.reached, honors_own_retention => true);
             pass.reached := batch.reached;
             deleted := deleted + batch.deleted;
         end if;
         pass.rested_since := '-infinity';
         if pass.reached is null then
-            batch := pgflowq.prune_leftovers(cutoff);
+            batch := prune_leftovers(cutoff);
             if batch.set_aside + batch.workers + batch.limit_slots = 0 then
                 pass.rested_since := now();
             end if;
@@ -60,7 +60,7 @@ begin
         goes_on := goes_on or pass.rested_since = '-infinity';
     end if;
 
-    update pgflowq.retention_pass
+    update retention_pass
     set reached = pass.reached, rested_since = pass.rested_since,
         deletions_reached = pass.deletions_reached,
         first_batch_took = case
@@ -71,7 +71,7 @@ $$;
 
 -- Deletes the next batch of the runs whose own retention has run out, no earlier than `after`.
 -- `reached` is the next call's `after`. The caller holds the lock on `retention_pass`.
-create or replace function pgflowq.prune_due_runs(
+create function prune_due_runs(
     after timestamptz, run_budget integer default 2000, task_budget integer default 5000,
     out reached timestamptz, out deleted integer, out goes_on boolean
 )
@@ -86,7 +86,7 @@ begin
     deleted := 0;
     goes_on := false;
     for listed in
-        select ctid, due_at, run_ids from pgflowq.pending_deletions
+        select ctid, due_at, run_ids from pending_deletions
         where due_at >= after and due_at <= now()
         order by due_at
     loop
@@ -100,27 +100,27 @@ begin
         return;
     end if;
 
-    delete from pgflowq.pending_deletions where ctid = any (taken);
+    delete from pending_deletions where ctid = any (taken);
     -- A run may have been retried since it was listed. If it completes again, it is listed again.
     due_runs := array(
         select run_id from unnest(due_runs) with ordinality d (run_id, position)
         where (
             select status = 'completed' and finished_at + retention <= now()
-            from pgflowq.runs where run_id = d.run_id
+            from runs where run_id = d.run_id
         )
         group by run_id order by min(position)
     );
     select d.examined, d.deleted into examined, deleted
-    from pgflowq.delete_runs(due_runs, now(), false, task_budget) d;
+    from delete_runs(due_runs, now(), false, task_budget) d;
     goes_on := goes_on or examined < cardinality(due_runs);
 
     -- The runs beyond the budget are next. One that was locked, or in which something has yet to
     -- end, is tried again later.
-    insert into pgflowq.pending_deletions (due_at, run_ids)
+    insert into pending_deletions (due_at, run_ids)
     select case when position > examined then reached else now() + interval '1 minute' end,
         array_agg(run_id)
     from unnest(due_runs) with ordinality d (run_id, position)
-    where exists (select from pgflowq.runs where run_id = d.run_id offset 0)
+    where exists (select from runs where run_id = d.run_id offset 0)
     group by position > examined, position / 100;
 end
 $$;
@@ -129,15 +129,15 @@ $$;
 --
 -- Even a retention of zero leaves a run for a few seconds. A caller who is waiting can then read
 -- its result, and one who repeats a start whose answer was lost finds that it has started.
-create or replace function pgflowq.schedule_deletions(run_ids uuid[])
+create function schedule_deletions(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
     -- A hundred ids fit in a row without TOAST.
-    insert into pgflowq.pending_deletions (due_at, run_ids)
+    insert into pending_deletions (due_at, run_ids)
     select clock_timestamp() + greatest(r.retention, '3s'), array_agg(c.run_id)
     from unnest(run_ids) with ordinality c (run_id, position),
-        lateral (select retention from pgflowq.runs where run_id = c.run_id offset 0) r
+        lateral (select retention from runs where run_id = c.run_id offset 0) r
     group by r.retention, c.position / 100;
 end
 $$;
@@ -155,7 +155,7 @@ language plpgsql security definer as $$
 declare
     lowest uuid := coalesce(after, '00000000-0000-0000-0000-000000000000');
     -- A run that started after the cutoff cannot have ended before it.
-    highest uuid := pgflowq.first_run_id_at(cutoff + interval '1ms');
+    highest uuid := first_run_id_at(cutoff + interval '1ms');
     old_runs uuid[];
     examined integer;
 begin
@@ -166,7 +166,7 @@ begin
         select run_id, root_run_id is null and finished_at < cutoff
             and (honors_own_retention and finished_at + retention > now()) is not true
             as is_old
-        from pgflowq.runs
+        from runs
         where run_id > lowest and run_id < highest
         order by run_id
         limit run_budget
@@ -175,7 +175,7 @@ begin
     deleted := 0;
     if old_runs is not null then
         select d.examined, d.deleted into examined, deleted
-        from pgflowq.delete_runs(old_runs, cutoff, dry_run, task_budget) d;
+        from delete_runs(old_runs, cutoff, dry_run, task_budget) d;
         if examined < cardinality(old_runs) then
             reached := old_runs[examined];
         end if;
@@ -188,7 +188,7 @@ $$;
 --
 -- A run and its subflows are deleted together or not at all, so it stops once it has met
 -- `task_budget` steps and tasks. A locked run is skipped, since whoever holds it is changing it.
-create or replace function pgflowq.delete_runs(
+create function delete_runs(
     run_ids uuid[], cutoff timestamptz, dry_run boolean, task_budget integer,
     out examined integer, out deleted integer
 )
@@ -202,22 +202,21 @@ declare
             select sum(greatest(1, s.count, t.count, s.items)) as tasks,
                 max(greatest(coalesce(r.finished_at, 'infinity'), s.ended_at, t.ended_at)) as ended_at
             from (
-                    select run_id, finished_at from pgflowq.runs where run_id = c.run_id
+                    select run_id, finished_at from runs where run_id = c.run_id
                     union all
-                    select run_id, finished_at from pgflowq.runs where root_run_id = c.run_id
+                    select run_id, finished_at from runs where root_run_id = c.run_id
                 ) r,
                 lateral (
                     select count(*), max(coalesce(finished_at, 'infinity')) as ended_at,
                         sum(total_tasks) as items
-                    from pgflowq.run_steps where run_id = r.run_id
+                    from run_steps where run_id = r.run_id
                 ) s,
                 lateral (
-                    select count(*), max(coalesce(finished_at, 'infinity')) as ended_at
-                    from pgflowq.run_tasks where run_id = r.run_id
+                    select count(*), max(finished_at) as ended_at from run_tasks where run_id = r.run_id
                 ) t
         ) f
-        -- A run with an embedded task has no steps, and no subflows.
-        where (select task_message_id is null from pgflowq.runs where run_id = c.run_id);
+        -- A completed run that holds its own task has no steps, and no child runs.
+        where (select task_message_id is null or status <> 'completed' from runs where run_id = c.run_id);
     unended uuid[] := '{}';
     ended uuid[];
     with_steps uuid[];
@@ -227,7 +226,9 @@ begin
     examined := cardinality(run_ids);
     for family in families loop
         -- A run that keeps its place in a lane has a failure handler that has yet to start.
-        if family.ended_at >= cutoff or exists (select from pgflowq.keyed_runs where run_id = family.run_id) then
+        if family.ended_at >= cutoff or exists (select from keyed_runs where run_id = family.run_id)
+            or exists (select from stopped_runs_with_tasks where coalesce(root_run_id, run_id) = family.run_id)
+        then
             unended := unended || family.run_id;
         end if;
         task_budget := task_budget - family.tasks;
@@ -240,14 +241,14 @@ begin
 
     if dry_run then
         deleted := cardinality(ended)
-            + (select count(*) from pgflowq.runs where root_run_id = any (ended));
+            + (select count(*) from runs where root_run_id = any (ended));
         return;
     end if;
 
     -- The time is checked again under the lock, in case the run has just been retried.
     with gone as (
-        delete from pgflowq.runs where run_id = any (array(
-            select run_id from pgflowq.runs where run_id = any (ended) and finished_at < cutoff
+        delete from runs where run_id = any (array(
+            select run_id from runs where run_id = any (ended) and finished_at < cutoff
             for update skip locked
         ))
         returning run_id, task_message_id, labels
@@ -255,31 +256,30 @@ begin
     select array_agg(run_id), array_agg(run_id) filter (where task_message_id is null),
         array_agg(run_id) filter (where labels is not null), array_agg(labels) filter (where labels is not null)
     into ended, with_steps, with_labels, their_labels from gone;
-    with gone as (delete from pgflowq.runs where root_run_id = any (with_steps) returning run_id, labels)
+    with gone as (delete from runs where root_run_id = any (with_steps) returning run_id, labels)
     select ended || array_agg(run_id), with_steps || array_agg(run_id),
         with_labels || array_agg(run_id) filter (where labels is not null),
         their_labels || array_agg(labels) filter (where labels is not null)
     into ended, with_steps, with_labels, their_labels from gone;
 
     deleted := coalesce(cardinality(ended), 0);
-    perform pgflowq.unindex_labels(with_labels, their_labels);
-    perform pgflowq.mark_counts_stale(ended);
-    delete from pgflowq.expiring_runs where run_id = any (ended);
-    delete from pgflowq.idempotency_keys where run_id = any (ended);
-    delete from pgflowq.checkpoints where run_id = any (ended);
-    delete from pgflowq.checkpoint_signals where run_id = any (ended);
-    delete from pgflowq.stream_items where run_id = any (ended);
+    perform unindex_labels(with_labels, their_labels);
+    perform mark_counts_stale(ended);
+    delete from expiring_runs where run_id = any (ended);
+    delete from idempotency_keys where run_id = any (ended);
+    delete from ended_checkpoints where run_id = any (ended);
+    delete from unreached_checkpoints where run_id = any (ended);
+    delete from signals where run_id = any (ended);
+    delete from stream_items where run_id = any (ended);
     if with_steps is null then
         return;
     end if;
-    delete from pgflowq.run_index where run_id = any (with_steps);
-    delete from pgflowq.run_steps where run_id = any (with_steps);
-    delete from pgflowq.run_tasks where run_id = any (with_steps);
-    delete from pgflowq.item_packs where run_id = any (with_steps);
-    delete from pgflowq.failed_attempts where run_id = any (with_steps);
-    delete from pgflowq.signals where run_id = any (with_steps);
-    delete from pgflowq.past_events where run_id = any (with_steps);
-    delete from pgflowq.stopped_runs_with_tasks where run_id = any (with_steps);
+    delete from run_index where run_id = any (with_steps);
+    delete from run_steps where run_id = any (with_steps);
+    delete from run_tasks where run_id = any (with_steps);
+    delete from item_packs where run_id = any (with_steps);
+    delete from failed_attempts where run_id = any (with_steps);
+    delete from past_events where run_id = any (with_steps);
 end
 $$;
 
@@ -294,15 +294,15 @@ create or replace function pgflowq.projected_size(
 )
 language plpgsql security definer as $$
 declare
-    kept_for constant interval := (select coalesce(retention, '365 days') from pgflowq.settings);
-    since constant uuid := pgflowq.first_run_id_at(now() - interval '1 day');
+    kept_for constant interval := (select coalesce(retention, '365 days') from settings);
+    since constant uuid := first_run_id_at(now() - interval '1 day');
     -- A new database has less than a day to go by. Less than an hour is too little.
     span constant interval := least('1 day', greatest('1 hour', now() - (
-        select started_at from pgflowq.runs order by run_id limit 1
+        select started_at from runs order by run_id limit 1
     )));
     tables constant regclass[] := '{
-        pgflowq.runs, pgflowq.run_steps, pgflowq.run_tasks, pgflowq.item_packs,
-        pgflowq.checkpoints, pgflowq.stream_items
+        runs, run_steps, run_tasks, item_packs,
+        ended_checkpoints, stream_items
     }';
     shares constant float8[] := array(
         select least(1, pages * 8192.0 / greatest(pg_relation_size(t), 1)) from unnest(tables) t
@@ -317,34 +317,34 @@ begin
             400 + pg_column_size(input) + coalesce(pg_column_size(output), 0)
                 + coalesce(pg_column_size(traceback), 0)
         ) / shares[1]
-        from pgflowq.runs tablesample system (100 * shares[1]) where run_id >= since
+        from runs tablesample system (100 * shares[1]) where run_id >= since
         union all
         select run_id, (
             320 + coalesce(pg_column_size(output), 0) + coalesce(pg_column_size(traceback), 0)
         ) / shares[2]
-        from pgflowq.run_steps tablesample system (100 * shares[2]) where run_id >= since
+        from run_steps tablesample system (100 * shares[2]) where run_id >= since
         union all
         select run_id, (
             420 + coalesce(pg_column_size(input), 0) + coalesce(pg_column_size(output), 0)
                 + coalesce(pg_column_size(traceback), 0)
         ) / shares[3]
-        from pgflowq.run_tasks tablesample system (100 * shares[3]) where run_id >= since
+        from run_tasks tablesample system (100 * shares[3]) where run_id >= since
         union all
         select run_id, (
             100 + pg_column_size(task_indexes) + pg_column_size(message_ids)
                 + pg_column_size(worker_ids) + 3 * pg_column_size(finished_at)
                 + pg_column_size(inputs) + pg_column_size(outputs)
         ) / shares[4]
-        from pgflowq.item_packs tablesample system (100 * shares[4]) where run_id >= since
+        from item_packs tablesample system (100 * shares[4]) where run_id >= since
         union all
         select run_id, (
             200 + 2 * pg_column_size(name) + coalesce(pg_column_size(value), 0)
                 + coalesce(pg_column_size(child_run_ids), 0)
         ) / shares[5]
-        from pgflowq.checkpoints tablesample system (100 * shares[5]) where run_id >= since
+        from ended_checkpoints tablesample system (100 * shares[5]) where run_id >= since
         union all
         select run_id, (220 + pg_column_size(value)) / shares[6]
-        from pgflowq.stream_items tablesample system (100 * shares[6]) where run_id >= since
+        from stream_items tablesample system (100 * shares[6]) where run_id >= since
     ), flows as (
         -- What is kept for less than the span has reached its size already.
         select root.flow_name, sum(s.bytes * greatest(1, extract(epoch from case
@@ -352,9 +352,9 @@ begin
             else greatest(root.retention, kept_for)
         end) / extract(epoch from span))) as bytes
         from (select run_id, sum(bytes) as bytes from sample group by run_id) s,
-            lateral (select coalesce(root_run_id, run_id) from pgflowq.runs
+            lateral (select coalesce(root_run_id, run_id) from runs
                 where run_id = s.run_id offset 0) r (root_id),
-            lateral (select * from pgflowq.runs where run_id = r.root_id offset 0) root
+            lateral (select * from runs where run_id = r.root_id offset 0) root
         group by root.flow_name
     )
     select least(coalesce(sum(bytes), 0), 1e18), (array_agg(flow_name order by bytes desc))[1]
@@ -374,41 +374,41 @@ create or replace function pgflowq.prune_leftovers(
 language plpgsql security definer as $$
 begin
     -- Ids rise with time, so only the lowest ids need to be read to find the old dead letters.
-    delete from pgflowq.dead_letters where dead_letter_id = any (array(
-        select dead_letter_id from pgflowq.dead_letters
+    delete from dead_letters where dead_letter_id = any (array(
+        select dead_letter_id from dead_letters
         where created_at < cutoff and dead_letter_id = any (array(
-            select dead_letter_id from pgflowq.dead_letters order by dead_letter_id limit batch_size
+            select dead_letter_id from dead_letters order by dead_letter_id limit batch_size
         ))
         for update skip locked
     ));
     get diagnostics set_aside = row_count;
 
-    delete from pgflowq.workers where worker_id = any (array(
-        select worker_id from pgflowq.workers
+    delete from workers where worker_id = any (array(
+        select worker_id from workers
         where expires_at < least(now(), greatest(cutoff, now() - interval '1 day'))
         limit batch_size for update skip locked
     ));
     get diagnostics workers = row_count;
 
-    delete from pgflowq.limit_permits where ctid = any (array(
-        select ctid from pgflowq.limit_permits where expires_at < now()
+    delete from limit_permits where ctid = any (array(
+        select ctid from limit_permits where expires_at < now()
         limit batch_size for update skip locked
     ));
     get diagnostics limit_slots = row_count;
 
     -- A run may be deleted before a start that it has answered commits. That start's key is ignored until here.
-    delete from pgflowq.idempotency_keys where ctid = any (array(
-        select ctid from pgflowq.idempotency_keys
+    delete from idempotency_keys where ctid = any (array(
+        select ctid from idempotency_keys
         where run_id < coalesce(
-            (select run_id from pgflowq.runs order by run_id limit 1), 'ffffffff-ffff-ffff-ffff-ffffffffffff'
+            (select run_id from runs order by run_id limit 1), 'ffffffff-ffff-ffff-ffff-ffffffffffff'
         )
         limit batch_size for update skip locked
     ));
 
     -- A key's row may be wanted by a claim, which must not wait for this transaction.
-    delete from pgflowq.limit_keys where expires_at < now() and limit_name = any (array(
-        select limit_name from pgflowq.limits l
-        where exists (select from pgflowq.limit_keys where limit_name = l.limit_name and expires_at < now())
+    delete from limit_keys where expires_at < now() and limit_name = any (array(
+        select limit_name from limits l
+        where exists (select from limit_keys where limit_name = l.limit_name and expires_at < now())
         for no key update skip locked
     ));
 end

@@ -6,9 +6,9 @@ returns boolean
 language plpgsql security definer as $$
 begin
     return exists (
-        select from pgflowq.telemetry t
+        select from telemetry t
         where t.url is not null and not exists (
-            select from pgflowq.telemetry_reports r
+            select from telemetry_reports r
             where r.url = t.url and r.sent_at > now() - interval '1 day'
         )
     );
@@ -22,11 +22,11 @@ create or replace function pgflowq.begin_telemetry_report(report json)
 returns table (report_id bigint, url text)
 language plpgsql security definer as $$
 begin
-    perform from pgflowq.telemetry for update;
-    if pgflowq.telemetry_is_due() then
+    perform from telemetry for update;
+    if telemetry_is_due() then
         return query
-        insert into pgflowq.telemetry_reports as r (url, document)
-        select t.url, report from pgflowq.telemetry t
+        insert into telemetry_reports as r (url, document)
+        select t.url, report from telemetry t
         returning r.report_id, r.url;
     end if;
 end
@@ -37,7 +37,7 @@ create or replace function pgflowq.end_telemetry_report(report bigint, answer te
 returns void
 language plpgsql security definer as $$
 begin
-    update pgflowq.telemetry_reports set outcome = answer
+    update telemetry_reports set outcome = answer
     where report_id = report and outcome is null;
 end
 $$;
@@ -48,13 +48,13 @@ create or replace function pgflowq.daily_use(most integer)
 returns json
 language plpgsql security definer as $$
 declare
-    since uuid := pgflowq.first_run_id_at(now() - interval '1 day');
+    since uuid := first_run_id_at(now() - interval '1 day');
     run_count bigint;
     versions integer[];
 begin
     select count(*), array_agg(distinct version_id) into run_count, versions
     from (
-        select version_id from pgflowq.runs where run_id >= since order by run_id desc limit most
+        select version_id from runs where run_id >= since order by run_id desc limit most
     ) newest;
 
     return (
@@ -62,13 +62,13 @@ begin
             select run_count as runs,
                 (
                     select count(*) from (
-                        select from pgflowq.incomplete_runs
+                        select from incomplete_runs
                         where status = 'failed' and run_id >= since limit most
                     ) r
                 ) as failed_runs,
                 (
                     select count(*) from (
-                        select from pgflowq.step_tasks where run_id >= since limit most
+                        select from step_tasks where run_id >= since limit most
                     ) t
                 ) as tasks,
                 count(distinct flow_name) as flows,
@@ -81,14 +81,14 @@ begin
                 count(limit_name) as limited_steps,
                 count(distinct queue_name) as flow_queues,
                 (
-                    select count(*) from pgflowq.queues
+                    select count(*) from queues
                     where face = 'celery' and queue_name <> 'pgflowq.transient'
                 ) as celery_queues,
                 (
-                    select count(*) from pgflowq.workers
+                    select count(*) from workers
                     where heartbeat_at > now() - interval '1 day'
                 ) as workers
-            from pgflowq.steps
+            from steps
             where version_id = any (versions)
         ) counts
     );

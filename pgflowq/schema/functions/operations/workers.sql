@@ -7,11 +7,11 @@ create or replace function pgflowq.heartbeat(state jsonb, lease interval, permit
 returns boolean
 language plpgsql security definer as $$
 declare
-    worker pgflowq.workers := jsonb_populate_record(null::pgflowq.workers, state);
+    worker workers := jsonb_populate_record(null::workers, state);
 begin
-    update pgflowq.limit_permits set expires_at = clock_timestamp() + lease
+    update limit_permits set expires_at = clock_timestamp() + lease
     where ctid = any (array(
-        select ctid from pgflowq.limit_permits where token = any (permit_tokens) for update skip locked
+        select ctid from limit_permits where token = any (permit_tokens) for update skip locked
     ));
 
     worker.drain_requested := false;
@@ -21,31 +21,31 @@ begin
     worker.expires_at := case worker.status
         when 'stopped' then now() else now() + greatest(lease, '10s')
     end;
-    insert into pgflowq.workers as w values (worker.*)
+    insert into workers as w values (worker.*)
     on conflict (worker_id) do update
     set status = excluded.status, queues = excluded.queues, step_ids = excluded.step_ids,
+        declining_step_ids = excluded.declining_step_ids,
         running_tasks = excluded.running_tasks, hears_notifications = excluded.hears_notifications,
         heartbeat_at = excluded.heartbeat_at, expires_at = excluded.expires_at,
         stuck_since = excluded.stuck_since, unable_to = excluded.unable_to
     returning w.drain_requested into worker.drain_requested;
 
     if worker.status <> 'running' then
-        delete from pgflowq.changed_limits where worker_id = worker.worker_id;
+        delete from changed_limits where worker_id = worker.worker_id;
     elsif state -> 'changed_limits' <> '{}' then
-        perform pgflowq.record_changed_limits(worker.worker_id, state -> 'changed_limits');
+        perform record_changed_limits(worker.worker_id, state -> 'changed_limits');
     end if;
     return worker.drain_requested;
 end
 $$;
 
 -- Whether any task that a worker could run is due or running, or a pending run is due to begin.
--- A task that only a limit holds back counts as due.
-create or replace function pgflowq.has_work(
-    queues text[], steps jsonb, own_commit text, pinned_only boolean, own_environment text
-)
+-- A task that only a limit holds back counts as due. `worker` is as for claim_tasks.
+create or replace function pgflowq.has_work(worker jsonb, queues text[])
 returns boolean
 language plpgsql security definer as $$
 declare
+    claimant constant claimant := jsonb_populate_record(null::claimant, worker);
     queue text;
     is_running boolean;
 begin
@@ -53,30 +53,24 @@ begin
         execute format(
             $running$
             select exists (
-                select from %s where headers -> 'leased' is not null and $1 ? (message ->> 'step_id')
-                    and (pgflowq.attribute_of_lane(headers ->> 'lane', 'environment') <> $2) is not true
+                select from %s
+                where claimed_at is not null and $1 ? step_id::text and ((lane_named(lane)).environment <> $2) is not true
             )
             $running$,
-            pgflowq.queue_table(queue)
-        ) into is_running using steps, own_environment;
+            queue_table(queue)
+        ) into is_running using claimant.budget_of_step, claimant.environment;
         if is_running or exists (
-            select from pgflowq.servable_lanes(
-                array(
-                    select (lane, due_at, null)::pgflowq.lane_head from pgflowq.waiting_lanes(queue)
-                    union
-                    select (split_part(lane, E'\t', -1), now(), null)::pgflowq.lane_head from pgflowq.turns
-                    where held_by is not null and queue_name = queue
-                        and not (select paused from pgflowq.queues where queue_name = queue)
-                ),
-                steps, own_commit, pinned_only, own_environment
-            )
-            where due_at <= clock_timestamp()
+            select from (
+                select lane from waiting_lanes(queue) where due_at <= clock_timestamp()
+                union
+                select without_keys(lane) from turns
+                where held_by is not null and queue_name = queue and not (select paused from queues where queue_name = queue)
+            ) due, lane_named(due.lane) l
+            where due.lane = '' or serves_lane(claimant, l)
         ) then
             return true;
         end if;
     end loop;
-    return exists (
-        select from pgflowq.turns where queue_name = '' and line = 'runs' and due_at <= clock_timestamp()
-    );
+    return exists (select from turns where queue_name = '' and line = 'runs' and due_at <= clock_timestamp());
 end
 $$;

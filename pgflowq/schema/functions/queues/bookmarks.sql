@@ -2,13 +2,14 @@
 
 -- The first waiting message of each lane of a queue, for a caller that looks again and again.
 -- It keeps the `bookmark` and passes it back. That is null, unless reading every lane from its
--- start has become dear. README.md explains why, under "Bookmarks".
+-- start has become expensive. README.md explains why, under "Bookmarks".
 --
 -- With `is_sample`, these are only the next of many lanes, enough to fill the `budgets`.
 -- Keyed lanes are left out. With `has_turns` the queue may have some: see lines_of_queue.
-create or replace function pgflowq.read_lanes(
+-- A paused queue has no `heads` at all.
+create function read_lanes(
     queue text, prefix text, inout bookmark jsonb, budgets integer[] default null,
-    out heads pgflowq.lane_head[], out is_sample boolean, out has_turns boolean
+    out heads lane_head[], out is_sample boolean, out has_turns boolean
 )
 language plpgsql as $$
 declare
@@ -18,39 +19,32 @@ declare
     checkpoint jsonb;
     sweep_at timestamptz;
 begin
-    select pgmq_name, to_regclass('pgmq.waiting_' || pgmq_name), false, q.has_turns
-    into short_name, lanes_index, is_sample, has_turns
-    from pgflowq.queues q where queue_name = queue and not paused;
+    select pgmq_name, q.has_turns into short_name, has_turns from queues q where queue_name = queue and not paused;
+    is_sample := false;
     if not found then
-        heads := '{}';
-        is_sample := false;
         return;
     end if;
 
     if bookmark ? 'sweep_at' then
         -- This comes first, so that the read sees the messages of the senders that have finished.
-        checkpoint := pgflowq.advance_checkpoint(short_name, bookmark -> 'checkpoint');
+        checkpoint := advance_checkpoint(short_name, bookmark -> 'checkpoint');
         sweep_at := bookmark ->> 'sweep_at';
     end if;
-
     if sweep_at > clock_timestamp() and bookmark #>> '{checkpoint,read_up_to}' is not null then
-        execute 'select pgflowq_queues.resume_' || short_name || '($1, $2, $3)' into heads
-        using prefix, bookmark -> 'heads', (bookmark #> '{checkpoint,read_up_to}')::bigint;
+        heads := resume_lanes(queue, prefix, bookmark -> 'heads', (bookmark #> '{checkpoint,read_up_to}')::bigint);
     else
+        lanes_index := to_regclass('pgmq.waiting_' || short_name);
         entries := pg_stat_get_xact_tuples_returned(lanes_index);
         if bookmark ? 'after_lane' then
             select * into heads, bookmark
-            from pgflowq.sample_lanes(
-                short_name, bookmark ->> 'after_lane', (select max(b) from unnest(budgets) b)
-            );
+            from sample_lanes(queue, bookmark ->> 'after_lane', (select max(b) from unnest(budgets) b));
             is_sample := bookmark is not null;
         else
-            execute 'select pgflowq_queues.lanes_' || short_name || '($1, $1, null)' into heads
-            using prefix;
+            heads := scan_lanes(queue, prefix, prefix, null);
             bookmark := null;
         end if;
         entries := pg_stat_get_xact_tuples_returned(lanes_index) - entries - cardinality(heads);
-        sweep_at := clock_timestamp() + pgflowq.sweep_interval(entries);
+        sweep_at := clock_timestamp() + sweep_interval(entries);
         if sweep_at is null then
             return;
         end if;
@@ -59,12 +53,75 @@ begin
 end
 $$;
 
+-- Each lane that has waiting messages, with the time at which its first is due. With a prefix, only the lanes that
+-- start with it are visited. Keyed lanes are shown as their line.
+create function waiting_lanes(queue text, prefix text default '')
+returns table (lane text, due_at timestamptz)
+language plpgsql as $$
+begin
+    return query
+    select h.lane, h.due_at
+    from read_lanes(queue, prefix, null) lanes,
+        unnest(lanes.heads || case when lanes.has_turns then lines_of_queue(queue) end) h;
+end
+$$;
+
+-- The heads of the lanes that start with a prefix, from `from_lane` on, and `most` of them if that is given.
+-- It costs one index probe for each lane, however long they are.
+create function pgflowq_queues.scan_lanes(
+    queue text, prefix text, from_lane text, most integer, out heads lane_head[]
+)
+language plpgsql as $$
+declare
+    head lane_head;
+begin
+    heads := '{}';
+    loop
+        select lane, vt, msg_id into head from this_queue
+        where claimed_at is null and lane >= from_lane and lane < '~'
+        order by lane, vt, msg_id limit 1;
+        exit when not found or not starts_with(head.lane, prefix);
+        heads := heads || head;
+        exit when cardinality(heads) = most;
+        from_lane := head.lane || chr(1);
+    end loop;
+end
+$$;
+
+-- The same, for the lanes that had messages before, or have some with ids above a given one.
+create function pgflowq_queues.resume_lanes(
+    queue text, prefix text, old_heads jsonb, read_up_to bigint, out heads lane_head[]
+)
+language plpgsql as $$
+begin
+    heads := array(
+        select (place.lane, head.vt, head.msg_id)::lane_head
+        from (
+            select lane, min(due_at) as due_at, min(message_id) as message_id
+            from (
+                select lane collate "C", due_at, message_id from jsonb_populate_recordset(null::lane_head, old_heads)
+                union all
+                select lane, vt, msg_id
+                from (select lane, vt, msg_id, claimed_at from this_queue where msg_id > read_up_to offset 0) recent
+                where claimed_at is null
+            ) known
+            where starts_with(lane, prefix) and lane < '~'
+            group by lane
+        ) place, lateral (
+            select vt, msg_id from this_queue
+            where claimed_at is null and lane = place.lane and (vt, msg_id) >= (place.due_at, place.message_id)
+            order by vt, msg_id limit 1
+        ) head
+    );
+end
+$$;
+
 -- Works out `read_up_to`: a message id at or below which no more messages are going to appear.
 --
 -- Ids are not committed in order. But a sender locks the queue's table before it draws one. So the
 -- checkpoint notes the last id and who holds that lock, and moves up to the id once they have gone.
 -- It gives them five seconds. What they commit later is left to a sweep.
-create or replace function pgflowq.advance_checkpoint(short_name text, checkpoint jsonb)
+create function advance_checkpoint(short_name text, checkpoint jsonb)
 returns jsonb
 language plpgsql as $$
 declare
@@ -105,39 +162,36 @@ $$;
 
 -- The next few lanes of a flow queue that has many, and the bookmark from which to go on. That is
 -- null if these are all. Higher priorities come first, and the lanes of each take turns.
-create or replace function pgflowq.sample_lanes(
-    short_name text, after_lane text, wanted integer,
-    out heads pgflowq.lane_head[], out bookmark jsonb
+create function sample_lanes(
+    queue text, after_lane text, wanted integer, out heads lane_head[], out bookmark jsonb
 )
 language plpgsql as $$
 declare
     -- Each lane may have only one task.
     size constant integer := greatest(16, wanted);
+    -- A lane's name begins with its priority and a colon.
+    resume_at constant text := substr(after_lane, strpos(after_lane, ':') + 1) || chr(1);
 begin
-    -- `;` comes just after `:`, so each step skips all the lanes of one priority.
-    execute format(
-        $sample$
+    heads := array(
+        -- `;` comes just after `:`, so each step skips all the lanes of one priority.
         with recursive first_lane (lane) as (
-            select (pgflowq_queues.lanes_%1$s('', '', 1))[1].lane
+            select (scan_lanes(queue, '', '', 1))[1].lane
             union all
-            select (pgflowq_queues.lanes_%1$s('', split_part(lane, ':', 1) || ';', 1))[1].lane
+            select (scan_lanes(queue, '', split_part(lane, ':', 1) || ';', 1))[1].lane
             from first_lane where lane is not null
         )
-        select array(
-            select head from (
-                select priority || ':' from first_lane, pgflowq.priority_of_lane(lane) priority
-                where priority is not null order by priority desc
-            ) present (prefix), lateral (
-                select h from unnest(pgflowq_queues.lanes_%1$s(prefix, prefix || $1, $2)) h
-                union all
-                select h from unnest(pgflowq_queues.lanes_%1$s(prefix, prefix, $2)) h
-                where h.lane collate "C" < prefix || $1
-            ) in_turn (head)
-            limit $2
-        )
-        $sample$,
-        short_name
-    ) into heads using substr(after_lane, strpos(after_lane, ':') + 1) || chr(1), size;
+        select head
+        from (
+            select l.priority || ':' from first_lane f, lane_named(f.lane) l
+            where l.priority is not null order by l.priority desc
+        ) present (prefix), lateral (
+            select h from unnest(scan_lanes(queue, prefix, prefix || resume_at, size)) h
+            union all
+            select h from unnest(scan_lanes(queue, prefix, prefix, size)) h
+            where h.lane collate "C" < prefix || resume_at
+        ) in_turn (head)
+        limit size
+    );
     if cardinality(heads) = size then
         bookmark := jsonb_build_object('after_lane', heads[size].lane);
     end if;
@@ -146,7 +200,7 @@ $$;
 
 -- How long to wait before repeating a read that stepped over so many dead index entries. It is null
 -- if they were too few to matter. Such reads then take about a hundredth of a core.
-create or replace function pgflowq.sweep_interval(dead_entries bigint)
+create function sweep_interval(dead_entries bigint)
 returns interval
 language sql immutable
 return case when dead_entries > 2000 then make_interval(secs => least(dead_entries / 50000.0, 60)) end;

@@ -1,22 +1,19 @@
 -- Creating, naming and dropping queues.
 
 -- Creates a queue unless it exists, and returns the channel on which its news is announced.
---
--- A message waits in a lane, named by its `lane` header. A lane holds what a consumer would
--- otherwise filter or sort by, such as priority, so that taking from it is one index range.
-create or replace function pgflowq.ensure_queue(queue text, wanted_kind pgflowq.queue_kind)
+create or replace function pgflowq.ensure_queue(queue text, wanted_kind queue_kind)
 returns text
 language plpgsql security definer set lock_timeout = '5s' as $$
 declare
-    short_name text := pgflowq.pgmq_name(queue);
-    queue_table text := pgflowq.queue_table(queue);
-    existing_kind pgflowq.queue_kind;
+    short_name text := pgmq_name(queue);
+    queue_table text := queue_table(queue);
+    existing_kind queue_kind;
 begin
     -- A queue that exists takes no lock, so nobody waits for one that is being created.
-    select face into existing_kind from pgflowq.queues where queue_name = queue;
+    select face into existing_kind from queues where queue_name = queue;
     if not found or to_regclass(queue_table) is null then
         perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
-        select face into existing_kind from pgflowq.queues where queue_name = queue;
+        select face into existing_kind from queues where queue_name = queue;
     end if;
 
     if existing_kind <> wanted_kind then
@@ -36,23 +33,35 @@ begin
                 hint = format('Choose another name, or run pgmq.drop_queue(%L).', short_name);
     end if;
 
-    insert into pgflowq.queues (queue_name, pgmq_name, face)
+    insert into queues (queue_name, pgmq_name, face)
     values (queue, short_name, wanted_kind)
     on conflict do nothing;
-    perform pgflowq.create_pgmq_queue(short_name);
+    perform create_pgmq_queue(short_name);
     execute format(
         $ddl$
-        create index waiting_%2$s on %1$s ((coalesce(headers ->> 'lane', '') collate "C"), vt, msg_id)
-            where headers -> 'leased' is null;
-        create index leased_%2$s on %1$s (vt) where headers -> 'leased' is not null;
-        alter table %1$s set (
-            autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000,
-            autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on, vacuum_truncate = off
-        );
+        alter table %1$s
+            -- A lane holds what a consumer would otherwise filter or sort by, so that taking from it is one index range.
+            add lane text collate "C" not null default '',
+            add lost_leases integer not null default 0,
+            -- These are null or 0 unless the message is a flow's task. README.md explains them.
+            add run_id uuid, add step_id integer, add task_index integer,
+            add attempts integer not null default 0, add forgiven_attempts integer not null default 0,
+            add started_event bigint, add due_at timestamptz, add worker_id uuid,
+            -- These are null unless it is leased. See celery_mark_begun on the last.
+            add claimed_at timestamptz, add token bigint, add has_begun boolean,
+            set (
+                -- A leased message then fits on the page where it has waited, which saves a tenth of the WAL.
+                fillfactor = 45,
+                autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000,
+                autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on, vacuum_truncate = off
+            );
+        create index waiting_%2$s on %1$s (lane, vt, msg_id) where claimed_at is null;
+        create index leased_%2$s on %1$s (vt) where claimed_at is not null;
+        create index tasks_%2$s on %1$s (run_id, step_id, task_index) where task_index is not null;
         $ddl$,
         queue_table, short_name
     );
-    perform pgflowq.compile_queue(queue);
+    perform compile_queue(queue);
     return queue_table;
 end
 $$;
@@ -61,7 +70,7 @@ $$;
 --
 -- In PGMQ 1.5, pgmq.create adds the tables to the extension. Only the extension's owner may do
 -- that, and pg_dump then leaves them out. The columns are those of the installed version.
-create or replace function pgflowq.create_pgmq_queue(short_name text)
+create function create_pgmq_queue(short_name text)
 returns void
 language plpgsql as $$
 begin
@@ -83,7 +92,7 @@ begin
         $ddl$,
         short_name
     );
-    perform pgflowq.protect_subscribers(
+    perform protect_subscribers(
         format('The queue "%s" cannot be created', short_name), 'PQ005', 'pgmq', 'q_' || short_name
     );
     insert into pgmq.meta (queue_name, is_partitioned, is_unlogged)
@@ -101,20 +110,20 @@ declare
     short_name text;
 begin
     perform pg_advisory_xact_lock(hashtextextended('pgflowq.queues', 0));
-    select pgmq_name into short_name from pgflowq.queues where queue_name = queue;
-    if not found or to_regclass(pgflowq.queue_table(queue)) is null then
+    select pgmq_name into short_name from queues where queue_name = queue;
+    if not found or to_regclass(queue_table(queue)) is null then
         return false;
     end if;
     execute format('drop table if exists pgmq.q_%1$s, pgmq.a_%1$s', short_name);
     delete from pgmq.meta where queue_name = short_name;
-    delete from pgflowq.turns where queue_name = queue;
+    delete from turns where queue_name = queue;
     return true;
 end
 $$;
 
 -- PGMQ folds case and takes 47 characters. A simple name maps to itself and any other gets a
 -- hash. A name that looks hashed, or like another queue's index, is not simple.
-create or replace function pgflowq.pgmq_name(queue text)
+create function pgmq_name(queue text)
 returns text
 language plpgsql immutable as $$
 begin
@@ -131,7 +140,7 @@ end
 $$;
 
 -- The name of a queue's PGMQ table. Its name is also the queue's notification channel.
-create or replace function pgflowq.queue_table(queue text)
+create function queue_table(queue text)
 returns text
 language sql immutable
-return 'pgmq.q_' || pgflowq.pgmq_name(queue);
+return 'pgmq.q_' || pgmq_name(queue);

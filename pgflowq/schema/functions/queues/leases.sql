@@ -1,40 +1,96 @@
 -- Taking, renewing and ending the leases on messages.
 
--- Leases the first due messages of a lane, without ever waiting. The token is the message's read
--- count, which only rises. Starting at the lane's first message skips its dead index entries.
--- With a `worker`, each message also gets that worker's claim on the flow task that it names.
-create or replace function pgflowq.lease_messages(
-    queue text, lane text, first_due_at timestamptz, wanted integer, lease interval,
-    worker uuid default null, first_message_id bigint default 0,
-    out messages pgflowq.leased_message[]
+-- Leases the first due messages of a lane, without ever waiting, and says when the first that is left is due.
+-- Starting at the lane's `head` skips its dead index entries.
+--
+-- A lease's token is the message's read count, which only rises. With a `worker`, each message also gets the
+-- token of that worker's claim on its task, which is unique across queues.
+create function pgflowq_queues.lease_messages(
+    queue text, head lane_head, wanted integer, lease interval, worker uuid,
+    out messages leased_message[], out next_due_at timestamptz
 )
 language plpgsql as $$
+declare
+    asked_at constant timestamptz := clock_timestamp();
+    locked constant tid[] := array(
+        select ctid from this_queue
+        where claimed_at is null and lane = head.lane
+            and (vt, msg_id) >= (head.due_at, head.message_id) and vt <= asked_at
+        order by vt, msg_id limit wanted
+        for update skip locked
+    );
 begin
-    execute 'select pgflowq_queues.lease_' || pgflowq.pgmq_name(queue) || '($1, $2, $3, $4, $5, $6)'
-    into messages using lane, first_due_at, first_message_id, wanted, lease, worker;
+    messages := pgflowq_queues.lease_rows(queue, locked, lease, worker);
+    if cardinality(locked) = wanted then
+        next_due_at := asked_at;
+    else
+        select vt into next_due_at from this_queue
+        where claimed_at is null and lane = head.lane and (vt, msg_id) >= (head.due_at, head.message_id)
+        order by vt, msg_id limit 1;
+    end if;
 end
 $$;
 
 -- lease_messages for messages that peek_messages has shown. Those that are locked or taken are left out.
-create or replace function pgflowq.lease_by_id(
-    queue text, message_ids bigint[], lease interval, worker uuid, out messages pgflowq.leased_message[]
+create function pgflowq_queues.lease_by_id(
+    queue text, message_ids bigint[], lease interval, worker uuid, out messages leased_message[]
 )
 language plpgsql as $$
+declare
+    asked_at constant timestamptz := clock_timestamp();
+    locked constant tid[] := array(
+        select m.ctid from unnest(message_ids) message_id, lateral (
+            select ctid from this_queue
+            -- `is true` keeps the planner from the index of all waiting messages.
+            where msg_id = message_id and (claimed_at is null and vt <= asked_at) is true
+            for update skip locked
+        ) m
+    );
 begin
-    execute 'select pgflowq_queues.pick_' || pgflowq.pgmq_name(queue) || '($1, $2, $3)'
-    into messages using message_ids, lease, worker;
+    messages := pgflowq_queues.lease_rows(queue, locked, lease, worker);
+end
+$$;
+
+-- Leases the rows that the caller has locked, in their order. A large item of a map stays behind.
+create function pgflowq_queues.lease_rows(
+    queue text, locked tid[], lease interval, worker uuid, out messages leased_message[]
+)
+language plpgsql as $$
+declare
+    leased_at constant timestamptz := clock_timestamp();
+begin
+    with leased as (
+        update this_queue m
+        set vt = leased_at + lease, read_ct = m.read_ct + 1, claimed_at = leased_at, worker_id = worker,
+            token = case when worker is not null then nextval('claim_tokens') end
+        from unnest(locked) place
+        where m.ctid = place
+        returning (
+            m.msg_id, m.read_ct, m.lost_leases, case when m.run_id is null or is_small(m.message) then m.message end,
+            m.token, m.run_id, m.step_id, coalesce(m.task_index, 0), m.attempts, m.forgiven_attempts
+        )::leased_message as message
+    )
+    select array(select message from leased) into messages;
 end
 $$;
 
 -- Keeps leases from being taken over, and their messages from being deleted, until this transaction ends.
 -- They can still be renewed. It never waits, and says for each, in order: `held`, `lost` or `busy`.
-create or replace function pgflowq.hold_leases(
+create function pgflowq_queues.hold_leases(
     queue text, message_ids bigint[], lease_tokens integer[], out outcomes text[]
 )
 language plpgsql as $$
 begin
-    execute 'select pgflowq_queues.hold_' || pgflowq.pgmq_name(queue) || '($1, $2)'
-    into outcomes using message_ids, lease_tokens;
+    outcomes := array(
+        select case
+            when wanted.lease_token = (
+                select read_ct from this_queue where msg_id = wanted.message_id for key share skip locked
+            ) then 'held'
+            when wanted.lease_token = (select read_ct from this_queue where msg_id = wanted.message_id) then 'busy'
+            else 'lost'
+        end
+        from unnest(message_ids, lease_tokens) as wanted (message_id, lease_token)
+    );
 end
 $$;
 
@@ -68,37 +124,31 @@ begin
         from held
         where (message_id, lease_token) not in (select * from renewed)
         $renew$,
-        pgflowq.queue_table(queue)
+        queue_table(queue)
     ) using message_ids, lease_tokens, clock_timestamp() + lease;
 end
 $$;
 
--- Ends leases and leaves the messages to be taken again. Any array but the ids may be null:
--- no token skips the fence, no time gives a message its old place, and no lane keeps its own.
--- A keyed lane must be named, so that it gets its turn.
-create or replace function pgflowq.release_messages(
-    queue text, message_ids bigint[], lease_tokens integer[], due_at timestamptz[], lanes text[]
+-- Ends leases and leaves the messages to be taken again, in their old places. Without tokens, it does not check
+-- whose the leases are. A message with no lane in `lanes` keeps its own.
+create function pgflowq_queues.release_messages(
+    queue text, message_ids bigint[], lease_tokens integer[], lanes text[] default null
 )
 returns void
 language plpgsql as $$
 declare
-    queue_table text := pgflowq.queue_table(queue);
+    released lane_head[];
 begin
-    execute format(
-        $release$
-        update %s m
-        set vt = coalesce(r.due_at, m.enqueued_at), read_ct = m.read_ct + 1,
-            headers = m.headers - 'leased' || jsonb_strip_nulls(jsonb_build_object('lane', r.lane))
-        from unnest($1, $2, $3, $4) as r (message_id, lease_token, due_at, lane)
-        where m.msg_id = any (array[r.message_id])
-            and m.read_ct = coalesce(r.lease_token, m.read_ct)
-        $release$,
-        queue_table
-    ) using message_ids, lease_tokens, due_at, lanes;
-    if '~' <= any (lanes collate "C") then
-        perform pgflowq.add_turns(queue, lanes, due_at);
-    end if;
-    perform pgflowq.notify_at_commit(queue_table);
+    with updated as (
+        update this_queue m
+        set vt = coalesce(m.due_at, m.enqueued_at), read_ct = m.read_ct + 1, lane = coalesce(given.lane, m.lane),
+            claimed_at = null, token = null, has_begun = null
+        from unnest(message_ids, lease_tokens, lanes) as given (message_id, lease_token, lane)
+        where m.msg_id = any (array[given.message_id]) and m.read_ct = coalesce(given.lease_token, m.read_ct)
+        returning m.lane, m.vt
+    )
+    select array_agg((lane, vt, null)::lane_head) filter (where is_keyed(lane)) into released from updated;
+    perform announce_messages(queue, 'this_queue', released);
 end
 $$;
 
@@ -107,69 +157,64 @@ $$;
 --
 -- Nobody can renew while the server is down. So if a leased message is older than the server's
 -- start, its holder gets some seconds to reconnect, and to renew or report.
-create or replace function pgflowq.next_lease_expiry(
+create function next_lease_expiry(
     queue text, out expires_at timestamptz, out ask_again_in interval
 )
 language plpgsql as $$
 declare
     grace_ends_at constant timestamptz := pg_postmaster_start_time() + interval '10s';
-    leases_index constant oid := to_regclass('pgmq.leased_' || pgflowq.pgmq_name(queue));
+    leases_index constant oid := to_regclass('pgmq.leased_' || pgmq_name(queue));
     entries bigint := pg_stat_get_xact_tuples_returned(leases_index);
     spans_restart boolean;
 begin
     execute format(
-        $first$ select vt from %s where headers -> 'leased' is not null order by vt limit 1 $first$,
-        pgflowq.queue_table(queue)
+        $first$ select vt from %s where claimed_at is not null order by vt limit 1 $first$,
+        queue_table(queue)
     ) into expires_at;
     entries := pg_stat_get_xact_tuples_returned(leases_index) - entries;
-    ask_again_in := pgflowq.sweep_interval(entries);
+    ask_again_in := sweep_interval(entries);
 
     if expires_at < grace_ends_at and clock_timestamp() < grace_ends_at then
         execute format(
             $older$
-            select exists (select from %s where headers -> 'leased' is not null and enqueued_at < $1)
+            select exists (select from %s where claimed_at is not null and enqueued_at < $1)
             $older$,
-            pgflowq.queue_table(queue)
+            queue_table(queue)
         ) into spans_restart using pg_postmaster_start_time();
     end if;
     expires_at := case when spans_restart then grace_ends_at else expires_at end;
 end
 $$;
 
--- Takes over leases that ran out, counting the loss, so that the caller can decide their fate.
--- They are found apart from the lanes: by their time they would be behind the whole backlog.
--- The caller may move a message to another lane, so its first is noted for a later replay.
--- With an `environment`, the tasks of other environments are left to their own workers.
-create or replace function pgflowq.lease_expired(
-    queue text, wanted integer, lease interval, environment text default null
-)
-returns setof pgflowq.leased_message
+-- Takes over leases that ran out, so that the caller can decide their fate. They are found apart from the lanes:
+-- by their time they would be behind the whole backlog. With an `environment`, the tasks of other environments
+-- are left to their own workers.
+--
+-- The loss of a flow's task is counted when it is reported. That of any other message is counted here, and its
+-- first lane is noted for a replay, since the caller may move it to another.
+create function lease_expired(queue text, wanted integer, lease interval, environment text default null)
+returns setof leased_message
 language plpgsql as $$
 begin
     return query execute format(
         $expired$
         update %1$s m
-        set vt = $2 + $3, read_ct = m.read_ct + 1,
-            headers = jsonb_build_object('first_lane', m.headers -> 'lane') || m.headers
-                || jsonb_build_object('lost', expired.lost_leases)
+        set vt = $2 + $3, read_ct = m.read_ct + 1, lost_leases = m.lost_leases + (m.run_id is null)::integer,
+            headers = case when m.run_id is null then
+                jsonb_build_object('lane', m.lane) || case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
+            end
         from (
-            select ctid,
-                case when headers ->> 'lost' ~ '^[0-9]{1,8}$' then (headers ->> 'lost')::integer + 1
-                    else 1 end as lost_leases
-            from %1$s
-            where headers -> 'leased' is not null and vt <= $2
-                and (pgflowq.attribute_of_lane(headers ->> 'lane', 'environment') <> $4) is not true
+            select ctid from %1$s
+            where claimed_at is not null and vt <= $2 and ($4 is null or ((lane_named(lane)).environment <> $4) is not true)
             order by vt
             limit $1
             for update skip locked
         ) expired
         where m.ctid = expired.ctid
-        returning m.msg_id, m.read_ct, expired.lost_leases, m.message,
-            case jsonb_typeof(m.headers #> '{leased,0}') when 'number'
-                then (m.headers #> '{leased,0}')::bigint
-            end
+        returning m.msg_id, m.read_ct, m.lost_leases, null::jsonb,
+            m.token, m.run_id, m.step_id, coalesce(m.task_index, 0), m.attempts, m.forgiven_attempts
         $expired$,
-        pgflowq.queue_table(queue)
+        queue_table(queue)
     ) using wanted, clock_timestamp(), lease, environment;
 end
 $$;

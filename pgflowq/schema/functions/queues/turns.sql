@@ -1,22 +1,35 @@
 -- The order in which the lanes of keys are served.
 
+-- Wakes a queue's workers for messages that have been sent or put back. Those of them that are in keyed lanes must
+-- be given in `keyed`, since a claim finds such a lane only through its turn.
+create function announce_messages(queue text, channel text, keyed lane_head[])
+returns void
+language plpgsql as $$
+begin
+    if keyed is not null then
+        perform add_turns(queue, array_agg(lane), array_agg(due_at)) from unnest(keyed);
+    end if;
+    perform notify_at_commit(channel);
+end
+$$;
+
 -- Gives keyed lanes a turn, and the lines above them too. Whatever may let a lane go on calls this in
 -- the same transaction. It only inserts, so it waits for nobody. Lanes without keys are left out.
-create or replace function pgflowq.add_turns(queue text, lanes text[], due_at timestamptz[] default null)
+create function add_turns(queue text, lanes text[], due_at timestamptz[] default null)
 returns void
 language plpgsql as $$
 begin
     with recursive turn (lane, due_at) as (
         select lane, min(greatest(given.due_at, now()))
         from unnest(lanes, due_at) as given (lane, due_at)
-        where starts_with(lane, '~')
+        where is_keyed(lane)
         group by lane
         union
-        select pgflowq.line_of(lane), turn.due_at from turn
-        where starts_with(pgflowq.line_of(lane), '~')
+        select line_of(lane), turn.due_at from turn
+        where is_keyed(line_of(lane))
     )
-    insert into pgflowq.turns (queue_name, line, lane, due_at)
-    select queue, pgflowq.line_of(lane), lane, min(turn.due_at) from turn group by lane;
+    insert into turns (queue_name, line, lane, due_at)
+    select queue, line_of(lane), lane, min(turn.due_at) from turn group by lane;
 end
 $$;
 
@@ -24,13 +37,13 @@ $$;
 -- Also returns the lanes, and the lines of lanes, that had nothing to offer. It ends no turn: see end_turns.
 --
 -- With two levels, each lane of the line is a line itself, and its own lanes share its turn.
-create or replace function pgflowq.offer_turns(
+create function offer_turns(
     queue text, line text, levels integer, wanted integer,
-    out candidates pgflowq.candidate[], out idle_lanes text[], out idle_lines text[]
+    out candidates candidate[], out idle_lanes text[], out idle_lines text[]
 )
 language plpgsql as $$
 declare
-    outer_lanes constant text[] := pgflowq.next_lanes(queue, array[line], wanted);
+    outer_lanes constant text[] := next_lanes(queue, array[line], wanted);
     share constant integer := ceil(wanted::numeric / greatest(cardinality(outer_lanes), 1));
     lanes text[] := outer_lanes;
     shares integer[] := array_fill(share, array[cardinality(outer_lanes)]);
@@ -39,16 +52,16 @@ begin
         select array_agg(lane order by place), array_agg(lane_share order by place) into lanes, shares
         from (
             select lane, place,
-                ceil(share::numeric / count(*) over (partition by pgflowq.line_of(lane))) as lane_share
-            from unnest(pgflowq.next_lanes(queue, outer_lanes, share)) with ordinality as l (lane, place)
+                ceil(share::numeric / count(*) over (partition by line_of(lane))) as lane_share
+            from unnest(next_lanes(queue, outer_lanes, share)) with ordinality as l (lane, place)
         ) shared;
-        idle_lines := array(select unnest(outer_lanes) except select pgflowq.line_of(unnest(lanes)));
+        idle_lines := array(select unnest(outer_lanes) except select line_of(unnest(lanes)));
     end if;
 
-    candidates := pgflowq.peek_messages(queue, lanes, shares, clock_timestamp());
+    candidates := peek_messages(queue, lanes, shares, clock_timestamp());
     idle_lanes := array(select unnest(lanes) except select lane from unnest(candidates));
     candidates := array(
-        select (lane, message_id, due_at, body)::pgflowq.candidate
+        select (lane, message_id, due_at, run_id, item)::candidate
         from (
             select *, min(ordinality) over outer_lane as place,
                 row_number() over (outer_lane order by place_in_lane, ordinality) as round
@@ -56,7 +69,7 @@ begin
                 select *, row_number() over (partition by lane order by ordinality) as place_in_lane
                 from unnest(candidates) with ordinality
             ) c
-            window outer_lane as (partition by case levels when 1 then lane else pgflowq.line_of(lane) end)
+            window outer_lane as (partition by case levels when 1 then lane else line_of(lane) end)
         ) c
         order by round, place
         limit wanted
@@ -66,7 +79,7 @@ $$;
 
 -- The lanes whose turn it is in each of `lines`, in order, and `most` of each at most. The caller holds
 -- the lock of the lines, and ends the turns that it uses.
-create or replace function pgflowq.next_lanes(queue text, lines text[], most integer)
+create function next_lanes(queue text, lines text[], most integer)
 returns text[]
 language plpgsql as $$
 declare
@@ -77,7 +90,7 @@ begin
     loop
         lanes := array(
             select t.lane from unnest(lines) as wanted (line), lateral (
-                select lane from pgflowq.turns
+                select lane from turns
                 where queue_name = queue and line = wanted.line and due_at <= asked_at
                 order by due_at limit most
             ) t
@@ -85,9 +98,9 @@ begin
         repeated := array(select lane from unnest(lanes) lane group by lane having count(*) > 1);
         exit when repeated = '{}';
         -- A lane that was sent to a thousand times has a thousand turns, and keeps the first.
-        delete from pgflowq.turns where ctid = any (array(
+        delete from turns where ctid = any (array(
             select later.ctid from unnest(repeated) as r (lane), lateral (
-                select ctid from pgflowq.turns where lane = r.lane order by due_at offset 1
+                select ctid from turns where lane = r.lane order by due_at offset 1
             ) later
         ));
     end loop;
@@ -101,33 +114,33 @@ $$;
 --
 -- The turns are deleted before the lanes are read. So a message is either seen here, or was sent by a
 -- transaction whose own turn is still there.
-create or replace function pgflowq.end_turns(
-    queue text, lanes text[], held pgflowq.held_lane[], idle_lines text[]
+create function end_turns(
+    queue text, lanes text[], held held_lane[], idle_lines text[]
 )
 returns void
 language plpgsql as $$
 declare
     visited constant text[] := array(select lane from unnest(held)) || lanes;
     lines constant text[] := idle_lines || array(
-        select pgflowq.line_of(lane) from unnest(visited) with ordinality as v (lane, place)
-        where starts_with(pgflowq.line_of(lane), '~')
+        select line_of(lane) from unnest(visited) with ordinality as v (lane, place)
+        where is_keyed(line_of(lane))
         group by 1 order by max(place)
     );
-    heads pgflowq.candidate[];
+    heads candidate[];
 begin
-    delete from pgflowq.turns where lane = any (visited || lines);
-    heads := pgflowq.peek_messages(queue, lanes, null, 'infinity');
-    insert into pgflowq.turns (queue_name, line, lane, due_at, held_by)
-    select queue, pgflowq.line_of(lane), lane, greatest(due_at, clock_timestamp()), null
+    delete from turns where lane = any (visited || lines);
+    heads := peek_messages(queue, lanes, null, 'infinity');
+    insert into turns (queue_name, line, lane, due_at, held_by)
+    select queue, line_of(lane), lane, greatest(due_at, clock_timestamp()), null
     from unnest(heads)
     union all
-    select queue, pgflowq.line_of(lane), lane, due_at, held_by from unnest(held);
+    select queue, line_of(lane), lane, due_at, held_by from unnest(held);
 
     -- A line that is itself a lane gets its next turn when the first in it is due.
-    insert into pgflowq.turns (queue_name, line, lane, due_at)
-    select queue, pgflowq.line_of(l.line), l.line, greatest(first_turn.due_at, clock_timestamp())
+    insert into turns (queue_name, line, lane, due_at)
+    select queue, line_of(l.line), l.line, greatest(first_turn.due_at, clock_timestamp())
     from unnest(lines) as l (line), lateral (
-        select due_at from pgflowq.turns
+        select due_at from turns
         where queue_name = queue and line = l.line order by due_at limit 1
     ) first_turn;
 end
@@ -135,14 +148,14 @@ $$;
 
 -- The lines of a queue in which keyed lanes wait, each with the time of its first turn. They have the
 -- names and the form of the queue's other lanes, but no first message.
-create or replace function pgflowq.lines_of_queue(queue text, out heads pgflowq.lane_head[])
+create function lines_of_queue(queue text, out heads lane_head[])
 language plpgsql as $$
 declare
-    head pgflowq.lane_head := ('', null, null);
+    head lane_head := ('', null, null);
 begin
     heads := '{}';
     loop
-        select line, due_at, null into head from pgflowq.turns
+        select line, due_at, null into head from turns
         where queue_name = queue and line > head.lane and line < '~'
         order by line, due_at
         limit 1;
@@ -154,7 +167,7 @@ $$;
 
 -- Gives a turn now to lanes that wait for these limits and keys, each as `name:key`. The caller holds
 -- the limits' locks. Waking only the first few keeps one freed permit from stirring thousands of lanes.
-create or replace function pgflowq.wake_held_lanes(holders text[], most_of_each integer default null)
+create function wake_held_lanes(holders text[], most_of_each integer default null)
 returns void
 language plpgsql as $$
 declare
@@ -162,16 +175,16 @@ declare
 begin
     for batch in
         with woken as (
-            delete from pgflowq.turns where ctid = any (array(
+            delete from turns where ctid = any (array(
                 select t.ctid from unnest(holders) holder, lateral (
-                    select ctid from pgflowq.turns where held_by = holder order by due_at limit most_of_each
+                    select ctid from turns where held_by = holder order by due_at limit most_of_each
                 ) t
             ))
             returning queue_name, lane
         )
         select queue_name, array_agg(lane) as lanes from woken group by queue_name
     loop
-        perform pgflowq.add_turns(batch.queue_name, batch.lanes);
+        perform add_turns(batch.queue_name, batch.lanes);
     end loop;
 end
 $$;

@@ -2,15 +2,15 @@
 
 -- Wakes a channel's listeners once this transaction has committed. The engine always uses this in place
 -- of pg_notify. README.md says why, under "Wake-ups".
-create or replace function pgflowq.notify_at_commit(channel text)
+create function notify_at_commit(channel text)
 returns void
 language plpgsql as $$
 declare
-    listeners constant bigint := pgflowq.listeners_lock(channel);
+    listeners constant bigint := listeners_lock(channel);
 begin
     if current_setting('pgflowq.notifies_after_commit', true) is distinct from 'on' then
-        insert into pgflowq.pending_notifications values (channel);
-    elsif listeners is null or pgflowq.is_held(listeners) then
+        insert into pending_notifications values (channel);
+    elsif listeners is null or is_held(listeners) then
         -- One of our own connections, which reads this and calls notify_after_commit. No setting of
         -- client_min_messages hides the level `info`.
         raise info using errcode = 'PQ100', message = channel;
@@ -23,13 +23,13 @@ create or replace function pgflowq.notify_after_commit(channels text[])
 returns void
 language plpgsql security definer as $$
 begin
-    perform pgflowq.notify_unless_covered(channel) from unnest(channels) channel;
+    perform notify_unless_covered(channel) from unnest(channels) channel;
 end
 $$;
 
 -- The advisory lock that a channel's listeners share, for the channels that every task would notify
 -- though usually nobody waits: the ends of runs, of steps and of Celery's tasks. It is null for any other.
-create or replace function pgflowq.listeners_lock(channel text)
+create function listeners_lock(channel text)
 returns bigint
 language sql immutable
 return case when channel in ('pgflowq_runs', 'pgflowq_steps') or starts_with(channel, 'pgflowq.results.') then
@@ -41,13 +41,13 @@ create or replace function pgflowq.register_listener(channels text[])
 returns void
 language plpgsql security definer as $$
 begin
-    perform pg_advisory_lock_shared(pgflowq.listeners_lock(channel)) from unnest(channels) channel;
+    perform pg_advisory_lock_shared(listeners_lock(channel)) from unnest(channels) channel;
 end
 $$;
 
 -- Whether another session holds an advisory lock. Only a session's lock can be given back at once. Nothing,
 -- not even a cancel, can come between two calls of one expression, so the session never keeps it.
-create or replace function pgflowq.is_held(advisory_lock bigint)
+create function is_held(advisory_lock bigint)
 returns boolean
 language sql
 return case when pg_try_advisory_lock(advisory_lock) then not pg_advisory_unlock(advisory_lock) else true end;
@@ -56,11 +56,11 @@ return case when pg_try_advisory_lock(advisory_lock) then not pg_advisory_unlock
 -- to it is committing and may not notify. It is null if there is none.
 --
 -- Call it before reading the queue. Otherwise a commit could fall between the two.
-create or replace function pgflowq.look_again_for_commits(channel text)
+create function look_again_for_commits(channel text)
 returns double precision
 language plpgsql as $$
 begin
-    return case when pgflowq.is_held(hashtextextended(channel, 1)) then 0.005 end;
+    return case when is_held(hashtextextended(channel, 1)) then 0.005 end;
 end
 $$;
 
@@ -69,7 +69,7 @@ $$;
 --
 -- The other's notification may arrive before this transaction has committed. So each holds a shared
 -- lock until it has, which tells a claim to look again: see look_again_for_commits.
-create or replace function pgflowq.notify_unless_covered(channel text)
+create function notify_unless_covered(channel text)
 returns void
 language sql
 return case
@@ -99,19 +99,19 @@ returns trigger
 language plpgsql security definer as $$
 begin
     if tg_op = 'INSERT' then
-        delete from pgflowq.pending_notifications where ctid = new.ctid;
+        delete from pending_notifications where ctid = new.ctid;
     elsif pg_trigger_depth() > 1 then
         -- The second firing came within the first, so the caller has made all constraints
         -- immediate. This is not the commit yet.
-        set constraints pgflowq.send_at_commit deferred;
-        insert into pgflowq.pending_notifications values (old.channel);
+        set constraints send_at_commit deferred;
+        insert into pending_notifications values (old.channel);
     elsif current_setting('max_prepared_transactions') <> '0'
         and current_query() ~* '\mprepare\s+transaction\M'
     then
         -- PostgreSQL cannot prepare a transaction that has notified. The next poll finds its work.
         null;
     else
-        perform pgflowq.notify_unless_covered(old.channel);
+        perform notify_unless_covered(old.channel);
     end if;
     return null;
 end

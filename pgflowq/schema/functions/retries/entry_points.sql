@@ -6,7 +6,7 @@ create or replace function pgflowq.retry_run(run_id uuid, force boolean default 
 returns void
 language plpgsql security definer as $$
 begin
-    perform pgflowq.retry_or_raise(run_id, jsonb_build_object('force', force));
+    perform retry_or_raise(run_id, jsonb_build_object('force', force));
 end
 $$;
 
@@ -15,18 +15,18 @@ create or replace function pgflowq.retry_and_ask_again(run_id uuid, force boolea
 returns void
 language plpgsql security definer as $$
 begin
-    perform pgflowq.retry_or_raise(run_id, jsonb_build_object('force', force, 'ask_again', true));
+    perform retry_or_raise(run_id, jsonb_build_object('force', force, 'ask_again', true));
 end
 $$;
 
 -- try_to_retry, whose refusal is an error.
-create or replace function pgflowq.retry_or_raise(run_id uuid, options jsonb)
+create function retry_or_raise(run_id uuid, options jsonb)
 returns void
 language plpgsql as $$
 declare
-    refusal pgflowq.refusal;
+    refusal refusal;
 begin
-    select * into refusal from pgflowq.try_to_retry(run_id, options);
+    select * into refusal from try_to_retry(run_id, options);
     if refusal.hint is not null then
         raise exception '%', refusal.message using errcode = 'PQ004', hint = refusal.hint;
     elsif found then
@@ -37,11 +37,11 @@ $$;
 
 -- retry_runs for one run, which must exist. It returns no row if it has retried the run.
 create or replace function pgflowq.try_to_retry(run_id uuid, options jsonb)
-returns setof pgflowq.refusal
+returns setof refusal
 language plpgsql security definer as $$
 begin
-    perform pgflowq.locked_run(run_id);
-    return query select * from pgflowq.retry_runs(array[run_id], options);
+    perform locked_run(run_id);
+    return query select * from retry_runs(array[run_id], options);
 end
 $$;
 
@@ -55,10 +55,10 @@ language plpgsql security definer set lock_timeout = '200ms' as $$
 declare
     locked uuid[];
 begin
-    select * into locked, busy from pgflowq.lock_for_bulk_action(run_ids, statuses);
+    select * into locked, busy from lock_for_bulk_action(run_ids, statuses);
     select cardinality(locked) - count(*), min(concat_ws(' ', message, hint)) filter (where hint is not null)
     into changed, refusal
-    from pgflowq.retry_runs(locked, options);
+    from retry_runs(locked, options);
 end
 $$;
 
@@ -67,28 +67,28 @@ $$;
 -- `options` may have `force`, `ask_again` and `skipped`, as `Run.retry` describes them, and `versions` for
 -- move_to_versions.
 create or replace function pgflowq.retry_runs(run_ids uuid[], options jsonb default '{}')
-returns setof pgflowq.refusal
+returns setof refusal
 language plpgsql security definer as $$
 declare
-    to_redo pgflowq.step_ref[] := '{}';
-    refusals pgflowq.refusal[];
+    to_redo step_ref[] := '{}';
+    refusals refusal[];
     keys record;
 begin
-    perform pgflowq.lock_runs(run_ids);
+    perform lock_runs(run_ids);
     if options @> '{"skipped": true}' then
-        to_redo := pgflowq.steps_skipped_for_failing(run_ids);
+        to_redo := steps_skipped_for_failing(run_ids);
     end if;
     refusals := array(
-        select refusal from pgflowq.runs r, lateral pgflowq.obstacle_to_retry(
+        select refusal from runs r, lateral obstacle_to_retry(
             r, options @> '{"force": true}',
             case when options @> '{"skipped": true}' then r.run_id in (select run_id from unnest(to_redo)) end
         ) refusal
         where r.run_id = any (run_ids) and refusal.message is not null
     );
     run_ids := array(
-        select run_id from pgflowq.runs where run_id = any (run_ids) except select run_id from unnest(refusals)
+        select run_id from runs where run_id = any (run_ids) except select run_id from unnest(refusals)
     );
-    keys := pgflowq.rejoin_keys(run_ids);
+    keys := rejoin_keys(run_ids);
     refusals := refusals || keys.refusals;
     run_ids := array(select unnest(run_ids) except select run_id from unnest(refusals));
     return query select * from unnest(refusals);
@@ -96,24 +96,25 @@ begin
         return;
     end if;
 
-    perform pgflowq.forget_signals(run_ids, options @> '{"ask_again": true}');
+    perform forget_signals(run_ids, options @> '{"ask_again": true}');
     if to_redo <> '{}' then
-        perform pgflowq.reopen_skipped_steps(run_ids, to_redo);
+        perform reopen_skipped_steps(run_ids, to_redo);
     end if;
     if options ? 'versions' then
-        perform pgflowq.move_to_versions(run_ids, options -> 'versions');
+        perform withdraw_failure_handlers(run_ids);
+        perform move_to_versions(run_ids, options -> 'versions');
     end if;
-    delete from pgflowq.expiring_runs where run_id = any (run_ids);
-    perform pgflowq.reset_runs(run_ids);
-    perform pgflowq.resume_runs(array(select unnest(run_ids) except select unnest(keys.pending)));
-    perform pgflowq.notify_at_commit('pgflowq_runs');
+    delete from expiring_runs where run_id = any (run_ids);
+    perform reset_runs(run_ids);
+    perform resume_runs(array(select unnest(run_ids) except select unnest(keys.pending)));
+    perform notify_at_commit('pgflowq_runs');
 end
 $$;
 
 -- Why a run's state allows no retry. The message is null if it does allow one.
 -- `has_skipped_work` is null unless the retry is to take that up too.
-create or replace function pgflowq.obstacle_to_retry(run pgflowq.runs, force boolean, has_skipped_work boolean)
-returns pgflowq.refusal
+create function obstacle_to_retry(run runs, force boolean, has_skipped_work boolean)
+returns refusal
 language plpgsql stable as $$
 declare
     obstacle record;
@@ -128,7 +129,7 @@ begin
         ), null::text);
     elsif run.root_run_id is not null then
         return (run.run_id, format('Run %s is a subflow.', run.run_id), case
-            when pgflowq.is_resumed_by_retry(run.run_id) then format('Retry run %s.', run.root_run_id)
+            when is_resumed_by_retry(run.run_id) then format('Retry run %s.', run.root_run_id)
             when run.parent_checkpoint is null then format(
                 'Its parent went on without it. Retry run %s with skipped=True (--skipped).', run.root_run_id
             )
@@ -140,14 +141,12 @@ begin
     end if;
 
     select s.run_id, d.step_name, d.kind into obstacle
-    from pgflowq.run_steps s,
-        lateral (select kind, step_name from pgflowq.steps where step_id = s.step_id offset 0) d
-    where s.run_id = any (pgflowq.with_descendants(array[run.run_id]))
-        and case d.kind when 'failure' then not force else exists (
-            select from pgflowq.run_tasks t
-            where t.run_id = s.run_id and t.step_id = s.step_id and t.status = 'started'
-            offset 0
-        ) end
+    from run_steps s,
+        lateral (select kind, step_name, interruptible from steps where step_id = s.step_id offset 0) d
+    where s.run_id = any (with_descendants(array[run.run_id]))
+        and case d.kind when 'failure' then not force else
+            not d.interruptible and steps_with_messages(array[(s.run_id, s.step_id)::step_ref]) <> '{}'
+        end
     order by d.kind = 'failure'
     limit 1;
     if obstacle.kind = 'failure' then
@@ -170,25 +169,25 @@ create or replace function pgflowq.is_resumed_by_retry(subflow uuid)
 returns boolean
 language plpgsql stable security definer as $$
 declare
-    run pgflowq.runs := (select r from pgflowq.runs r where run_id = subflow);
+    run runs := (select r from runs r where run_id = subflow);
 begin
     while run.parent_run_id is not null loop
         if not exists (
-            select from pgflowq.run_steps s join pgflowq.run_tasks t using (run_id, step_id)
+            select from run_steps s join run_tasks t using (run_id, step_id)
             where s.run_id = run.parent_run_id and s.step_id = run.parent_step_id
                 and t.task_index = run.parent_task_index and s.status in ('failed', 'cancelled')
                 and (t.child_run_id = run.run_id or run.parent_checkpoint in (
-                    select name from pgflowq.checkpoints
+                    select name from checkpoints
                     where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
                         and status = 'cancelled'
                     union all
-                    select name from pgflowq.last_waits(array[(t.run_id, t.step_id)::pgflowq.step_ref])
+                    select name from last_waits(array[(t.run_id, t.step_id)::step_ref])
                     where task_index = t.task_index
                 ))
         ) then
             return false;
         end if;
-        select * into run from pgflowq.runs where run_id = run.parent_run_id;
+        select * into run from runs where run_id = run.parent_run_id;
     end loop;
     return true;
 end

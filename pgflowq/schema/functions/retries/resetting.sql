@@ -3,140 +3,156 @@
 -- Resets what failed or was cancelled in stopped runs, for resume_runs to start again.
 -- Completed and skipped steps stay, as do a map's completed items, except where they rest on a
 -- signal that has been taken back.
-create or replace function pgflowq.reset_runs(run_ids uuid[])
+create function reset_runs(run_ids uuid[])
 returns void
 language plpgsql as $$
 declare
-    asked_again pgflowq.step_ref[] := pgflowq.steps_to_ask_again(run_ids);
-    failure_steps pgflowq.step_ref[];
-    reset_steps pgflowq.step_ref[];
-    outdated pgflowq.task_ref[];
+    asked_again step_ref[] := steps_to_ask_again(run_ids);
+    failure_steps step_ref[];
+    reset_steps step_ref[];
+    outdated task_ref[];
 begin
-    select array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where d.kind = 'failure'),
-        array_agg((s.run_id, s.step_id)::pgflowq.step_ref) filter (where is_reset)
+    select array_agg((s.run_id, s.step_id)::step_ref) filter (where d.kind = 'failure'),
+        array_agg((s.run_id, s.step_id)::step_ref) filter (where is_reset)
     into failure_steps, reset_steps
-    from pgflowq.run_steps s,
-        lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d,
+    from run_steps s,
+        lateral (select * from steps where step_id = s.step_id offset 0) d,
         lateral (
             select d.kind = 'failure' or s.status in ('failed', 'cancelled')
                 or (s.run_id, s.step_id) in (select * from unnest(asked_again)) as is_reset
         ) choice
     where s.run_id = any (run_ids);
 
-    perform pgflowq.keep_events(run_ids, reset_steps);
-    perform pgflowq.withdraw_tasks(failure_steps, 'skipped');
-    perform pgflowq.forget_checkpoints(array(
-        select (run_id, step_id, 0)::pgflowq.task_ref from unnest(failure_steps)
+    perform withdraw_failure_handlers(run_ids);
+    perform keep_events(run_ids, reset_steps);
+    perform forget_checkpoints(array(
+        select (run_id, step_id, 0)::task_ref from unnest(failure_steps)
     ));
-    perform pgflowq.reopen_checkpoints(array(
-        select c from pgflowq.last_waits(reset_steps) c where status = 'failed'
+    perform reopen_checkpoints(array(
+        select c from last_waits(reset_steps) c where status = 'failed'
     ));
-    delete from pgflowq.run_steps s using unnest(failure_steps) f
+    delete from run_steps s using unnest(failure_steps) f
     where s.run_id = any (array[f.run_id]) and s.step_id = f.step_id;
 
     -- A map's items that came from the old payload are of no use with the new one. An unfinished
     -- subflow or handler that followed it must not be resumed, since the new one may not lead there.
     if cardinality(asked_again) > 0 then
+        perform unpack_items(reset_steps);
         with deleted as (
-            delete from pgflowq.run_tasks t
+            delete from run_tasks t
             using unnest(reset_steps) r,
-                lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d,
+                lateral (select * from steps where step_id = r.step_id offset 0) d,
                 unnest(d.depends_on) dependency
             where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
                 and ((r.run_id, dependency) in (select * from unnest(asked_again))) is true
                 and (dependency = d.source_step_id or t.status <> 'completed')
-            returning (t.run_id, t.step_id, t.task_index)::pgflowq.task_ref as task
+            returning (t.run_id, t.step_id, t.task_index)::task_ref as task
         )
         select array_agg(task) into outdated from deleted;
-        perform pgflowq.forget_checkpoints(outdated);
-        delete from pgflowq.failed_attempts a
-        using unnest(reset_steps) r, lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d
+        perform forget_checkpoints(outdated);
+        delete from failed_attempts a
+        using unnest(reset_steps) r, lateral (select * from steps where step_id = r.step_id offset 0) d
         where a.run_id = any (array[r.run_id]) and a.step_id = r.step_id and d.kind = 'map'
             and ((r.run_id, d.source_step_id) in (select * from unnest(asked_again))) is true;
     end if;
 
     -- A subflow's task keeps its run, and with it the run's progress.
-    delete from pgflowq.run_tasks t using unnest(reset_steps) r
+    delete from run_tasks t using unnest(reset_steps) r
     where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
-        and t.status <> 'started' and (t.status <> 'completed' or t.input is null)
+        and (t.status <> 'completed' or t.input is null)
         and not exists (
-            select from pgflowq.runs where run_id = t.child_run_id and status in ('failed', 'cancelled') offset 0
+            select from runs where run_id = t.child_run_id and status in ('failed', 'cancelled') offset 0
         );
 
-    update pgflowq.run_steps s
+    update run_steps s
     set status = 'created', output = null, error = null, traceback = null,
         skip_reason = null, cascades = false,
         started_at = null, started_event = null, finished_at = null, ended_event = null,
-        remaining_deps = (select cardinality(depends_on) from pgflowq.steps where step_id = s.step_id)
+        remaining_deps = (select cardinality(depends_on) from steps where step_id = s.step_id)
     from unnest(reset_steps) r
     where s.run_id = any (array[r.run_id]) and s.step_id = r.step_id;
 
-    update pgflowq.runs r
+    update runs r
     set status = 'started', failed_step = null, error = null, traceback = null, not_before = null,
         finished_at = null, ended_event = null,
-        retried_at = clock_timestamp(), started_event = nextval('pgflowq.event_ids'),
-        remaining_branches = null
+        retried_at = clock_timestamp(), started_event = nextval('event_ids'),
+        remaining_branches = null, can_expire = null
     where r.run_id = any (run_ids);
-    perform pgflowq.index_runs(run_ids);
+    perform index_runs(run_ids);
+end
+$$;
+
+-- Withdraws the failure handlers that have yet to end in runs which are being retried.
+create function withdraw_failure_handlers(run_ids uuid[])
+returns void
+language plpgsql as $$
+declare
+    at_work uuid[];
+begin
+    with gone as (delete from stopped_runs_with_tasks where run_id = any (run_ids) returning run_id)
+    select array_agg(run_id) into at_work from gone;
+    if at_work is not null then
+        perform withdraw_tasks(
+            array(select (run_id, step_id)::step_ref from run_steps where run_id = any (at_work) and finished_at is null), 'skipped'
+        );
+    end if;
 end
 $$;
 
 -- Starts again what reset_runs has reset in these runs, and then in their subflows.
-create or replace function pgflowq.resume_runs(run_ids uuid[])
+create function resume_runs(run_ids uuid[])
 returns void
 language plpgsql as $$
 declare
-    resolved constant pgflowq.ended_step[] := array(
+    resolved constant ended_step[] := array(
         select (s.run_id, s.step_id, s.status, s.cascades, d.sole_dependents, d.shared_dependents)
-            ::pgflowq.ended_step
-        from pgflowq.run_steps s,
-            lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d
+            ::ended_step
+        from run_steps s,
+            lateral (select * from steps where step_id = s.step_id offset 0) d
         where s.run_id = any (run_ids) and s.status in ('completed', 'skipped')
     );
+    resumed waits[];
     children uuid[];
-    ready pgflowq.step_ref[];
-    endings pgflowq.step_ending[];
+    ready step_ref[];
+    endings step_ending[];
 begin
-    with resumed as (
-        update pgflowq.run_tasks t
-        set status = 'started', token = nextval('pgflowq.claim_tokens'), attempts = 0,
-            error = null, traceback = null, finished_at = null
-        from (
-            select run_id, step_id from pgflowq.run_steps
-            where run_id = any (run_ids) and status = 'created' offset 0
-        ) r
+    with stopped as (
+        delete from run_tasks t
+        using (select run_id, step_id from run_steps where run_id = any (run_ids) and status = 'created' offset 0) r
         where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
-            and (select status from pgflowq.runs where run_id = t.child_run_id)
-                in ('failed', 'cancelled')
-        returning t.child_run_id
+            and (select status from runs where run_id = t.child_run_id) in ('failed', 'cancelled')
+        returning t.*
+    ),
+    inserted as (
+        insert into waits as w (run_id, step_id, task_index, name, kind, is_step, queued_at, remaining_runs, child_run_ids)
+        select run_id, step_id, task_index, (select step_name from steps where step_id = t.step_id), 'runs', true,
+            queued_at, 1, array[child_run_id]
+        from stopped t
+        returning w
     )
-    select array_agg(child_run_id) into children from resumed;
+    select array_agg(w) into resumed from inserted;
 
     -- Spared handlers may have finished every step after the run stopped.
-    perform pgflowq.advance_runs(pgflowq.report_to_parents(pgflowq.complete_runs(array(
-        select (unnest(run_ids), null, null, null, '{}', null)::pgflowq.ended_step
+    perform advance_runs(follow_up_runs(complete_runs(array(
+        select (unnest(run_ids), null, null, null, '{}', null)::ended_step
     ))));
 
     -- The steps that stay release their dependents once more, as when they first ended.
-    select * into ready, endings from pgflowq.release_dependents(resolved);
-    perform pgflowq.advance_runs(endings, ready || array(
-        select (run_id, step_id)::pgflowq.step_ref from pgflowq.run_steps s
+    select * into ready, endings from release_dependents(resolved);
+    perform advance_runs(endings, ready || array(
+        select (run_id, step_id)::step_ref from run_steps s
         where run_id = any (run_ids) and status = 'created'
-            and (select depends_on from pgflowq.steps where step_id = s.step_id) = '{}'
+            and (select depends_on from steps where step_id = s.step_id) = '{}'
     ));
 
-    -- A run that has stopped again by now has withdrawn these tasks.
+    -- A run that has stopped again by now has cancelled these waits.
     children := array(
-        select child.run_id from pgflowq.runs child
-        where child.run_id = any (children) and 'started' = (
-            select status from pgflowq.run_tasks
-            where run_id = child.parent_run_id and step_id = child.parent_step_id
-                and task_index = child.parent_task_index
-        )
+        select r.child_run_ids[1] from unnest(resumed) r
+        where exists (select from waits where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index offset 0)
     );
     if cardinality(children) > 0 then
-        perform pgflowq.reset_runs(children);
-        perform pgflowq.resume_runs(children);
+        perform reset_runs(children);
+        perform resume_runs(children);
     end if;
 end
 $$;
@@ -144,61 +160,61 @@ $$;
 -- Makes runs look as if they had been cancelled at the steps of steps_skipped_for_failing, for reset_runs to
 -- take up. Those steps keep what they have completed. The steps after them lose all of it, since their
 -- inputs will change.
-create or replace function pgflowq.reopen_skipped_steps(run_ids uuid[], skipped pgflowq.step_ref[])
+create function reopen_skipped_steps(run_ids uuid[], skipped step_ref[])
 returns void
 language plpgsql as $$
 declare
-    own constant pgflowq.step_ref[] := array(
+    own constant step_ref[] := array(
         select s from unnest(skipped) s where (s.run_id in (select unnest(run_ids))) is true
     );
-    dependents constant pgflowq.step_ref[] := array(
+    dependents constant step_ref[] := array(
         with recursive later (run_id, step_id, is_dependent) as (
             select run_id, step_id, false from unnest(own)
             union
             select l.run_id, unnest(d.sole_dependents || d.shared_dependents), true
-            from later l, lateral (select * from pgflowq.steps where step_id = l.step_id offset 0) d
+            from later l, lateral (select * from steps where step_id = l.step_id offset 0) d
         )
-        select (run_id, step_id)::pgflowq.step_ref from later where is_dependent
+        select (run_id, step_id)::step_ref from later where is_dependent
     );
     subflows uuid[];
 begin
-    perform pgflowq.keep_events(array(select distinct run_id from unnest(own)), own || dependents);
-    perform pgflowq.forget_checkpoints(array(
-        select (t.run_id, t.step_id, t.task_index)::pgflowq.task_ref from unnest(dependents) s, lateral (
-            select run_id, step_id, task_index from pgflowq.checkpoints
+    perform keep_events(array(select distinct run_id from unnest(own)), own || dependents);
+    perform forget_checkpoints(array(
+        select (t.run_id, t.step_id, t.task_index)::task_ref from unnest(dependents) s, lateral (
+            select run_id, step_id, task_index from checkpoints
             where run_id = s.run_id and step_id = s.step_id
             union
-            select run_id, step_id, task_index from pgflowq.stream_items
+            select run_id, step_id, task_index from stream_items
             where run_id = s.run_id and step_id = s.step_id
         ) t
     ));
-    delete from pgflowq.run_tasks t using unnest(dependents) s
+    delete from run_tasks t using unnest(dependents) s
     where t.run_id = any (array[s.run_id]) and t.step_id = s.step_id;
-    delete from pgflowq.item_packs p using unnest(dependents) s
+    delete from item_packs p using unnest(dependents) s
     where p.run_id = any (array[s.run_id]) and p.step_id = s.step_id;
     -- A map's numbers may come to stand for other items, which must not inherit these errors.
-    delete from pgflowq.failed_attempts a using unnest(dependents) s
+    delete from failed_attempts a using unnest(dependents) s
     where a.run_id = any (array[s.run_id]) and a.step_id = s.step_id
-        and (select kind from pgflowq.steps where step_id = s.step_id) = 'map';
-    perform pgflowq.unpack_items(own);
+        and (select kind from steps where step_id = s.step_id) = 'map';
+    perform unpack_items(own);
 
     with reopened as (
-        update pgflowq.run_tasks t set status = 'cancelled', output = null
+        update run_tasks t set status = 'cancelled', output = null
         from unnest(own) s
         where t.run_id = any (array[s.run_id]) and t.step_id = s.step_id
             and (t.child_run_id in (select run_id from unnest(skipped))) is true
         returning t.child_run_id
     )
     select array_agg(child_run_id) into subflows from reopened;
-    update pgflowq.run_steps t
+    update run_steps t
     set status = 'cancelled', skip_reason = null, message_id = null, worker_id = null, claimed_at = null
     from (select distinct * from unnest(own || dependents)) s
     where t.run_id = any (array[s.run_id]) and t.step_id = s.step_id;
-    update pgflowq.runs set status = 'cancelled', output = null
+    update runs set status = 'cancelled', output = null
     where run_id = any (array(select run_id from unnest(own))) and status = 'completed';
 
     if subflows is not null then
-        perform pgflowq.reopen_skipped_steps(subflows, skipped);
+        perform reopen_skipped_steps(subflows, skipped);
     end if;
 end
 $$;
@@ -208,19 +224,19 @@ create or replace function pgflowq.has_skipped_work(run_id uuid)
 returns boolean
 language plpgsql stable security definer as $$
 begin
-    return pgflowq.steps_skipped_for_failing(array[run_id]) <> '{}';
+    return steps_skipped_for_failing(array[run_id]) <> '{}';
 end
 $$;
 
 -- Copies the events of these runs themselves, and of these steps, before a retry rewrites the rows that give them.
-create or replace function pgflowq.keep_events(run_ids uuid[], steps pgflowq.step_ref[])
+create function keep_events(run_ids uuid[], steps step_ref[])
 returns void
 language plpgsql as $$
 begin
-    insert into pgflowq.past_events
-    select e.* from unnest(run_ids) run, lateral (select * from pgflowq.events where run_id = run offset 0) e
+    insert into past_events
+    select e.* from unnest(run_ids) run, lateral (select * from events where run_id = run offset 0) e
     where e.step_name is null or (e.run_id, e.step_name) in (
-        select s.run_id, (select step_name from pgflowq.steps where step_id = s.step_id) from unnest(steps) s
+        select s.run_id, (select step_name from steps where step_id = s.step_id) from unnest(steps) s
     )
     on conflict do nothing;
 end
@@ -231,7 +247,7 @@ $$;
 -- `environment` and the `new_version_id` for runs that have those two.
 --
 -- A subflow whose failure handler is still going stays where it is, since a message names its task's step.
-create or replace function pgflowq.move_to_versions(root_ids uuid[], versions jsonb)
+create function move_to_versions(root_ids uuid[], versions jsonb)
 returns void
 language plpgsql as $$
 declare
@@ -241,28 +257,26 @@ begin
     for batch in
         select v.new_version_id, array_agg(r.run_id) as run_ids, (
             select jsonb_object_agg(old.step_id, new.step_id)
-            from pgflowq.steps old join pgflowq.steps new using (step_name)
+            from steps old join steps new using (step_name)
             where old.version_id = v.version_id and new.version_id = v.new_version_id
         ) as new_ids
-        from pgflowq.runs r,
+        from runs r,
             jsonb_to_recordset(versions) v (version_id integer, environment text, new_version_id integer)
-        where r.run_id = any (pgflowq.with_descendants(root_ids)) and r.status in ('failed', 'cancelled')
+        where r.run_id = any (with_descendants(root_ids)) and r.status in ('failed', 'cancelled')
             and r.version_id = v.version_id and r.environment is not distinct from v.environment
-            and (r.root_run_id is null or not exists (
-                select from pgflowq.run_steps where run_id = r.run_id and finished_at is null offset 0
-            ))
+            and not exists (select from stopped_runs_with_tasks where run_id = r.run_id offset 0)
         group by v.version_id, v.new_version_id
     loop
         foreach step_table in array
-            '{run_steps, run_tasks, item_packs, failed_attempts, signals, checkpoints, stream_items}'::text[]
+            '{run_steps, run_tasks, item_packs, failed_attempts, ended_checkpoints, unreached_checkpoints, stream_items}'::text[]
         loop
             execute format(
-                'update pgflowq.%I set step_id = ($2 -> step_id::text)::integer where run_id = any ($1)', step_table
+                'update %I set step_id = ($2 -> step_id::text)::integer where run_id = any ($1)', step_table
             ) using batch.run_ids, batch.new_ids;
         end loop;
-        update pgflowq.runs set parent_step_id = (batch.new_ids -> parent_step_id::text)::integer
+        update runs set parent_step_id = (batch.new_ids -> parent_step_id::text)::integer
         where root_run_id = any (root_ids) and (parent_run_id in (select unnest(batch.run_ids))) is true;
-        update pgflowq.runs
+        update runs
         set version_id = batch.new_version_id, task_step_id = (batch.new_ids -> task_step_id::text)::integer
         where run_id = any (batch.run_ids);
     end loop;
@@ -271,29 +285,29 @@ $$;
 
 -- The steps that these runs went on without because they failed, the maps that did so with an item, and the
 -- steps whose subflows have any of those.
-create or replace function pgflowq.steps_skipped_for_failing(root_ids uuid[])
-returns pgflowq.step_ref[]
+create function steps_skipped_for_failing(root_ids uuid[])
+returns step_ref[]
 language plpgsql stable as $$
 begin
     return array(
         with recursive found (run_id, step_id) as (
-            select run_id, step_id from pgflowq.run_steps s
-            where run_id = any (pgflowq.with_descendants(root_ids)) and (
+            select run_id, step_id from run_steps s
+            where run_id = any (with_descendants(root_ids)) and (
                 skip_reason = 'handler_failed' or status = 'completed' and exists (
-                    select from pgflowq.run_tasks
+                    select from run_tasks
                     where run_id = s.run_id and step_id = s.step_id and status = 'failed' offset 0
                 )
             )
             union
             select t.run_id, t.step_id
-            from found f, lateral (select * from pgflowq.runs where run_id = f.run_id offset 0) r, lateral (
-                select run_id, step_id from pgflowq.run_tasks
+            from found f, lateral (select * from runs where run_id = f.run_id offset 0) r, lateral (
+                select run_id, step_id from run_tasks
                 where run_id = r.parent_run_id and step_id = r.parent_step_id
                     and task_index = r.parent_task_index and child_run_id = r.run_id
                 offset 0
             ) t
         )
-        select (run_id, step_id)::pgflowq.step_ref from found
+        select (run_id, step_id)::step_ref from found
     );
 end
 $$;

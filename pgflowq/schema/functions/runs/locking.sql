@@ -1,43 +1,46 @@
 -- Locking a run together with its subflows and child runs.
 
--- Whoever changes a run holds this lock first, then its tasks', then their messages'. A subflow
--- is locked through its root, since changes travel both up and down a family.
-create or replace function pgflowq.lock_runs(run_ids uuid[])
+-- Whoever changes a run holds this lock first, and then its messages'. A subflow or a child run
+-- is locked through its outermost run, since changes travel both up and down a family.
+create function lock_runs(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
-    perform from pgflowq.runs
-    where run_id = any (array(
-        select coalesce(root_run_id, run_id) from pgflowq.runs where run_id = any (run_ids)
-    ))
-    order by run_id
-    for no key update;
+    perform lock_outermost_runs(outermost_runs(run_ids));
+end
+$$;
+
+create function lock_outermost_runs(root_ids uuid[])
+returns void
+language plpgsql as $$
+begin
+    perform from runs where run_id = any (root_ids) order by run_id for no key update;
 end
 $$;
 
 -- lock_runs for housekeeping, which must not wait for a caller's open transaction. Returns the
 -- runs that it has locked. It does wait a moment, or a run that workers take turns at would
 -- always be passed over.
-create or replace function pgflowq.try_lock_runs(run_ids uuid[])
+create function try_lock_runs(run_ids uuid[])
 returns uuid[]
 language plpgsql set lock_timeout = '200ms' as $$
 begin
-    perform pgflowq.lock_runs(run_ids);
+    perform lock_runs(run_ids);
     return run_ids;
 exception when lock_not_available then
-    return array(select unnest(run_ids) except select unnest(pgflowq.busy_runs(run_ids)));
+    return array(select unnest(run_ids) except select unnest(busy_runs(run_ids)));
 end
 $$;
 
 -- Locks one run and returns it as it then stands.
-create or replace function pgflowq.locked_run(wanted uuid)
-returns pgflowq.runs
+create function locked_run(wanted uuid)
+returns runs
 language plpgsql as $$
 declare
-    run pgflowq.runs;
+    run runs;
 begin
-    perform pgflowq.lock_runs(array[wanted]);
-    select * into run from pgflowq.runs where run_id = wanted;
+    perform lock_runs(array[wanted]);
+    select * into run from runs where run_id = wanted;
     if not found then
         raise exception 'No run has the id %.', wanted using errcode = 'PQ003';
     end if;
@@ -51,9 +54,9 @@ returns uuid[]
 language plpgsql security definer as $$
 begin
     return array(
-        select r.run_id from pgflowq.runs r
+        select r.run_id from runs r
         where r.run_id = any (run_ids) and not exists (
-            select from pgflowq.runs root
+            select from runs root
             where root.run_id = coalesce(r.root_run_id, r.run_id)
             for no key update skip locked
         )
@@ -66,23 +69,23 @@ $$;
 --
 -- It waits only for a run that is given alone. Otherwise the holder of one run, which may be a
 -- caller's open transaction, would hold up the workers of all that were locked before it.
-create or replace function pgflowq.lock_for_bulk_action(
+create function lock_for_bulk_action(
     run_ids uuid[], statuses text[], out locked uuid[], out busy uuid[]
 )
 language plpgsql as $$
 declare
     wanted constant uuid[] := array(
-        select run_id from pgflowq.runs
+        select run_id from runs
         where run_id = any (run_ids) and status = any (statuses) and root_run_id is null
     );
 begin
     if cardinality(run_ids) = 1 then
-        perform pgflowq.lock_runs(wanted);
+        perform lock_runs(wanted);
     end if;
-    busy := pgflowq.busy_runs(wanted);
+    busy := busy_runs(wanted);
     -- A status may have changed before we had the lock.
     locked := array(
-        select run_id from pgflowq.runs where run_id = any (wanted) and status = any (statuses)
+        select run_id from runs where run_id = any (wanted) and status = any (statuses)
         except select unnest(busy)
     );
 end
@@ -94,28 +97,28 @@ $$;
 -- Under REPEATABLE READ, a signal, a cancel or a retry fails by itself at any row that both it and a later
 -- transaction write. So this is only for what it would read and not write: a wait that has begun, a signal that
 -- has come, and a task of a stopped run. It would otherwise store a signal beside a wait that it never ends.
-create or replace function pgflowq.outdate_snapshots(run_ids uuid[])
+create function outdate_snapshots(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
-    update pgflowq.runs set status = status where run_id = any (pgflowq.outermost_runs(run_ids));
+    update runs set status = status where run_id = any (outermost_runs(run_ids));
 end
 $$;
 
 -- The outermost run of each of these, which for most is the run itself.
-create or replace function pgflowq.outermost_runs(run_ids uuid[])
+create function outermost_runs(run_ids uuid[])
 returns uuid[]
 language plpgsql stable as $$
 begin
-    return array(select distinct coalesce(root_run_id, run_id) from pgflowq.runs where run_id = any (run_ids));
+    return array(select distinct coalesce(root_run_id, run_id) from runs where run_id = any (run_ids));
 end
 $$;
 
 -- Outermost runs, with all their subflows and child runs.
-create or replace function pgflowq.with_descendants(root_ids uuid[])
+create function with_descendants(root_ids uuid[])
 returns uuid[]
 language plpgsql stable as $$
 begin
-    return root_ids || array(select run_id from pgflowq.runs where root_run_id = any (root_ids));
+    return root_ids || array(select run_id from runs where root_run_id = any (root_ids));
 end
 $$;

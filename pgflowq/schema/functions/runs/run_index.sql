@@ -12,20 +12,20 @@ language plpgsql security definer as $$
 declare
     most_read constant integer := 200000;
     most_indexed constant integer := 5000;
-    next_goal constant uuid := pgflowq.first_run_id_at(clock_timestamp() - interval '10s');
+    next_goal constant uuid := first_run_id_at(clock_timestamp() - interval '10s');
     running constant pg_snapshot := pg_current_snapshot();
-    progress pgflowq.run_index_progress := (select p from pgflowq.run_index_progress p);
+    progress run_index_progress := (select p from run_index_progress p);
     reached uuid;
     incomplete uuid[];
     locked uuid[];
-    has_more_to_count constant boolean := pgflowq.advance_run_counts(progress.indexed_below);
+    has_more_to_count constant boolean := advance_run_counts(progress.indexed_below);
 begin
     -- An idle database is not written to. Young runs count too: with a short retention there may
     -- be no others, and readers would have to step over all that were deleted since the last move.
-    if not exists (select from pgflowq.runs where run_id >= progress.indexed_below) then
+    if not exists (select from runs where run_id >= progress.indexed_below) then
         return has_more_to_count;
     end if;
-    select * into progress from pgflowq.run_index_progress for update skip locked;
+    select * into progress from run_index_progress for update skip locked;
     -- An id above the snapshot's highest is from another server, before a restore.
     if not found
         or progress.goal_xid >= pg_snapshot_xmin(running)
@@ -35,37 +35,37 @@ begin
     end if;
 
     reached := least(coalesce(progress.goal, progress.indexed_below), (
-        select run_id from pgflowq.runs where run_id >= progress.indexed_below
+        select run_id from runs where run_id >= progress.indexed_below
         order by run_id offset most_read limit 1
     ));
     incomplete := array(
-        select run_id from pgflowq.runs
+        select run_id from runs
         where run_id >= progress.indexed_below and run_id < reached and status <> 'completed'
         order by run_id limit most_indexed
     );
-    locked := pgflowq.try_lock_runs(incomplete);
-    perform pgflowq.index_runs(locked);
+    locked := try_lock_runs(incomplete);
+    perform index_runs(locked);
     reached := least(reached, incomplete[most_indexed], (
         select unnest(incomplete) except select unnest(locked) order by 1 limit 1
     ));
 
     if reached < progress.goal then
-        update pgflowq.run_index_progress set indexed_below = reached;
+        update run_index_progress set indexed_below = reached;
         return has_more_to_count or cardinality(locked) = cardinality(incomplete);
     end if;
-    update pgflowq.run_index_progress
+    update run_index_progress
     set indexed_below = reached, goal = greatest(next_goal, reached), goal_xid = pg_current_xact_id();
     return has_more_to_count or progress.goal is null;
 end
 $$;
 
 -- Writes the present status of runs into pgflowq.run_index. The caller holds their locks.
-create or replace function pgflowq.index_runs(run_ids uuid[])
+create function index_runs(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
-    insert into pgflowq.run_index
-    select run_id, status, flow_name, workflow_name, finished_at from pgflowq.runs
+    insert into run_index
+    select run_id, status, flow_name, workflow_name, finished_at from runs
     where run_id = any (run_ids) and status <> 'completed'
     on conflict (run_id) do update set status = excluded.status, finished_at = excluded.finished_at;
 end
@@ -74,7 +74,7 @@ $$;
 -- Returns the lowest id that a run started at `moment` can have. A run's id begins with its start
 -- time in milliseconds, by the database's clock, so a range of ids selects a range of time
 -- without an index on time.
-create or replace function pgflowq.first_run_id_at(moment timestamptz)
+create function first_run_id_at(moment timestamptz)
 returns uuid
 language plpgsql immutable as $$
 declare
@@ -89,45 +89,45 @@ $$;
 --
 -- A mark is deleted before its minute is counted. So a change is either seen by that count, or its
 -- mark is still there for the next one.
-create or replace function pgflowq.advance_run_counts(indexed_below uuid)
+create function advance_run_counts(indexed_below uuid)
 returns boolean
 language plpgsql as $$
 declare
     -- The dashboard looks back seven days.
     earliest constant timestamptz := date_bin('30 minutes', now() - interval '8 days', timestamptz 'epoch');
-    goal constant timestamptz := pgflowq.minute_of_run(indexed_below);
+    goal constant timestamptz := minute_of_run(indexed_below);
     -- In runs. Even an empty minute costs as much as a few hundred.
     budget bigint := 200000;
     reached timestamptz;
     next_minute timestamptz;
 begin
-    select greatest(counted_until, earliest) into reached from pgflowq.run_counts_progress
-    where greatest(counted_until, earliest) < goal or exists (select from pgflowq.stale_run_counts)
+    select greatest(counted_until, earliest) into reached from run_counts_progress
+    where greatest(counted_until, earliest) < goal or exists (select from stale_run_counts)
     for update skip locked;
     if not found then
         return false;
     end if;
-    delete from pgflowq.run_counts where minutes in (1, 30) and starts_at < earliest;
-    delete from pgflowq.stale_run_counts where minute < earliest;
-    delete from pgflowq.stale_run_counts where minute >= reached;
+    delete from run_counts where minutes in (1, 30) and starts_at < earliest;
+    delete from stale_run_counts where minute < earliest;
+    delete from stale_run_counts where minute >= reached;
 
     while budget > 0 and reached < goal loop
-        next_minute := least(goal, pgflowq.minute_of_run((
-            select run_id from pgflowq.runs where run_id >= pgflowq.first_run_id_at(reached)
+        next_minute := least(goal, minute_of_run((
+            select run_id from runs where run_id >= first_run_id_at(reached)
             order by run_id limit 1
         )));
         if next_minute < goal then
-            budget := budget - 500 - pgflowq.count_minute(next_minute);
+            budget := budget - 500 - count_minute(next_minute);
         end if;
         reached := least(goal, next_minute + interval '1 minute');
     end loop;
-    update pgflowq.run_counts_progress set counted_until = reached where counted_until < reached;
+    update run_counts_progress set counted_until = reached where counted_until < reached;
 
     while budget > 0 loop
-        next_minute := (select min(minute) from pgflowq.stale_run_counts where minute < reached);
+        next_minute := (select min(minute) from stale_run_counts where minute < reached);
         exit when next_minute is null;
-        delete from pgflowq.stale_run_counts where minute = next_minute;
-        budget := budget - 500 - pgflowq.count_minute(next_minute);
+        delete from stale_run_counts where minute = next_minute;
+        budget := budget - 500 - count_minute(next_minute);
     end loop;
     return budget <= 0;
 end
@@ -135,69 +135,69 @@ $$;
 
 -- Rewrites the counts of one minute and of its half hour, and returns how many runs the minute has.
 -- The caller holds the lock on `run_counts_progress`.
-create or replace function pgflowq.count_minute(minute timestamptz)
+create function count_minute(minute timestamptz)
 returns bigint
 language plpgsql as $$
 declare
     half_hour constant timestamptz := date_bin('30 minutes', minute, timestamptz 'epoch');
 begin
-    delete from pgflowq.run_counts where minutes = 1 and starts_at = minute;
-    insert into pgflowq.run_counts
+    delete from run_counts where minutes = 1 and starts_at = minute;
+    insert into run_counts
     select 1, minute, flow_name, count(*)
     from (
-        select flow_name from pgflowq.runs
-        where run_id >= pgflowq.first_run_id_at(minute)
-            and run_id < pgflowq.first_run_id_at(minute + interval '1 minute')
+        select flow_name from runs
+        where run_id >= first_run_id_at(minute)
+            and run_id < first_run_id_at(minute + interval '1 minute')
         order by run_id -- Without it, the planner could group by reading the whole index of flows.
     ) started
     group by flow_name;
 
-    delete from pgflowq.run_counts where minutes = 30 and starts_at = half_hour;
-    insert into pgflowq.run_counts
-    select 30, half_hour, flow_name, sum(runs) from pgflowq.run_counts
+    delete from run_counts where minutes = 30 and starts_at = half_hour;
+    insert into run_counts
+    select 30, half_hour, flow_name, sum(runs) from run_counts
     where minutes = 1 and starts_at >= half_hour and starts_at < half_hour + interval '30 minutes'
     group by flow_name;
 
-    return (select coalesce(sum(runs), 0) from pgflowq.run_counts where minutes = 1 and starts_at = minute);
+    return (select coalesce(sum(runs), 0) from run_counts where minutes = 1 and starts_at = minute);
 end
 $$;
 
 -- Lists runs in pgflowq.run_labels, under the labels that they have now.
-create or replace function pgflowq.index_labels(run_ids uuid[])
+create function index_labels(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
-    insert into pgflowq.run_labels
-    select key || '=' || value, run_id from pgflowq.runs, jsonb_each_text(labels)
+    insert into run_labels
+    select key || '=' || value, run_id from runs, jsonb_each_text(labels)
     where run_id = any (run_ids);
 end
 $$;
 
 -- Has the minutes of these runs counted again, because the runs were deleted or have appeared late.
-create or replace function pgflowq.mark_counts_stale(run_ids uuid[])
+create function mark_counts_stale(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
-    insert into pgflowq.stale_run_counts
-    select distinct pgflowq.minute_of_run(run_id) from unnest(run_ids) run_id;
+    insert into stale_run_counts
+    select distinct minute_of_run(run_id) from unnest(run_ids) run_id;
 end
 $$;
 
 -- The minute in which a run was started, going by its id.
-create or replace function pgflowq.minute_of_run(run_id uuid)
+create function minute_of_run(run_id uuid)
 returns timestamptz
 language sql immutable
 return to_timestamp(('x' || left(replace(run_id::text, '-', ''), 12))::bit(48)::bigint / 60000 * 60);
 
 -- Takes runs out of pgflowq.run_labels. That has no index by run, so it takes each run's labels too.
-create or replace function pgflowq.unindex_labels(run_ids uuid[], labels jsonb[])
+create function unindex_labels(run_ids uuid[], labels jsonb[])
 returns void
 language plpgsql as $$
 begin
-    delete from pgflowq.run_labels where ctid = any (array(
+    delete from run_labels where ctid = any (array(
         select listed.ctid
         from unnest(run_ids, labels) as r (run_id, its_labels), jsonb_each_text(its_labels), lateral (
-            select ctid from pgflowq.run_labels where label = key || '=' || value and run_id = r.run_id offset 0
+            select ctid from run_labels where label = key || '=' || value and run_id = r.run_id offset 0
         ) listed
     ));
 end

@@ -11,7 +11,7 @@ create or replace function pgflowq.start_flow(
 returns uuid
 language plpgsql security definer as $$
 begin
-    return pgflowq.start_by_name(flow_name, input, null, idempotency_key, priority, start_delay);
+    return start_by_name(flow_name, input, null, idempotency_key, priority, start_delay);
 end
 $$;
 
@@ -27,18 +27,18 @@ create or replace function pgflowq.start_flow(
 returns uuid
 language plpgsql security definer as $$
 begin
-    return pgflowq.start_by_name(flow_name, input, labels, idempotency_key, priority, start_delay);
+    return start_by_name(flow_name, input, labels, idempotency_key, priority, start_delay);
 end
 $$;
 
 -- What both forms of start_flow do.
-create or replace function pgflowq.start_by_name(
+create function start_by_name(
     flow_name text, input jsonb, labels jsonb, idempotency_key text, priority integer, start_delay interval
 )
 returns uuid
 language plpgsql as $$
 declare
-    run_id uuid := pgflowq.new_run_id();
+    run_id uuid := new_run_id();
 begin
     if priority not between -100 and 100 then
         raise exception 'A priority is -100 to 100, not %.', priority using errcode = 'PQ001';
@@ -46,12 +46,12 @@ begin
     if length(idempotency_key) not between 1 and 500 then
         raise exception 'An idempotency key has 1 to 500 characters.' using errcode = 'PQ002';
     end if;
-    perform pgflowq.check_payload(input, 'The input');
+    perform check_payload(input, 'The input');
     return coalesce(
-        (pgflowq.start_runs_returning_ids(
+        (start_runs_returning_ids(
             jsonb_build_array(jsonb_build_object('run_id', run_id, 'input', input)),
             jsonb_build_object(
-                'version_id', pgflowq.current_version(flow_name),
+                'version_id', current_version(flow_name),
                 'idempotency_key', idempotency_key,
                 'priority', priority,
                 'not_before', clock_timestamp() + start_delay,
@@ -73,84 +73,84 @@ create or replace function pgflowq.start_runs_returning_ids(runs jsonb, shared j
 returns uuid[]
 language plpgsql security definer as $$
 declare
-    template pgflowq.new_run;
-    starts pgflowq.new_run[];
-    step pgflowq.steps;
-    ready pgflowq.step_ref[];
+    template new_run;
+    starts new_run[];
+    step steps;
+    ready step_ref[];
     run_ids uuid[];
     may_be_answered boolean;
 begin
-    template := jsonb_populate_record(null::pgflowq.new_run, shared);
+    template := jsonb_populate_record(null::new_run, shared);
     if shared ? 'start_delay' then
         template.not_before := clock_timestamp() + (shared -> 'start_delay')::float8 * interval '1s';
     end if;
     if shared ? 'expires_in' then
         template.expires_at := clock_timestamp() + (shared -> 'expires_in')::float8 * interval '1s';
     end if;
+    template.can_expire := case when template.expires_at is not null then true end;
     if template.labels is not null then
-        template.labels := pgflowq.checked_labels(template.labels);
+        template.labels := checked_labels(template.labels);
     end if;
     starts := array(select r from jsonb_populate_recordset(template, runs) r);
-    select * into step from pgflowq.steps where version_id = template.version_id limit 1;
+    select * into step from steps where version_id = template.version_id limit 1;
     if not found then
         raise exception 'Flow version % is not visible to this transaction.', template.version_id
             using errcode = 'PQ001', hint =
                 'It was registered after the snapshot was taken. Run the transaction again.';
     end if;
     if step.run_keys is not null or template.labels is not null then
-        starts := pgflowq.with_checked_keys(starts, step.run_keys);
+        starts := with_checked_keys(starts, step.run_keys);
     end if;
 
     may_be_answered := template.idempotency_key is not null or runs -> 0 ? 'idempotency_key'
         or step.run_keys ?| '{unique_by, debounce}';
     if may_be_answered or step.run_keys ? 'ordered_by' then
-        select * into run_ids, ready from pgflowq.start_unless_answered(starts, step);
+        select * into run_ids, ready from start_unless_answered(starts, step);
     else
-        ready := pgflowq.insert_runs(starts, step);
+        ready := insert_runs(starts, step);
     end if;
     if cardinality(ready) > 0 then
-        perform pgflowq.advance_runs(are_new => true, ready => ready);
+        perform advance_runs(are_new => true, ready => ready);
     end if;
     return case when may_be_answered then run_ids end;
 end
 $$;
 
 -- Inserts runs, and returns the steps that depend on no other, for the caller to start. A run of
--- one plain step has none to return: its task is embedded in it, and is sent here.
+-- one plain step has none to return: its task is the whole run, and is sent here.
 -- The runs share their version, selected steps and expiry, and either all or none have a parent.
 -- `step` is any step of that version. A run whose id exists is left out.
 -- Pending runs are only inserted.
-create or replace function pgflowq.insert_runs(
-    new_runs pgflowq.new_run[], step pgflowq.steps, are_pending boolean default false
+create function insert_runs(
+    new_runs new_run[], step steps, are_pending boolean default false
 )
-returns pgflowq.step_ref[]
+returns step_ref[]
 language plpgsql as $$
 declare
-    first_run pgflowq.new_run := new_runs[1];
-    flow pgflowq.flow_versions;
+    first_run new_run := new_runs[1];
+    flow flow_versions;
     message_ids bigint[];
     inserted uuid[];
     with_labels uuid[];
-    ready pgflowq.step_ref[] := '{}';
+    ready step_ref[] := '{}';
 begin
     if cardinality(new_runs) = 0 then
         return '{}';
-    elsif step.is_lone_task and not are_pending
-        and first_run.selected_steps is null
-        and (first_run.root_run_id is null or first_run.parent_checkpoint is not null)
-    then
-        select pgflowq.send_messages(
-            step.queue_name, array_agg(pgflowq.task_body(run_id, step.step_id, 0)),
-            array_agg(pgflowq.lane_with_keys(
-                pgflowq.task_lane(coalesce(priority, 0), step.step_id, null, pinned_commit, environment),
-                step.lane_keys, key_fields
-            )),
-            array_agg(not_before)
-        )
-        into message_ids from unnest(new_runs);
+    elsif step.is_lone_task and not are_pending and first_run.selected_steps is null then
+        message_ids := send_to_queue(step.queue_name, array(
+            select (
+                run_id, step.step_id, null, null, step.queue_name,
+                lane_with_keys(
+                    task_lane(coalesce(priority, 0), step.step_id, null, pinned_commit, environment, can_expire),
+                    step.lane_keys, key_fields
+                ),
+                first_due_at(not_before, null)
+            )::new_task
+            from unnest(new_runs)
+        ));
     else
         select first_steps, branch_ends into flow.first_steps, flow.branch_ends
-        from pgflowq.flow_versions where version_id = first_run.version_id;
+        from flow_versions where version_id = first_run.version_id;
     end if;
 
     if first_run.idempotency_key is not null and cardinality(new_runs) > 1 then
@@ -166,12 +166,12 @@ begin
     end if;
 
     with created as (
-        insert into pgflowq.runs (
+        insert into runs (
             run_id, flow_name, version_id, priority, input, idempotency_key, not_before,
             selected_steps, workflow_name, scheduled_for, environment, release_id,
             pinned_commit, trace_context, root_run_id, parent_run_id, parent_step_id,
             parent_task_index, remaining_branches, retention, task_step_id, task_message_id,
-            labels, key_fields, parent_checkpoint
+            labels, key_fields, parent_checkpoint, can_expire
         )
         select run_id, step.flow_name, version_id, coalesce(priority, 0), coalesce(input, 'null'),
             idempotency_key, not_before, selected_steps, workflow_name, scheduled_for,
@@ -179,7 +179,7 @@ begin
             parent_step_id, parent_task_index, flow.branch_ends,
             case when root_run_id is null then step.retention end,
             case when message_ids is not null then step.step_id end, message_ids[ordinality],
-            labels, key_fields, parent_checkpoint
+            labels, key_fields, parent_checkpoint, can_expire
         from unnest(new_runs) with ordinality
         on conflict do nothing
         returning run_id, labels is not null as has_labels
@@ -188,30 +188,30 @@ begin
     into inserted, with_labels from created;
 
     if with_labels is not null then
-        perform pgflowq.index_labels(with_labels);
+        perform index_labels(with_labels);
     end if;
     if first_run.expires_at is not null then
-        insert into pgflowq.expiring_runs select unnest(inserted), first_run.expires_at;
+        insert into expiring_runs select unnest(inserted), first_run.expires_at;
     end if;
     -- advance_run_index may have passed an id this old, as when the client's clock is behind.
-    if pgflowq.first_run_id_at(clock_timestamp() - interval '5s') > any (inserted) then
-        perform pgflowq.index_runs(inserted);
-        perform pgflowq.mark_counts_stale(inserted);
+    if first_run_id_at(clock_timestamp() - interval '5s') > any (inserted) then
+        perform index_runs(inserted);
+        perform mark_counts_stale(inserted);
     end if;
     if cardinality(inserted) < cardinality(new_runs) then
-        perform pgflowq.delete_messages(step.queue_name, array(
+        perform delete_messages(step.queue_name, array(
             select message_ids[ordinality] from unnest(new_runs) with ordinality
             where run_id not in (select unnest(inserted))
         ))
         where message_ids is not null;
-        perform pgflowq.wait_for_standby();
+        perform wait_for_standby();
         -- `runs` has room for a key once in each flow, and a run of another environment has that place.
         -- `idempotency_keys` has both.
-        ready := pgflowq.insert_runs(
+        ready := insert_runs(
             array(
                 select jsonb_populate_record(r, '{"idempotency_key": null}') from unnest(new_runs) r
                 where r.idempotency_key is not null
-                    and not exists (select from pgflowq.runs where run_id = r.run_id offset 0)
+                    and not exists (select from runs where run_id = r.run_id offset 0)
             ),
             step, are_pending
         );
@@ -220,46 +220,14 @@ begin
         return '{}';
     end if;
     return ready || array(
-        select (run_id, step_id)::pgflowq.step_ref
+        select (run_id, step_id)::step_ref
         from unnest(inserted) run_id, unnest(flow.first_steps) step_id
     );
 end
 $$;
 
--- insert_runs for what child_of has made, of one version.
-create or replace function pgflowq.insert_children(children pgflowq.new_run[])
-returns pgflowq.step_ref[]
-language plpgsql as $$
-declare
-    step pgflowq.steps;
-begin
-    select * into strict step from pgflowq.steps where version_id = (children[1]).version_id limit 1;
-    if step.run_keys is not null then
-        children := pgflowq.with_key_fields(children, step.run_keys);
-    end if;
-    return pgflowq.insert_runs(children, step);
-end
-$$;
-
--- A new run under a task of `parent`: a subflow, or with a `checkpoint`, a child run that a handler starts.
-create or replace function pgflowq.child_of(
-    parent pgflowq.runs, step_id integer, task_index integer, checkpoint text,
-    run_id uuid, version_id integer, input jsonb, not_before timestamptz
-)
-returns pgflowq.new_run
-language plpgsql immutable as $$
-begin
-    return (
-        run_id, version_id, input, parent.priority, null, not_before, null, null, parent.scheduled_for,
-        parent.environment, parent.release_id, parent.pinned_commit, parent.trace_context,
-        coalesce(parent.root_run_id, parent.run_id), parent.run_id, step_id, task_index, parent.labels,
-        null, checkpoint, null
-    )::pgflowq.new_run;
-end
-$$;
-
 -- A version 7 UUID. Ids that rise with time keep the run tables' indexes warm at one end.
-create or replace function pgflowq.new_run_id()
+create function new_run_id()
 returns uuid
 language plpgsql as $$
 declare
@@ -272,11 +240,11 @@ end
 $$;
 
 -- Refuses a value given in SQL that is past a limit. Python checks its own before it sends them.
-create or replace function pgflowq.check_payload(payload jsonb, what text)
+create function check_payload(payload jsonb, what text)
 returns void
 language plpgsql stable as $$
 declare
-    limits pgflowq.settings := (select s from pgflowq.settings s where only_row);
+    limits settings := (select s from settings s where only_row);
 begin
     if payload @? format(
         'strict $.**{%s} ? (@.type() == "array" || @.type() == "object")', limits.max_nesting

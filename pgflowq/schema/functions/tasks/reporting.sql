@@ -1,427 +1,280 @@
 -- Recording what workers report of their tasks.
 
--- Records a batch of reports, across runs. Returns what became of the tasks that did not
--- complete, for the worker's log. A report with a stale token changes nothing.
-create or replace function pgflowq.settle_tasks(batch jsonb)
-returns table (token bigint, status text, retry_in double precision)
-language plpgsql security definer as $$
-declare
-    reports pgflowq.report[];
-    run_ids uuid[];
-    permit_tokens bigint[];
-    incomplete pgflowq.settled_task[];
-begin
-    select array_agg(r), array_agg(r.run_id), array_agg(r.token) filter (where r.held_slot)
-    into reports, run_ids, permit_tokens
-    from jsonb_populate_recordset(null::pgflowq.report, batch) r;
-
-    perform pgflowq.lock_runs(run_ids);
-    incomplete := pgflowq.apply_reports(reports);
-    if permit_tokens is not null then
-        perform pgflowq.free_permits(permit_tokens);
-    end if;
-    if incomplete is not null then
-        return query
-        select s.token, s.status, greatest(extract(epoch from s.due_at - now()), 0)::float8
-        from unnest(incomplete) s;
-    end if;
-end
-$$;
-
--- settle_tasks for a worker, which has other results to record if a lock is not soon given up.
--- The wait is long enough for workers that only take turns at one run.
-create or replace function pgflowq.settle_promptly(batch jsonb)
-returns table (token bigint, status text, retry_in double precision)
-language plpgsql security definer set lock_timeout = '500ms' as $$
-begin
-    return query select * from pgflowq.settle_tasks(batch);
-end
-$$;
-
--- settle_tasks and then claim_tasks, in one transaction, for reports of completions. The claim
--- waits for no lock, so it cannot deadlock while the runs' locks are held. It soon gives up on
--- a run that is locked, since its worker claims nothing else meanwhile.
-create or replace function pgflowq.settle_and_claim(
-    batch jsonb, worker uuid, queues text[], budget_of_step jsonb, budgets integer[],
-    lease interval, own_commit text default null, pinned_only boolean default false,
-    bookmarks jsonb default null, own_environment text default null
-)
-returns setof pgflowq.claim_row
-language plpgsql security definer set lock_timeout = '100ms' as $$
-begin
-    if jsonb_array_length(batch) = 1 and cardinality(queues) = 1 then
-        return query select * from pgflowq.advance_chain(
-            jsonb_populate_record(null::pgflowq.report, batch -> 0),
-            worker, queues[1], budget_of_step, budgets, lease, bookmarks -> queues[1]
-        );
-        if found then
-            return;
-        end if;
-    end if;
-    perform pgflowq.settle_tasks(batch);
-    return query select * from pgflowq.claim_tasks(
-        worker, queues, budget_of_step, budgets, lease, own_commit, pinned_only, bookmarks, own_environment
-    );
-end
-$$;
-
--- Records reports and advances their runs, whose locks the caller holds. Returns the tasks that
--- did not complete.
-create or replace function pgflowq.apply_reports(reports pgflowq.report[])
-returns pgflowq.settled_task[]
-language plpgsql as $$
-declare
-    batch record;
-    with_rows pgflowq.report[];
-    embedded pgflowq.ended_claim[];
-    recorded record;
-    waiting pgflowq.report[];
-    in_failure_handlers uuid[];
-begin
-    for batch in
-        select d.queue_name, t.is_whole_run, array_agg(r) as reports,
-            array_agg(t.message_id) as message_ids,
-            array_agg(r.run_id) filter (where d.kind = 'failure') as in_failure_handlers,
-            -- An output that may fail its step is no usual completion.
-            r.outcome = 'completed' and coalesce(pg_column_size(r.output), 0) < 65536
-                and (not d.feeds_map or jsonb_typeof(r.output) = 'array') is true as is_usual
-        from unnest(reports) r
-            cross join lateral (
-                select queue_name, kind, feeds_map from pgflowq.steps where step_id = r.step_id offset 0
-            ) d
-            left join lateral (
-                select * from pgflowq.embedded_tasks
-                where d.kind = 'single' and run_id = r.run_id and step_id = r.step_id limit 1
-            ) t on true
-        group by d.queue_name, t.is_whole_run, is_usual
-        -- A batch may hold a task's completion and a stale report. The first must find it embedded.
-        order by is_usual desc
-    loop
-        in_failure_handlers := in_failure_handlers || batch.in_failure_handlers;
-        if batch.is_whole_run is null then
-            with_rows := with_rows || batch.reports;
-        elsif batch.is_usual then
-            embedded := embedded || pgflowq.complete_embedded_tasks(
-                batch.queue_name, batch.reports, batch.message_ids, batch.is_whole_run
-            );
-        else
-            with_rows := with_rows || batch.reports;
-            perform pgflowq.separate_tasks(array(
-                select (run_id, step_id)::pgflowq.step_ref from unnest(batch.reports)
-                except
-                select (run_id, step_id)::pgflowq.step_ref from unnest(embedded)
-            ));
-        end if;
-    end loop;
-
-    if with_rows is null then
-        if embedded is not null then
-            perform pgflowq.advance_runs(embedded => embedded);
-        end if;
-        return null;
-    end if;
-    recorded := pgflowq.record_in_task_rows(with_rows);
-    perform pgflowq.advance_runs(recorded.endings, embedded => embedded);
-    if recorded.stopped_runs is not null then
-        perform pgflowq.cancel_idle_steps(recorded.stopped_runs);
-        perform pgflowq.start_failure_steps(recorded.stopped_runs);
-        perform pgflowq.notify_at_commit('pgflowq_steps');
-    end if;
-    perform pgflowq.abandon_waits(with_rows);
-    if recorded.incomplete is not null then
-        waiting := array(
-            select r from unnest(with_rows) r
-            where outcome = 'waiting' and (token in (select token from unnest(recorded.incomplete))) is true
-                -- Another report of the batch may have stopped the run.
-                and 'queued' = (
-                    select status from pgflowq.run_tasks
-                    where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index
-                )
-        );
-    end if;
-    if waiting <> '{}' then
-        perform pgflowq.start_checkpoints(waiting);
-    end if;
-    if recorded.stopped_runs || in_failure_handlers is not null then
-        perform pgflowq.outdate_snapshots(recorded.stopped_runs || in_failure_handlers);
-        perform pgflowq.release_keys(pgflowq.outermost_runs(recorded.stopped_runs || in_failure_handlers));
-    end if;
-    return recorded.incomplete;
-end
-$$;
-
--- Records reports on tasks that have rows of their own. Returns the endings of the steps that this
--- finishes, the tasks that did not complete, and the stopped runs in which a spared handler ended.
-create or replace function pgflowq.record_in_task_rows(
-    reports pgflowq.report[],
-    out endings pgflowq.step_ending[], out incomplete pgflowq.settled_task[], out stopped_runs uuid[]
-)
-language plpgsql as $$
-declare
-    finished pgflowq.settled_task[];
-    batch record;
-    has_items boolean := false;
-begin
-    endings := '{}';
-    with completed as (
-        update pgflowq.run_tasks t
-        set status = 'completed', output = coalesce(r.output, 'null'), attempts = t.attempts + 1,
-            error = null, traceback = null, finished_at = clock_timestamp()
-        from unnest(reports) r
-        where t.run_id = any (array[r.run_id]) and t.step_id = r.step_id
-            and t.task_index = r.task_index and t.token = r.token and t.status = 'started'
-            and r.outcome = 'completed'
-        returning (
-            t.run_id, t.step_id, t.token, t.status, t.input is not null, t.spared,
-            t.queue_name, t.message_id, null, null, coalesce(r.output, 'null'), null, null
-        )::pgflowq.settled_task as task
-    )
-    select array(select task from completed) into finished;
-
-    if cardinality(finished) < cardinality(reports) then
-        incomplete := pgflowq.record_incomplete_attempts(reports);
-        if cardinality(finished) + coalesce(cardinality(incomplete), 0) < cardinality(reports) then
-            -- The other reports are stale, as that of a withdrawn task is.
-            perform pgflowq.forget_stopped_handlers(array(select token from unnest(reports)));
-        end if;
-        finished := finished || array(select s from unnest(incomplete) s where s.status <> 'queued');
-    end if;
-
-    for batch in
-        select f.queue_name, array_agg(f.message_id) as message_ids, bool_or(f.is_item) as has_items,
-            array_agg(f.run_id) filter (where f.spared) as spared_in,
-            array_agg(
-                (f.run_id, f.step_id, 'completed', f.output, null, null, null, false)
-                ::pgflowq.step_ending
-            ) filter (where f.status = 'completed' and not f.is_item) as endings
-        from unnest(finished) f
-        group by f.queue_name
-    loop
-        if batch.queue_name is not null then
-            perform pgflowq.delete_messages(batch.queue_name, batch.message_ids);
-        end if;
-        endings := endings || batch.endings;
-        has_items := has_items or batch.has_items;
-        stopped_runs := stopped_runs || batch.spared_in;
-    end loop;
-
-    if incomplete is not null then
-        endings := endings || array(
-            select pgflowq.ending_by_mode(
-                s.run_id, s.step_id, d.when_exhausted, 'handler_failed', s.error, s.traceback
-            )
-            from unnest(incomplete) s,
-                lateral (select * from pgflowq.steps where step_id = s.step_id offset 0) d
-            where s.status = 'failed' and not d.skips_failed_items
-        );
-    end if;
-    if has_items then
-        endings := endings || pgflowq.count_items(finished);
-    end if;
-end
-$$;
-
--- Decides the fate of the tasks whose report is anything but a completion: back into the queue,
--- exhausted, or cancelled because their run has stopped meanwhile.
+-- Records a batch of reports, across runs. Returns what became of the tasks that did not complete, for the worker's
+-- log. A report with a stale token changes nothing.
 --
--- A task that has stored a checkpoint, or begun a wait, has got further than before. So its earlier attempts and
--- lost leases stop counting against it. Its attempts keep their numbers, by which a stream's reader tells them apart.
--- A pass that has missed a stored checkpoint has only gone another way, as when names have the attempt in them.
-create or replace function pgflowq.record_incomplete_attempts(reports pgflowq.report[])
-returns pgflowq.settled_task[]
+-- `reports` is an object with:
+--   run_ids   The outermost runs of the tasks, as the text of an array.
+--   queues    An object for each `queue`. Its `message_ids`, `tokens` and `outputs` are those of the tasks that have
+--             completed, the first two as the text of arrays. Its `setbacks` are the others.
+--   permits   The tokens of the claims that have taken a limit's permit, if any have, as the text of an array.
+create or replace function pgflowq.report_tasks(reports jsonb)
+returns table (token bigint, status text, retry_in double precision)
+-- The worker has other results to record. The wait is long enough for workers that only take turns at one run.
+language plpgsql security definer set lock_timeout = '500ms' as $$
+declare
+    recorded constant record := record_reports(reports);
+begin
+    if recorded.unsent is not null then
+        perform send_tasks(recorded.unsent);
+    end if;
+    if recorded.set_back is not null then
+        return query select t.token, t.status,
+            greatest(case when isfinite(t.queued_at) then date_part('epoch', t.queued_at - now()) end, 0)
+        from unnest(recorded.set_back) t;
+    end if;
+end
+$$;
+
+-- report_tasks for completions, and then claim_tasks, in one transaction. The worker may get the tasks that follow
+-- its own: see lease_at_once. The claim waits for no lock, so it cannot deadlock while the runs' locks are held.
+create or replace function pgflowq.report_and_claim(
+    reports jsonb, worker jsonb, queues text[], budgets integer[], bookmarks jsonb default null
+)
+returns setof claim_row
+-- It soon gives up on a run that is locked, since its worker claims nothing else meanwhile.
+language plpgsql security definer set lock_timeout = '100ms' as $$
+declare
+    unsent new_task[] := (record_reports(reports)).unsent;
+    claimed claim_row[];
+begin
+    if unsent is not null then
+        select * into unsent, budgets, claimed
+        from lease_at_once(jsonb_populate_record(null::claimant, worker), unsent, budgets, queues, bookmarks);
+        return query select * from unnest(claimed);
+    end if;
+    if unsent is not null then
+        perform send_tasks(unsent);
+        -- A task that must pass a limit, or take its turn, may still be claimed at once.
+        queues := queues || array(
+            select distinct queue_name from unnest(unsent)
+            where queue_name <> all (queues) and worker -> 'budget_of_step' ? step_id::text
+        );
+    end if;
+    if queues <> '{}' then
+        return query select * from claim_tasks(worker, queues, budgets, bookmarks);
+    end if;
+end
+$$;
+
+-- Records reports and advances their runs. Returns the tasks that did not complete, and the tasks of steps that have
+-- become ready, which the caller must send.
+create function record_reports(reports jsonb, out set_back task[], out unsent new_task[])
 language plpgsql as $$
 declare
-    -- A lost lease is forgiven, and so are two more. It is rarely the task's fault.
-    most_lost_leases constant integer := 4;
-    incomplete pgflowq.settled_task[];
-    batch record;
+    batch jsonb;
+    tokens bigint[];
+    recorded record;
+    ended task[];
+    whole_runs uuid[];
+    setbacks setback[];
+    waiting task[];
+    endings step_ending[] := '{}';
+    abandoned waits[];
+    stopped_runs uuid[];
 begin
-    with reported as (
-        select distinct on (r.token) r.*, t.spared, t.worker_id, t.started_at,
-            t.attempts + (r.outcome in ('failed', 'fatal'))::integer as attempts,
-            case when has_progressed then t.attempts else t.forgiven_attempts end as forgiven_attempts,
-            case when has_progressed then 0 else t.lost_leases end + (r.outcome = 'lost')::integer as lost_leases
-        from unnest(reports) r, lateral (
-            select * from pgflowq.run_tasks
-            where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index offset 0
-        ) t, lateral (
-            select case when t.attempts > t.forgiven_attempts or t.lost_leases > 0 then (
-                select (r.outcome = 'waiting' or bool_or(started_at >= t.started_at)) and not exists (
-                    select from pgflowq.unreached_checkpoints
-                    where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
-                        and unreached_at >= t.started_at
-                )
-                from pgflowq.checkpoints
-                where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
-            ) end
-            offset 0
-        ) pass (has_progressed)
-        where t.token = r.token and t.status = 'started' and r.outcome <> 'completed'
+    perform lock_outermost_runs((reports ->> 'run_ids')::uuid[]);
+    for place in 0..jsonb_array_length(reports -> 'queues') - 1 loop
+        batch := reports -> 'queues' -> place;
+        tokens := batch ->> 'tokens';
+        if tokens <> '{}' then
+            recorded := complete_tasks(batch ->> 'queue', (batch ->> 'message_ids')::bigint[], tokens, batch -> 'outputs');
+            ended := ended || recorded.tasks;
+            whole_runs := whole_runs || recorded.runs_to_follow_up;
+            if recorded.completed < cardinality(tokens) then
+                perform forget_stopped_handlers(tokens);
+            end if;
+        end if;
+        if batch -> 'setbacks' <> '[]' then
+            setbacks := array(select s from jsonb_populate_recordset(null::setback, batch -> 'setbacks') s);
+            recorded := record_setbacks(batch ->> 'queue', setbacks);
+            set_back := set_back || recorded.tasks;
+            ended := ended || recorded.ended;
+            waiting := waiting || recorded.waiting;
+        end if;
+    end loop;
+
+    if ended is not null then
+        select * into endings, abandoned, stopped_runs from end_tasks(ended);
+    end if;
+    if whole_runs is not null then
+        endings := endings || follow_up_runs(whole_runs);
+    end if;
+    if endings <> '{}' then
+        unsent := resolve_steps(endings);
+    end if;
+
+    -- What is left is rare, and may stop runs, which must then find all their tasks in the queues.
+    if num_nonnulls(abandoned, waiting, stopped_runs) > 0 then
+        perform send_tasks(unsent);
+        unsent := null;
+        perform cancel_waits(abandoned) where abandoned is not null;
+        perform start_handler_waits(waiting) where waiting is not null;
+        perform advance_stopped_runs(stopped_runs) where stopped_runs is not null;
+    end if;
+    if reports ? 'permits' then
+        perform free_permits((reports ->> 'permits')::bigint[]);
+    end if;
+end
+$$;
+
+-- Deletes the messages whose tokens still hold, and says how many those were.
+--
+-- A task that is a whole run, and to which nothing unusual has happened, completes its run here. Those of the runs
+-- for which there is more to do are returned, and so are the other tasks, for end_tasks.
+create function pgflowq_queues.complete_tasks(
+    queue text, message_ids bigint[], tokens bigint[], outputs jsonb,
+    out completed integer, out runs_to_follow_up uuid[], out tasks task[]
+)
+language plpgsql as $$
+declare
+    run_ids uuid[];
+begin
+    with deleted as materialized (
+        delete from this_queue m
+        using rows from (unnest(message_ids), unnest(tokens), jsonb_array_elements(outputs)) as given (message_id, token, output)
+        where m.msg_id = any (array[given.message_id]) and m.token = given.token
+        returning m.run_id, m.step_id, m.task_index, m.attempts, m.lost_leases, m.msg_id, m.worker_id,
+            m.enqueued_at, m.due_at, m.claimed_at, m.started_event, m.message, given.output
     ),
-    judged as materialized (
-        select r.*,
-            case
-                when r.outcome = 'fatal' or r.lost_leases >= most_lost_leases
-                    or r.outcome = 'failed' and (r.attempts - r.forgiven_attempts >= d.max_attempts or r.spared)
-                    then 'failed'
-                when r.spared then 'cancelled'
-                else 'queued'
-            end as status,
-            -- Without a new time, the task regains its old place.
-            case when r.outcome = 'waiting' then now() + interval '36500 days'
-            when r.due_at is not null then greatest(r.due_at, now())
-            when r.outcome in ('failed', 'snoozed') then
-                now() + interval '1s' * coalesce(r.delay, least(
-                    d.base_delay * (1 + random() / 5) * case d.backoff
-                        when 'exponential' then 2 ^ least(r.attempts - r.forgiven_attempts - 1, 60) else 1
-                    end,
-                    d.max_delay
-                ))
-            end as queued_at
-        from reported r, lateral (select * from pgflowq.steps where step_id = r.step_id offset 0) d
+    whole as (
+        update runs r
+        set status = 'completed', finished_at = clock_timestamp(), ended_event = nextval('event_ids'),
+            output = jsonb_build_object((select step_name from steps where step_id = m.step_id), m.output),
+            task_worker_id = m.worker_id, task_claimed_at = m.claimed_at
+        from deleted m
+        where m.task_index is null and m.attempts + m.lost_leases = 0
+            and r.run_id = any (array[m.run_id]) and r.finished_at is null
+            and (m.due_at is null or m.due_at = r.not_before)
+        returning r.run_id, m.msg_id, needs_follow_up(r) as needs_follow_up
+    )
+    select array_agg(run_id), array_agg(run_id) filter (where needs_follow_up),
+        case when count(*) < cardinality(tokens) then (
+            select array_agg((
+                m.run_id, m.step_id, coalesce(m.task_index, 0), 'completed', m.attempts + 1, null, m.lost_leases,
+                queue, m.msg_id, null, null, m.worker_id, null,
+                m.enqueued_at, coalesce(m.due_at, m.enqueued_at), m.claimed_at, m.started_event,
+                m.message, m.output, null, null
+            )::task)
+            from deleted m where m.task_index is not null or m.msg_id not in (select msg_id from whole)
+        ) end
+    into run_ids, runs_to_follow_up, tasks from whole;
+
+    completed := coalesce(cardinality(run_ids), 0) + coalesce(cardinality(tasks), 0);
+    if run_ids is not null then
+        perform announce_completions(run_ids);
+    end if;
+end
+$$;
+
+-- Puts the tasks of attempts that did not complete back into their queue, or else deletes their messages. Returns all
+-- whose tokens held, those of them that have ended, and those that have stopped to wait.
+create function record_setbacks(
+    queue text, setbacks setback[], out tasks task[], out ended task[], out waiting task[]
+)
+language plpgsql as $$
+declare
+    held constant task[] := lock_tasks(queue, array(select message_id from unnest(setbacks)));
+    requeued task[];
+begin
+    with reported as materialized (
+        select distinct on ((s).token) s, after_setback(t, s, d.step, d.step_kind <> 'failure' and r.has_stopped) as t
+        from (select unnest(held), unnest(setbacks)) as pair (t, s),
+            lateral (select d as step, kind as step_kind from steps d where step_id = (t).step_id offset 0) d,
+            lateral (select finished_at is not null as has_stopped from runs where run_id = (t).run_id offset 0) r
+        where (t).token = (s).token
     ),
     remembered as (
-        insert into pgflowq.failed_attempts
-            (run_id, step_id, task_index, attempt, worker_id, started_at, error, traceback, misfits)
-        select run_id, step_id, task_index, case when outcome <> 'lost' then attempts end,
-            worker_id, started_at, error, traceback, misfits
-        from judged where outcome in ('failed', 'fatal', 'lost')
-    ),
-    recorded as (
-        update pgflowq.run_tasks t
-        set status = j.status, attempts = j.attempts, forgiven_attempts = j.forgiven_attempts,
-            lost_leases = j.lost_leases, token = null,
-            error = case
-                when j.lost_leases >= most_lost_leases then
-                    format('%s (%s times)', j.error, j.lost_leases)
-                else coalesce(j.error, t.error)
-            end,
-            traceback = case when j.error is null then t.traceback else j.traceback end,
-            -- A declined call gets a lane that the workers which may decline it pass over. A task
-            -- that lost its lease may have killed its worker, so it is not prefetched.
-            lane = regexp_replace(case j.outcome
-                when 'declined' then regexp_replace(t.lane, '(?<=[0-9])::(?!.*\t)', ':declined:')
-                else t.lane
-            end, '(:solo)?$', case when j.lost_leases > 0 then ':solo' else '' end),
-            queued_at = case j.status when 'queued' then coalesce(j.queued_at, t.queued_at) else t.queued_at end,
-            started_at = case when j.status <> 'queued' then t.started_at end,
-            finished_at = case when j.status <> 'queued' then clock_timestamp() end
-        from judged j
-        where t.run_id = any (array[j.run_id]) and t.step_id = j.step_id
-            and t.task_index = j.task_index
-        returning (
-            t.run_id, t.step_id, j.token, t.status, t.input is not null, t.spared,
-            t.queue_name, t.message_id, t.lane, t.queued_at, null, t.error, t.traceback
-        )::pgflowq.settled_task as task
+        insert into failed_attempts (run_id, step_id, task_index, attempt, worker_id, started_at, error, traceback, misfits)
+        select (t).run_id, (t).step_id, (t).task_index, case when (s).outcome <> 'lost' then (t).attempts end,
+            (t).worker_id, (t).started_at, (s).error, (s).traceback, (s).misfits
+        from reported where (s).outcome in ('failed', 'fatal', 'lost')
     )
-    select array_agg(task) into incomplete from recorded;
+    select array_agg(t), array_agg(t) filter (where (t).status <> 'queued'), array_agg(t) filter (where (t).status = 'queued'),
+        array_agg(t) filter (where (t).status = 'queued' and (s).outcome = 'waiting')
+    into tasks, ended, requeued, waiting from reported;
 
-    for batch in
-        select queue_name, array_agg(message_id) as message_ids,
-            array_agg(due_at) as due_at, array_agg(lane) as lanes
-        from unnest(incomplete) where status = 'queued' group by queue_name
-    loop
-        perform pgflowq.release_messages(
-            batch.queue_name, batch.message_ids, null, batch.due_at, batch.lanes
-        );
-    end loop;
-    return incomplete;
+    if ended is not null then
+        perform delete_messages(queue, array(select message_id from unnest(ended)));
+    end if;
+    if requeued is not null then
+        perform requeue_tasks(queue, requeued);
+    end if;
+    if coalesce(cardinality(tasks), 0) < cardinality(setbacks) then
+        perform forget_stopped_handlers(array(select token from unnest(setbacks)));
+    end if;
 end
 $$;
 
--- A short cut for a link of a chain: completes a task and gives its worker the next. It writes and
--- returns what settle_tasks and claim_tasks would, in a third of the statements. It does nothing
--- and returns no row unless both tasks are embedded, and nothing else is due in the queue.
-create or replace function pgflowq.advance_chain(
-    report pgflowq.report, worker uuid, queue text, budget_of_step jsonb, budgets integer[],
-    lease interval, bookmark jsonb default null
-)
-returns setof pgflowq.claim_row
+-- What a setback makes of a task: it is queued again, has failed, or is cancelled. A task `is_spared` if its run has
+-- stopped and has let its handler finish. One that waits has its calls in `output`.
+create function after_setback(inout t task, s setback, step steps, is_spared boolean)
 language plpgsql as $$
 declare
-    result constant jsonb := coalesce(report.output, 'null');
-    link record;
-    lanes record;
-    old_message_id bigint;
-    handed_on_at timestamptz;
-    new_message_id bigint;
-    new_token bigint;
-    old_worker uuid;
-    old_claimed_at timestamptz;
-    outlook pgflowq.claim_row;
+    -- Losing a worker is rarely the task's fault, so it may lose three without using an attempt.
+    most_lost_leases constant integer := 4;
+    l lane;
 begin
-    select ended.step_name as ended_name, next.step_id, r.priority, q.pgmq_name,
-        pgflowq.task_lane(r.priority, next.step_id, null, r.pinned_commit, r.environment) as lane,
-        pgflowq.small_text(r.input) as input,
-        pgflowq.run_details(r.environment, r.scheduled_for, r.trace_context, r.status, null, null, null)
-            as details
-    into link
-    from pgflowq.steps ended,
-        lateral (
-            select step_id from pgflowq.steps
-            where step_id = ended.sole_dependents[1] and kind = 'single' and queue_name = queue
-                and num_nonnulls(limit_name, if_pattern, if_not_pattern, start_delay) = 0
-                and not exists (select from pgflowq.changed_limits where step_id = ended.sole_dependents[1])
-            offset 0
-        ) next,
-        pgflowq.queues q, pgflowq.runs r
-    where ended.step_id = report.step_id and report.outcome = 'completed'
-        and cardinality(ended.sole_dependents) = 1 and ended.shared_dependents = '{}'
-        and ended.queue_name = queue and report.held_slot is not true
-        and budgets[(budget_of_step -> next.step_id::text)::integer] > 0
-        and q.queue_name = queue and not q.paused and not q.has_turns
-        and r.run_id = report.run_id and num_nonnulls(r.root_run_id, r.selected_steps) = 0
-    for no key update of r;
-    if not found then
+    -- Its attempts keep their numbers, by which a stream's reader tells them apart.
+    if (t.attempts > t.forgiven_attempts or t.lost_leases > 0) and has_progressed(t, s.outcome = 'waiting') then
+        t.forgiven_attempts := t.attempts;
+        t.lost_leases := 0;
+    end if;
+    t.attempts := t.attempts + (s.outcome in ('failed', 'fatal'))::integer;
+    t.lost_leases := t.lost_leases + (s.outcome = 'lost')::integer;
+    if s.error is not null then
+        t.error := s.error || case when t.lost_leases >= most_lost_leases then format(' (%s times)', t.lost_leases) else '' end;
+        t.traceback := s.traceback;
+    end if;
+
+    if s.outcome = 'fatal' or t.lost_leases >= most_lost_leases
+        or s.outcome = 'failed' and (t.attempts - t.forgiven_attempts >= step.max_attempts or is_spared)
+    then
+        t.status := 'failed';
+        return;
+    elsif is_spared then
+        t.status := 'cancelled';
         return;
     end if;
 
-    outlook.look_again_in := pgflowq.look_again_for_commits('pgmq.q_' || link.pgmq_name);
-    lanes := pgflowq.read_lanes(queue, '', bookmark);
-    select queue,
-        least(outlook.look_again_in, extract(epoch from min(due_at) - clock_timestamp())), '{}', (
-            select message_id from pgflowq.run_steps
-            where run_id = report.run_id and step_id = report.step_id and finished_at is null
-        )
-    into outlook.queue_name, outlook.look_again_in, outlook.awaited_budgets, old_message_id
-    from unnest(lanes.heads);
-    outlook.details := lanes.bookmark;
-    if outlook.look_again_in <= 0 or lanes.is_sample or old_message_id is null then
-        return;
-    end if;
+    t.status := 'queued';
+    t.output := s.output;
+    t.queued_at := case
+        when s.outcome = 'waiting' then 'infinity'
+        when s.due_at is not null then greatest(s.due_at, now())
+        when s.outcome in ('failed', 'snoozed') then now() + interval '1s' * coalesce(s.delay, least(
+            step.base_delay * (1 + random() / 5) * case step.backoff
+                when 'exponential' then 2 ^ least(t.attempts - t.forgiven_attempts - 1, 60) else 1
+            end,
+            step.max_delay
+        ))
+        -- It regains its old place.
+        else t.queued_at
+    end;
+    l := lane_named(t.lane);
+    l.is_solo := t.lost_leases > 0;
+    l.is_declined := l.is_declined or s.outcome = 'declined';
+    t.lane := with_keys_of(t.lane, l);
+end
+$$;
 
-    handed_on_at := clock_timestamp();
-    -- The new message is leased from the start, so nobody is woken for it. Whoever watched the
-    -- queue for the end of the old lease sees the new one.
-    execute 'select * from pgflowq_queues.replace_' || link.pgmq_name || '($1, $2, $3, $4, $5, $6)'
-    into new_message_id, new_token, old_worker, old_claimed_at
-    using old_message_id, report.token, pgflowq.task_body(report.run_id, link.step_id, 0), link.lane,
-        lease, worker;
-    if new_message_id is null then
-        return;
-    end if;
-
-    update pgflowq.run_steps
-    set status = 'completed', output = result, worker_id = old_worker,
-        claimed_at = old_claimed_at,
-        finished_at = handed_on_at, ended_event = nextval('pgflowq.event_ids')
-    where run_id = report.run_id and step_id = report.step_id;
-    insert into pgflowq.run_steps
-        (run_id, step_id, status, remaining_deps, started_at, started_event, message_id)
-    values (
-        report.run_id, link.step_id, 'started', 0, handed_on_at, nextval('pgflowq.event_ids'),
-        new_message_id
+-- Ends the claims on tasks, and gives their messages the tasks' new counts, times and lanes.
+create function pgflowq_queues.requeue_tasks(queue text, tasks task[])
+returns void
+language plpgsql as $$
+declare
+    keyed lane_head[];
+begin
+    with updated as (
+        update this_queue m
+        set vt = t.queued_at, due_at = nullif(t.queued_at, m.enqueued_at), lane = t.lane, read_ct = m.read_ct + 1,
+            attempts = t.attempts, forgiven_attempts = t.forgiven_attempts, lost_leases = t.lost_leases,
+            claimed_at = null, token = null
+        from unnest(tasks) t
+        where m.msg_id = any (array[t.message_id])
+        returning m.lane, m.vt
     )
-    on conflict (run_id, step_id) do update
-    set (status, remaining_deps, started_at, started_event, message_id)
-        = ('started', 0, excluded.started_at, excluded.started_event, excluded.message_id);
-    perform pgflowq.notify_at_commit('pgflowq_steps');
-
-    return next (
-        queue, null, null, link.priority, new_message_id, 1, report.run_id::text, link.step_id,
-        0, new_token, 1, 0, null, link.input,
-        '{"' || link.ended_name || '":' || pgflowq.small_text(result) || '}', link.details
-    )::pgflowq.claim_row;
-    return next outlook;
+    select array_agg((lane, vt, null)::lane_head) filter (where is_keyed(lane)) into keyed from updated;
+    perform announce_messages(queue, 'this_queue', keyed);
 end
 $$;

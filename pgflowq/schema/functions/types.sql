@@ -1,0 +1,158 @@
+-- What the engine's functions hand to one another, mostly in arrays.
+
+-- Queues.
+
+-- What a claim would otherwise have to filter or sort by. See queues/lanes.sql.
+create type lane as (
+    priority integer,
+    step_id integer,
+    -- How many digits the width of the task's map has, so that a small run never waits behind a huge one.
+    width_digits integer,
+    -- A worker of another release could not take the task's arguments.
+    is_declined boolean,
+    pinned_commit text,
+    environment text,
+    -- The step whose limits have given the lane its keys, if a deploy has changed them.
+    keys_step_id integer,
+    can_expire boolean,
+    -- The task has lost a lease. It may have killed its worker, so it gets a child to itself.
+    is_solo boolean
+);
+
+-- A lane's first waiting message.
+create type lane_head as (lane text, due_at timestamptz, message_id bigint);
+
+-- A waiting message that a claim may take.
+create type candidate as (lane text, message_id bigint, due_at timestamptz, run_id uuid, item jsonb);
+
+-- The fields after `body` are null or 0 unless the message is a flow's task.
+create type leased_message as (
+    message_id bigint, lease_token integer, lost_leases integer, body jsonb,
+    token bigint, run_id uuid, step_id integer, task_index integer, attempts integer, forgiven_attempts integer
+);
+
+-- Runs and steps.
+
+create type new_run as (
+    run_id uuid, version_id integer, input jsonb, priority smallint, idempotency_key text,
+    not_before timestamptz, expires_at timestamptz, can_expire boolean, selected_steps text[],
+    labels jsonb, key_fields jsonb, workflow_name text, scheduled_for timestamptz,
+    environment text, release_id bigint, pinned_commit text, trace_context jsonb,
+    root_run_id uuid, parent_run_id uuid, parent_step_id integer, parent_task_index integer, parent_checkpoint text
+);
+
+create type run_stop as (run_id uuid, status text, failed_step text, error text, traceback text);
+
+-- Why a run is not retried.
+create type refusal as (run_id uuid, message text, hint text);
+
+create type step_ref as (run_id uuid, step_id integer);
+
+-- The fields from `started_at` on are set if the step's row is to record its task as well.
+create type step_ending as (
+    run_id uuid, step_id integer, status text, output jsonb, error text, traceback text,
+    skip_reason text, cascades boolean,
+    started_at timestamptz, started_event bigint, message_id bigint, worker_id uuid, claimed_at timestamptz
+);
+
+create type ended_step as (
+    run_id uuid, step_id integer, status text, cascades boolean,
+    sole_dependents integer[], shared_dependents integer[]
+);
+
+-- How many of a map's items have just ended, and the size of their outputs.
+create type map_count as (run_id uuid, step_id integer, items integer, bytes bigint);
+
+-- Tasks.
+
+create type task_ref as (run_id uuid, step_id integer, task_index integer);
+
+create type task_range as (run_id uuid, step_id integer, first_index integer, last_index integer);
+
+-- A task that is a whole run has no `task_index`, and one that is due at once has no `due_at`.
+create type new_task as (
+    run_id uuid, step_id integer, task_index integer, item jsonb, queue_name text, lane text, due_at timestamptz
+);
+
+-- A task as its message has it, or as it has just ended.
+create type task as (
+    run_id uuid, step_id integer, task_index integer, status text,
+    attempts integer, forgiven_attempts integer, lost_leases integer,
+    queue_name text, message_id bigint, lane text, token bigint, worker_id uuid, child_run_id uuid,
+    sent_at timestamptz, queued_at timestamptz, started_at timestamptz,
+    -- That of its step. It is null for a map's item, and for a task that is a whole run.
+    started_event bigint,
+    item jsonb, output jsonb, error text, traceback text
+);
+
+-- A worker, as it describes itself in a claim.
+create type claimant as (
+    worker_id uuid,
+    lease interval,
+    -- For each step that it can run, by id, which of the claim's budgets the step's tasks count against.
+    budget_of_step jsonb,
+    -- The steps whose calls it may decline, as a worker of another release does.
+    declining_step_ids integer[],
+    git_commit text,
+    pinned_only boolean,
+    environment text
+);
+
+-- A claimed task. After a queue's tasks comes one row without a task. It says in how many seconds the queue is
+-- worth another look, if ever, and which spent budgets its due tasks are waiting for.
+create type claim_row as (
+    queue_name text, look_again_in double precision, awaited_budgets integer[],
+    priority integer, message_id bigint, lease_token integer, run_id text, root_run_id text,
+    step_id integer, task_index integer, token bigint, attempt integer, lost_leases integer,
+    item text, input text, outputs text, details text
+);
+
+-- How an attempt has ended without completing its task. The outcome is one of:
+--   failed    It has spent an attempt.
+--   fatal     It has spent every attempt.
+--   snoozed   It wants to be called again later.
+--   waiting   It has stopped to wait for what `output` lists: see start_handler_waits.
+--   released  Its worker gives it back.
+--   declined  Its worker's code cannot take its arguments.
+--   lost      Its lease has run out.
+create type setback as (
+    message_id bigint, token bigint, outcome text, output jsonb, error text, traceback text, misfits text[],
+    -- `due_at` takes the place of `delay` if the handler has named a time.
+    delay double precision, due_at timestamptz
+);
+
+-- Waits and checkpoints.
+
+-- `finished_at` is null for now. `ended_event` is null until a pass of the handler has seen the ending.
+create type wait_ending as (
+    run_id uuid, step_id integer, task_index integer, name text, status text, value json,
+    finished_at timestamptz, ended_event bigint
+);
+
+-- What a running handler asks to store: see write_for_handlers.
+create type handler_write as (
+    request integer, run_id uuid, step_id integer, task_index integer,
+    message_id bigint, lease_token integer, token bigint, attempt integer,
+    kind text, name text, inside text[], serial integer, is_first boolean, value json
+);
+
+-- Keys and limits.
+
+-- The flows that share their keys, and each `ordered_by` that they have had.
+create type key_scope as (name text, flow_names text[], orderings flow_orderings[]);
+
+-- What one task would take from one limit. `place` is the task's among the candidates.
+create type charge as (
+    place integer, lane text, message_id bigint, limit_name text, is_per_key boolean, key text,
+    cost double precision, refusal text, may_reserve boolean
+);
+
+-- A limit as it stands for one key.
+create type limit_state as (
+    free_permits double precision, first_permit_lapses_at timestamptz, next_start_at timestamptz,
+    spacing_seconds double precision, slack_seconds double precision, burst integer,
+    paused_until timestamptz, reserved_for text, reserved_until timestamptz
+);
+
+-- A lane that a limit holds back, and when to look at it again.
+create type held_lane as (lane text, held_by text, due_at timestamptz);
