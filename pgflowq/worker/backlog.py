@@ -59,6 +59,11 @@ class Backlog:
         return bool(self._new or self._retries)
 
     @property
+    def new_results(self) -> int:
+        """How many have yet to be tried."""
+        return len(self._new)
+
+    @property
     def locked_runs(self) -> set[str]:
         return set(self._behind_locks)
 

@@ -16,7 +16,7 @@ from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE, DEPTHS, OVERLAPPING, UNTRIED
 from pgflowq.worker.reports import encode_reports
-from pgflowq.worker.service import WorkerState, wait_for
+from pgflowq.worker.service import DedicatedConnection, WorkerState, wait_for
 
 # If the database has lost the catalog's newest version, as after a restore, the step ids may have
 # come to mean other steps. The statement then does nothing, and only then returns no row.
@@ -46,7 +46,6 @@ class Claimer:
         budgets: Callable[[bool], dict[int, int]],
         on_claimed: Callable[[list[InFlightTask], float], None],
     ) -> None:
-        self.is_claiming = False
         self.connection = worker.new_connection("claim")
         self._worker = worker
         self._catalog = worker.catalog
@@ -63,8 +62,14 @@ class Claimer:
         self._depths_in_use: set[int] = set()
         self._prefetches_untried = False
         self._steps_with_results: set[int] = set()
+        self._promised: list[list[int]] = []
+        """The budgets of the claims that are under way."""
         self._yields_until = 0.0
         """Until then, room is kept for the tasks that follow the results which wait here."""
+
+    @property
+    def claims_under_way(self) -> int:
+        return len(self._promised)
 
     def look_at(self, queue: str) -> None:
         """Claim from a queue as soon as there is room."""
@@ -92,33 +97,34 @@ class Claimer:
         """Wait until a claim is worthwhile, and make it."""
         while True:
             self._wake.clear()
-            if self._due and not self.is_claiming:
+            if self._due:
                 if (seconds := self._yields_until - time.monotonic()) > 0:
                     await wait_for(self._wake, seconds)
                     continue
                 self._yields_until = 0.0
                 budgets = self._useful_budgets()
                 if any(budgets) and (queues := self._worth_trying(budgets)):
-                    await self._claim(_CLAIM, [], queues, budgets)
+                    await self._claim(self.connection, _CLAIM, [], queues, budgets)
                     return
             await self._wake.wait()
 
-    def may_follow(self, finished: list[InFlightTask]) -> bool:
-        """Whether `report_and_claim` could get a task that follows one of these."""
-        return not self.is_claiming and bool(self._queues_after(finished))
-
-    async def report_and_claim(self, finished: list[InFlightTask]) -> bool:
+    async def report_and_claim(
+        self, connection: DedicatedConnection, finished: list[InFlightTask]
+    ) -> bool:
         """Report completions, and take the tasks that follow them in the same transaction.
 
         Those tasks then cost no claim, and a chain's step takes one commit and one round trip.
-        Returns False, having done nothing, if there is no room.
+        Returns False, having done nothing, if there is no room or nothing can follow here.
         """
-        if not any(budgets := self._useful_budgets()):
+        if not (following := self._queues_after(finished)):
+            return False
+        # The rest of the room is left to other claims. The engine keeps an eighth for what waits.
+        most = sum(len(task.step.next_queues) for task in finished) * 8 // 7
+        if not any(budgets := [min(room, most) for room in self._useful_budgets()]):
             return False
         self._yields_until = 0.0
-        queues, following = self._worth_trying(budgets), self._queues_after(finished)
-        reports = [encode_reports(finished)]
-        return await self._claim(_REPORT_AND_CLAIM, reports, queues, budgets, following)
+        queues, reports = self._worth_trying(budgets), [encode_reports(finished)]
+        return await self._claim(connection, _REPORT_AND_CLAIM, reports, queues, budgets, following)
 
     def stop_yielding(self) -> None:
         """The results for which room was kept are being reported without a claim."""
@@ -128,6 +134,7 @@ class Claimer:
 
     async def _claim(
         self,
+        connection: DedicatedConnection,
         statement: str,
         reports: list[str],
         queues: list[str],
@@ -137,14 +144,14 @@ class Claimer:
         """Return whether the claim took place. A notification meanwhile makes a queue due again."""
         for queue in queues:
             del self._due[queue]
-        self.is_claiming = True
+        self._promised.append(budgets)
         unvisited = dict.fromkeys(queues)
         try:
             asked_at, depths, steps = time.monotonic(), self._depths, self._steps
             bookmarks = self._bookmarks.of({*queues, *following})
             wanted = [self._claimant, array_literal(queues), array_literal(budgets), bookmarks]
             params = [*reports, *wanted, *self._catalog.newest_version]
-            if not (rows := await self.connection.fetch(statement, params)):
+            if not (rows := await connection.fetch(statement, params)):
                 self._catalog.on_outdated()
                 return False
             tasks, now = [], time.monotonic()
@@ -161,7 +168,7 @@ class Claimer:
                 self._on_claimed(tasks, asked_at)
             return True
         finally:
-            self.is_claiming = False
+            self._promised.remove(budgets)
             if unvisited:
                 self._due = {queue: [] for queue in unvisited} | self._due
             self.notice_room()
@@ -173,12 +180,13 @@ class Claimer:
         return {queue for queue in following if queue in self._catalog.channels}
 
     def _useful_budgets(self) -> list[int]:
-        """The room at each depth, or zero for a depth that none of the steps has."""
+        """The room at each depth that is not promised, or zero for a depth that no step has."""
         self._update_depths()
         rooms = self._budgets(OVERLAPPING in self._depths_in_use)
+        budgets = [rooms.get(depth, 0) if depth in self._depths_in_use else 0 for depth in DEPTHS]
         return [
-            min(rooms.get(depth, 0), _TASKS_PER_CLAIM) if depth in self._depths_in_use else 0
-            for depth in DEPTHS
+            max(0, min(room - sum(promised), _TASKS_PER_CLAIM))
+            for room, *promised in zip(budgets, *self._promised, strict=True)
         ]
 
     def _worth_trying(self, budgets: list[int]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -16,11 +17,13 @@ from pgflowq.worker.execution.records import Result
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.logs import logger
 from pgflowq.worker.reports import encode_reports
-from pgflowq.worker.service import DedicatedConnection, WorkerState
+from pgflowq.worker.service import DedicatedConnection, WorkerState, wait_for
 
 _REPORT = Prepared("select token, status, retry_in from pgflowq.report_tasks(%s)")
 
 _WORTHWHILE_BATCH = 100
+_BATCH_FOR_SPARE = 250
+_SPARE_KEPT_SECONDS = 5.0
 _GATHER_SECONDS = 0.01
 _SLOW_WRITE_SECONDS = 0.75
 _POLL_SECONDS = 0.2
@@ -42,7 +45,8 @@ class Completer:
         self.connection = worker.new_connection("report")
         self._spare_connection = worker.new_connection("spare")
         self._is_busy = False
-        self._is_write_slow = asyncio.Event()
+        self._writing_since: float | None = None
+        self._needs_spare = asyncio.Event()
         self._claimer = claimer
         self._notices = worker.notices
         self._on_recorded = on_recorded
@@ -51,6 +55,8 @@ class Completer:
         """Queue results. `still_held` is how many more tasks the worker is running."""
         self.backlog.add(finished)
         self._is_busy = still_held > _WORTHWHILE_BATCH
+        if self._is_behind():
+            self._needs_spare.set()
 
     async def record(self) -> None:
         """Wait for results, and record one batch of them."""
@@ -60,24 +66,25 @@ class Completer:
             await asyncio.sleep(_GATHER_SECONDS)
         if not (batch := self.backlog.take()):
             return
-        timer = asyncio.get_running_loop().call_later(_SLOW_WRITE_SECONDS, self._is_write_slow.set)
+        self._writing_since = time.monotonic()
+        timer = asyncio.get_running_loop().call_later(_SLOW_WRITE_SECONDS, self._needs_spare.set)
         try:
-            if not await self._report_with_claim(batch):
-                self._claimer.stop_yielding()
-                await self._report(self.connection, batch)
+            await self._record(self.connection, batch)
         finally:
             timer.cancel()
-            self._is_write_slow.clear()
+            self._writing_since = None
 
-    async def record_past_slow_write(self) -> None:
-        """While one write is slow, as when it starts a wide map, record on a spare connection."""
-        if not self._is_write_slow.is_set():
+    async def record_meanwhile(self) -> None:
+        """Record on a spare connection while results pile up behind a write, or that is slow."""
+        if self._is_behind():
+            await self._spare_connection.connect()
+            if self._is_behind():
+                await self._record(self._spare_connection, self.backlog.take())
+        elif not self._spare_connection.is_connected:
+            await self._needs_spare.wait()
+            self._needs_spare.clear()
+        elif not await wait_for(self._needs_spare, _SPARE_KEPT_SECONDS):
             self._spare_connection.disconnect()
-            await self._is_write_slow.wait()
-        if self.backlog.has_batch:
-            await self._report(self._spare_connection, self.backlog.take())
-        else:
-            await asyncio.sleep(_POLL_SECONDS)
 
     async def watch_locks(self) -> None:
         """Take up the results of runs that are no longer locked."""
@@ -87,18 +94,25 @@ class Completer:
             for run_id in run_ids - await _locked_runs(self.connection, list(run_ids)):
                 self.backlog.unlock(run_id)
 
-    async def _report_with_claim(self, batch: Batch) -> bool:
-        """Try to record and claim in one transaction. After an error, `_report` tries again."""
-        if self._claimer.may_follow(batch) and all(map(self._may_report_with_claim, batch)):
+    def _is_behind(self) -> bool:
+        if self._writing_since is None or not self.backlog.has_batch:
+            return False
+        is_slow = time.monotonic() >= self._writing_since + _SLOW_WRITE_SECONDS
+        return is_slow or self.backlog.new_results >= _BATCH_FOR_SPARE
+
+    async def _record(self, connection: DedicatedConnection, batch: Batch) -> None:
+        """Try to report and claim in one transaction. After an error, `_report` tries again."""
+        if any(task.step.next_queues for task in batch) and all(map(self._is_quick, batch)):
             with suppress(PgflowqError):
-                if await self._claimer.report_and_claim(batch):
+                if await self._claimer.report_and_claim(connection, batch):
                     self._forget(batch)
                     _log(batch, {})
-                    return True
-        return False
+                    return
+        self._claimer.stop_yielding()
+        await self._report(connection, batch)
 
-    def _may_report_with_claim(self, task: InFlightTask) -> bool:
-        """Nothing else is claimed during that transaction, so it is only for what will be quick."""
+    def _is_quick(self, task: InFlightTask) -> bool:
+        """A report with a claim keeps room from other claims, so it must not take long."""
         return (
             task.result.outcome == "completed"
             and task.step.spec["kind"] != "map"

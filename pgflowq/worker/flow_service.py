@@ -55,7 +55,7 @@ class FlowService:
     @property
     def is_idle(self) -> bool:
         has_notices = self._notices and self._notices.pending
-        return not (has_notices or self._completer.backlog or self._claimer.is_claiming)
+        return not (has_notices or self._completer.backlog or self._claimer.claims_under_way)
 
     def services(self) -> dict[str, Round]:
         """The loops that move tasks along, and those of the maintenance."""
@@ -64,7 +64,7 @@ class FlowService:
             "claim tasks": self._claimer.claim,
             "give back paused tasks": self._pauses.give_back_paused,
             "record results": self._completer.record,
-            "record results meanwhile": self._completer.record_past_slow_write,
+            "record results meanwhile": self._completer.record_meanwhile,
             "store checkpoints": self._dispatcher.checkpointer.answer,
             "watch locked runs": self._completer.watch_locks,
             **self.maintenance.services(),

@@ -33,7 +33,7 @@ class PauseWatcher:
     def notice_claim(self) -> None:
         """A claim that was under way when a pause was announced may not have seen the pause."""
         if self._must_check_after_claim:
-            self._must_check_after_claim = False
+            self._must_check_after_claim = self._claimer.claims_under_way > 1
             self._must_check.set()
 
     async def give_back_paused(self) -> None:
@@ -59,4 +59,4 @@ class PauseWatcher:
 
     def _on_notified(self) -> None:
         self._must_check.set()
-        self._must_check_after_claim = self._claimer.is_claiming
+        self._must_check_after_claim = self._claimer.claims_under_way > 0

@@ -189,9 +189,11 @@ async def repeat(what: str, run_round: Round, on_failure: Callable[[Exception], 
             delays = None
 
 
-async def wait_for(event: asyncio.Event, timeout: float) -> None:
-    """Wait until the event is set or the time is up, and clear it."""
+async def wait_for(event: asyncio.Event, timeout: float) -> bool:
+    """Wait until the event is set or the time is up. Clear it, and return whether it was set."""
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()
+    was_set = event.is_set()
     event.clear()
+    return was_set

@@ -1,7 +1,7 @@
 -- Taking, renewing and ending the leases on messages.
 
--- Leases the first due messages of a lane, without ever waiting, and says when the first that is left is due.
--- Starting at the lane's `head` skips its dead index entries.
+-- Leases the first due messages of a lane, without ever waiting, and if it gets fewer than were wanted, says when
+-- the first that is left is due. Starting at the lane's `head` skips its dead index entries.
 --
 -- A lease's token is the message's read count, which only rises. With a `worker`, each message also gets the
 -- token of that worker's claim on its task, which is unique across queues.
@@ -21,9 +21,7 @@ declare
     );
 begin
     messages := pgflowq_queues.lease_rows(queue, locked, lease, worker);
-    if cardinality(locked) = wanted then
-        next_due_at := asked_at;
-    else
+    if cardinality(locked) < wanted then
         select vt into next_due_at from this_queue
         where claimed_at is null and lane = head.lane and (vt, msg_id) >= (head.due_at, head.message_id)
         order by vt, msg_id limit 1;

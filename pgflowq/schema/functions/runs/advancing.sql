@@ -152,7 +152,7 @@ begin
         -- Two of a map's items may each have failed it.
         from (select distinct on (run_id, step_id) * from unnest(endings) with ordinality order by run_id, step_id, ordinality) e,
             lateral (
-                select e.status = 'completed' and jsonb_typeof(e.output) <> 'array'
+                select e.status = 'completed' and e.message_id is null and jsonb_typeof(e.output) <> 'array'
                     and (select feeds_map from steps where step_id = e.step_id) as is_no_array
                 offset 0
             ) checked

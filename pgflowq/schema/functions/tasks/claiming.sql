@@ -81,9 +81,13 @@ begin
             if (visit.step).limit_name is null and not visit.has_changed_limits and (visit.head).message_id is not null then
                 select * into leased, next_due_at
                 from lease_messages(queue, visit.head, budgets[budget], claimant.lease, claimant.worker_id);
-                -- A message that is left, though it is due, is locked by someone who will most likely take it.
-                wait := case when cardinality(leased) = budgets[budget] then 0 else seconds_until(next_due_at) end;
-                wait := case when wait < 0 then 0.02 else wait end;
+                wait := seconds_until(next_due_at);
+                if cardinality(leased) = budgets[budget] then
+                    outlook.awaited_budgets := outlook.awaited_budgets || budget;
+                elsif wait <= 0 then
+                    -- A message that is left, though it is due, is locked by someone who will most likely take it.
+                    wait := 0.02;
+                end if;
                 if (visit.lane).can_expire then
                     leased := begin_in_time(queue, leased);
                 end if;
