@@ -18,13 +18,10 @@ from pgflowq.db.statements import Prepared
 from pgflowq.db.transaction import CallerTransaction
 from pgflowq.errors import DefinitionError
 
-# This returns no row, and starts nothing, if the database no longer has the version.
 _START = Prepared("""
-    select array_to_string(pgflowq.start_runs_returning_ids(
-        %s::jsonb, %s::jsonb || jsonb_build_object('version_id', version_id)
-    ), ' ')
-    from pgflowq.flow_versions
-    where version_id = %s and registered_at = coalesce(%s, registered_at)
+    select array_to_string(
+        pgflowq.start_runs_returning_ids(%s::jsonb, %s::jsonb, %s::integer, %s::timestamptz), ' '
+    )
 """)
 # A statement's arrays stay within the server's default work_mem.
 _RUNS_PER_STATEMENT = 2000
@@ -110,7 +107,7 @@ class NewRuns:
         return results
 
     def _started(self, results: list[Rows]) -> list[str]:
-        if not all(results):
+        if [("",)] in results:
             raise VersionNotFound(
                 f'This version of "{self._name}" is not visible to this transaction. It was '
                 "registered after the snapshot was taken. Run the transaction again."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import math
 import time
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -24,8 +25,8 @@ _STATEMENT = f"""
     select {CLAIM_COLUMNS} from pgflowq.flow_versions left join pgflowq.{{}} on true
     where version_id = %s and registered_at = %s
 """
-_CLAIM = Prepared(_STATEMENT.format("claim_tasks(%s, %s, %s, %s)"))
-_REPORT_AND_CLAIM = Prepared(_STATEMENT.format("report_and_claim(%s, %s, %s, %s, %s)"))
+_CLAIM = Prepared(_STATEMENT.format("claim_tasks(%s, %s, %s, %s, %s)"))
+_REPORT_AND_CLAIM = Prepared(_STATEMENT.format("report_and_claim(%s, %s, %s, %s, %s, %s)"))
 _HAS_WORK = "select pgflowq.has_work(%s, %s)"
 
 _QUEUES_PER_CLAIM = 16
@@ -54,6 +55,8 @@ class Claimer:
         self._wake = asyncio.Event()
         # The queues to claim from next, in order, each with the budgets that it needs room in.
         self._due: dict[str, list[int]] = {}
+        self._without_turns: set[str] = set()
+        """Those of them that are due only because a task without keys was sent."""
         self._bookmarks = Bookmarks()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._steps: dict[int, ServedStep] = {}
@@ -71,8 +74,12 @@ class Claimer:
     def claims_under_way(self) -> int:
         return len(self._promised)
 
-    def look_at(self, queue: str) -> None:
+    def look_at(self, queue: str, with_turns: bool = True) -> None:
         """Claim from a queue as soon as there is room."""
+        if with_turns:
+            self._without_turns.discard(queue)
+        elif queue not in self._due:
+            self._without_turns.add(queue)
         self._due[queue] = []
         self._wake.set()
 
@@ -144,13 +151,20 @@ class Claimer:
         """Return whether the claim took place. A notification meanwhile makes a queue due again."""
         for queue in queues:
             del self._due[queue]
+        without_turns = self._without_turns.intersection(queues)
+        self._without_turns -= without_turns
         self._promised.append(budgets)
         unvisited = dict.fromkeys(queues)
         try:
             asked_at, depths, steps = time.monotonic(), self._depths, self._steps
             bookmarks = self._bookmarks.of({*queues, *following})
             wanted = [self._claimant, array_literal(queues), array_literal(budgets), bookmarks]
-            params = [*reports, *wanted, *self._catalog.newest_version]
+            params = [
+                *reports,
+                *wanted,
+                array_literal(without_turns),
+                *self._catalog.newest_version,
+            ]
             if not (rows := await connection.fetch(statement, params)):
                 self._catalog.on_outdated()
                 return False
@@ -162,7 +176,7 @@ class Claimer:
                 elif claimed.queue_name is not None:
                     unvisited.pop(claimed.queue_name, None)
                     self._bookmarks.keep(claimed.queue_name, claimed.details)
-                    self._plan_next_look(claimed)
+                    self._plan_next_look(claimed, claimed.queue_name not in without_turns)
             if tasks:
                 _record_keys(tasks)
                 self._on_claimed(tasks, asked_at)
@@ -171,6 +185,7 @@ class Claimer:
             self._promised.remove(budgets)
             if unvisited:
                 self._due = {queue: [] for queue in unvisited} | self._due
+                self._without_turns -= unvisited.keys()
             self.notice_room()
 
     def _queues_after(self, finished: list[InFlightTask]) -> set[str]:
@@ -197,19 +212,26 @@ class Claimer:
         )
         return list(itertools.islice(worthwhile, _QUEUES_PER_CLAIM))
 
-    def _plan_next_look(self, row: ClaimedTask) -> None:
+    def _plan_next_look(self, row: ClaimedTask, has_seen_turns: bool) -> None:
         """Act on the row in which a claim says when a queue is worth visiting again."""
-        queue = row.queue_name
+        queue, loop = row.queue_name, asyncio.get_running_loop()
+        due_at = math.inf if row.look_again_in is None else loop.time() + row.look_again_in
         if timer := self._timers.pop(queue, None):
             timer.cancel()
+            if not has_seen_turns:  # It may be for a turn.
+                due_at = min(due_at, timer.when())
         if row.look_again_in == 0:
-            self._due[queue] = []
+            self.look_at(queue)
             return
         if row.awaited_budgets:
             self._due.setdefault(queue, row.awaited_budgets)
-        if row.look_again_in is not None:
-            loop = asyncio.get_running_loop()
-            self._timers[queue] = loop.call_later(row.look_again_in, self.look_at, queue)
+            self._without_turns.discard(queue)
+        if due_at < math.inf:
+            self._timers[queue] = loop.call_at(due_at, self._on_timer, queue)
+
+    def _on_timer(self, queue: str) -> None:
+        del self._timers[queue]
+        self.look_at(queue)
 
     def _update_depths(self) -> None:
         """Work out the prefetch depth of each step for which it may have changed."""

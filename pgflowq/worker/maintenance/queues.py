@@ -35,7 +35,7 @@ class QueueMonitor:
     """Calls `look_at` with each queue that is notified, and polls in case it misses one."""
 
     def __init__(
-        self, worker: WorkerState, leases: LeaseKeeper, look_at: Callable[[str], None]
+        self, worker: WorkerState, leases: LeaseKeeper, look_at: Callable[[str, bool], None]
     ) -> None:
         self._connection = worker.new_connection("maintenance")
         self._listener = worker.database.listener
@@ -58,7 +58,7 @@ class QueueMonitor:
         polled = list(self._rotation)[:_POLLED_PER_ROUND]
         self._rotation.rotate(-len(polled))
         for queue in polled:
-            self._look_at(queue)
+            self._look_at(queue, True)
         began_at = time.monotonic()
         if self._leases.may_recover:
             await self._recover_lost_tasks(polled)
@@ -77,8 +77,8 @@ class QueueMonitor:
 
     async def repair(self) -> None:
         """Put back queues and messages that were removed directly through PGMQ."""
-        ((resent, _),) = await self._connection.fetch(_REPAIR, [list(self._catalog.channels)])
-        if resent:
+        params = [list(self._catalog.channels)]
+        while resent := (await self._connection.fetch(_REPAIR, params))[0][0]:
             logger.warning("sent %d tasks again whose messages were missing", resent)
 
     async def read_new_versions(self) -> None:
@@ -111,9 +111,10 @@ class QueueMonitor:
         for queue, channel in self._catalog.channels.items():
             if queue not in served:
                 self._rotation.append(queue)
-                self._listener.subscribe(channel, on_loop(self._on_notified, queue))
+                self._listener.subscribe(channel, on_loop(self._on_notified, queue, False))
+                self._listener.subscribe(f"{channel}.turns", on_loop(self._on_notified, queue))
             self._on_notified(queue)
 
-    def _on_notified(self, queue: str) -> None:
+    def _on_notified(self, queue: str, with_turns: bool = True) -> None:
         self._active.add(queue)
-        self._look_at(queue)
+        self._look_at(queue, with_turns)

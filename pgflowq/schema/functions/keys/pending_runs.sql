@@ -193,7 +193,7 @@ begin
     insert into turns (queue_name, line, lane, due_at)
     select '', 'runs', lane, now() from unnest(entries) where lane is not null group by lane;
 
-    perform notify_at_commit(queue_table(queue_name))
+    perform notify_at_commit(turns_channel(queue_name))
     from unnest(entries) where lane is not null and queue_name is not null group by queue_name;
 end
 $$;
@@ -234,7 +234,7 @@ begin
     if lanes is not null then
         -- A lane that is empty needs one too, to end the turn that was kept for a lost worker.
         perform add_turns('', lanes);
-        perform notify_at_commit(queue_table(next_run.queue_name))
+        perform notify_at_commit(turns_channel(next_run.queue_name))
         from unnest(lanes) as l (lane), lateral (
             select queue_name from keyed_runs k where k.lane = l.lane order by place limit 1
         ) next_run

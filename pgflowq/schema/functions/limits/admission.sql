@@ -325,7 +325,7 @@ create function wake_limited_queues(names text[])
 returns void
 language plpgsql as $$
 begin
-    perform notify_at_commit(queue_table(queue_name))
+    perform notify_at_commit(turns_channel(queue_name))
     from (
         select distinct (select queue_name from steps where step_id = s.step_id)
         from step_limits s where limit_name = any (names)

@@ -10,7 +10,8 @@ begin
         return false;
     end if;
     -- Workers give back what they have prefetched from a paused queue, and look at a resumed one.
-    perform notify_at_commit(case when pause then 'pgflowq_pauses' else queue_table(queue) end);
+    perform notify_at_commit(channel)
+    from unnest(case when pause then array['pgflowq_pauses'] else array[queue_table(queue), turns_channel(queue)] end) channel;
     return true;
 end
 $$;

@@ -6,12 +6,21 @@ create function announce_messages(queue text, channel text, keyed lane_head[])
 returns void
 language plpgsql as $$
 begin
-    if keyed is not null then
+    if keyed is null then
+        perform notify_at_commit(channel);
+    else
         perform add_turns(queue, array_agg(lane), array_agg(due_at)) from unnest(keyed);
+        perform notify_at_commit(turns_channel(queue));
     end if;
-    perform notify_at_commit(channel);
 end
 $$;
+
+-- The channel that has a queue's workers look at its turns too. The queue's own has them look only at its lanes,
+-- so that a task without keys pays nothing for those with.
+create function turns_channel(queue text)
+returns text
+language sql immutable
+return queue_table(queue) || '.turns';
 
 -- Gives keyed lanes a turn, and the lines above them too. Whatever may let a lane go on calls this in
 -- the same transaction. It only inserts, so it waits for nobody. Lanes without keys are left out.

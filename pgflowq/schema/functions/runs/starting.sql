@@ -69,7 +69,12 @@ $$;
 --
 -- If a key may have answered a start with an earlier run, it returns the run for each, in order.
 -- Otherwise it returns null.
-create or replace function pgflowq.start_runs_returning_ids(runs jsonb, shared jsonb)
+--
+-- The `version` may be given apart, with the time at which it was registered. If the database does not have that one,
+-- as after a restore, it starts nothing and returns an empty array. That leaves a caller's transaction usable.
+create or replace function pgflowq.start_runs_returning_ids(
+    runs jsonb, shared jsonb, version integer default null, registered timestamptz default null
+)
 returns uuid[]
 language plpgsql security definer as $$
 declare
@@ -81,6 +86,7 @@ declare
     may_be_answered boolean;
 begin
     template := jsonb_populate_record(null::new_run, shared);
+    template.version_id := coalesce(version, template.version_id);
     if shared ? 'start_delay' then
         template.not_before := clock_timestamp() + (shared -> 'start_delay')::float8 * interval '1s';
     end if;
@@ -92,8 +98,14 @@ begin
         template.labels := checked_labels(template.labels);
     end if;
     starts := array(select r from jsonb_populate_recordset(template, runs) r);
-    select * into step from steps where version_id = template.version_id limit 1;
-    if not found then
+    select * into step from steps
+    where version_id = template.version_id and (registered is null or registered = (
+        select registered_at from flow_versions where version_id = template.version_id
+    ))
+    limit 1;
+    if not found and version is not null then
+        return '{}';
+    elsif not found then
         raise exception 'Flow version % is not visible to this transaction.', template.version_id
             using errcode = 'PQ001', hint =
                 'It was registered after the snapshot was taken. Run the transaction again.';

@@ -6,9 +6,10 @@
 -- The second is for steps that the worker only guesses to be short.
 --
 -- Each queue that was visited gets a row without a task, which says when to look again. Its
--- `details` are the queue's bookmark, to pass back under the queue's name in `bookmarks`.
+-- `details` are the queue's bookmark, to pass back under the queue's name in `bookmarks`. The queues in
+-- `without_turns` are those of which the worker knows that only their lanes have news: see turns_channel.
 create or replace function pgflowq.claim_tasks(
-    worker jsonb, queues text[], budgets integer[], bookmarks jsonb default null
+    worker jsonb, queues text[], budgets integer[], bookmarks jsonb default null, without_turns text[] default '{}'
 )
 returns setof claim_row
 language plpgsql security definer as $$
@@ -39,7 +40,8 @@ begin
         budgets_before := budgets;
         lanes := read_lanes(queue, '', bookmarks -> queue, budgets);
         heads := lanes.heads;
-        if lanes.has_turns then
+        if lanes.has_turns and queue <> all (without_turns) then
+            outlook.look_again_in := least(outlook.look_again_in, look_again_for_commits(turns_channel(queue)));
             -- The tasks of runs that begin now are announced like any others.
             outlook.look_again_in := least(outlook.look_again_in, begin_due_runs());
             heads := heads || lines_of_queue(queue);
@@ -114,7 +116,7 @@ begin
         if lanes.is_sample then
             if budgets = budgets_before and outlook.awaited_budgets = '{}' then
                 -- Lanes that cannot be taken from must not hide the others.
-                return query select * from claim_tasks(worker, array[queue], budgets, '{}');
+                return query select * from claim_tasks(worker, array[queue], budgets, '{}', without_turns);
                 return;
             end if;
             outlook.look_again_in := least(outlook.look_again_in, case budgets when budgets_before then 0.02 else 0 end);
@@ -152,6 +154,7 @@ declare
     batch record;
     queue text;
     lanes record;
+    heads lane_head[];
     first_priority integer;
     budget integer;
     room integer;
@@ -173,10 +176,9 @@ begin
             queue := batch.queue_name;
             lanes := read_lanes(queue, '', bookmarks -> queue, budgets);
             first_priority := null;
-            if lanes.heads <> '{}' or lanes.has_turns then
-                select max(l.priority) into first_priority
-                from unnest(lanes.heads || case when lanes.has_turns then lines_of_queue(queue) end) head,
-                    lane_named(head.lane) l
+            heads := lanes.heads || case when lanes.has_turns and queue = any (due_queues) then lines_of_queue(queue) end;
+            if heads <> '{}' then
+                select max(l.priority) into first_priority from unnest(heads) head, lane_named(head.lane) l
                 where head.due_at <= clock_timestamp() and serves_lane(worker, l);
             end if;
         end if;

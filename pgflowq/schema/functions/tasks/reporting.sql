@@ -29,7 +29,8 @@ $$;
 -- report_tasks for completions, and then claim_tasks, in one transaction. The worker may get the tasks that follow
 -- its own: see lease_at_once. The claim waits for no lock, so it cannot deadlock while the runs' locks are held.
 create or replace function pgflowq.report_and_claim(
-    reports jsonb, worker jsonb, queues text[], budgets integer[], bookmarks jsonb default null
+    reports jsonb, worker jsonb, queues text[], budgets integer[], bookmarks jsonb default null,
+    without_turns text[] default '{}'
 )
 returns setof claim_row
 -- It soon gives up on a run that is locked, since its worker claims nothing else meanwhile.
@@ -52,7 +53,7 @@ begin
         );
     end if;
     if queues <> '{}' then
-        return query select * from claim_tasks(worker, queues, budgets, bookmarks);
+        return query select * from claim_tasks(worker, queues, budgets, bookmarks, without_turns);
     end if;
 end
 $$;
