@@ -43,7 +43,7 @@ class ServedStep:
         flow_name: str,
         spec: StepSpec,
         own: Step,
-        next_queues: list[str],
+        next_queues: set[str],
         limits: Limits,
         new_names: Mapping[str, str],
         own_limits: OwnLimits | None,
@@ -53,7 +53,7 @@ class ServedStep:
         self.spec = spec
         self.label = full_step_name(flow_name, spec["name"])
         self.next_queues = next_queues
-        """The queue of each of its dependents that is one call of a handler."""
+        """The queues of those of its dependents that are one call of a handler."""
         self.may_decline = own.binding.may_decline(spec)
         """Whether this version of a task allows calls that the worker's function cannot take."""
         self.has_end_hook = own.end_hook is not None
@@ -207,11 +207,11 @@ class Catalog:
             steps = [_renamed(spec, new_names) for spec in graph["steps"]]
             own_steps = {step.name: step for step in flow.all_steps()}
             specs = {spec["name"]: spec for spec in steps}
-            next_queues: dict[str, list[str]] = {name: [] for name in specs}
+            next_queues: dict[str, set[str]] = {name: set() for name in specs}
             for spec in steps:
                 if spec["queue"] and spec["kind"] == "single":
                     for dependency in spec["depends_on"]:
-                        next_queues[dependency].append(spec["queue"])
+                        next_queues[dependency].add(spec["queue"])
             own_flow = self._own_flows.get(flow.name)
             own_limits = OwnLimits(self._client, graph, *own_flow, new_names) if own_flow else None
             for name, spec in specs.items():

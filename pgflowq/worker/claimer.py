@@ -123,11 +123,8 @@ class Claimer:
         Those tasks then cost no claim, and a chain's step takes one commit and one round trip.
         Returns False, having done nothing, if there is no room or nothing can follow here.
         """
-        if not (following := self._queues_after(finished)):
-            return False
-        # The rest of the room is left to other claims. The engine keeps an eighth for what waits.
-        most = sum(len(task.step.next_queues) for task in finished) * 8 // 7
-        if not any(budgets := [min(room, most) for room in self._useful_budgets()]):
+        following, budgets = self._queues_after(finished), self._useful_budgets()
+        if not following or not any(budgets):
             return False
         self._yields_until = 0.0
         queues, reports = self._worth_trying(budgets), [encode_reports(finished)]

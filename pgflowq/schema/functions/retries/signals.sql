@@ -123,7 +123,13 @@ returns setof ended_checkpoints
 language plpgsql stable as $$
 begin
     return query
-    select whole.* from (select distinct run_id, step_id from unnest(steps)) s,
+    select whole.*
+    from (
+            select run_id, step_id, ended_indexes((run_id, step_id), 'completed') as completed
+            from (select distinct run_id, step_id from unnest(steps)) given
+            where exists (select from ended_checkpoints where run_id = given.run_id and kind <> 'value' offset 0)
+            offset 0
+        ) s,
         lateral (
             select task_index, name, kind, status, finished_at,
                 max(started_at) over (
@@ -139,12 +145,7 @@ begin
         ) whole
     where c.kind <> 'value' and c.status in ('completed', 'failed')
         and (c.went_on_at > c.finished_at) is not true
-        and (s.run_id, s.step_id, c.task_index) not in (
-            select t.* from unnest(steps) given, lateral (
-                select run_id, step_id, task_index from ended_tasks
-                where run_id = given.run_id and step_id = given.step_id and status = 'completed' offset 0
-            ) t
-        );
+        and not s.completed @> c.task_index;
 end
 $$;
 

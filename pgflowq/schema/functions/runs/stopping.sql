@@ -100,6 +100,9 @@ begin
     where s.run_id = any (run_ids) and s.finished_at is null
         and (select kind from steps where step_id = s.step_id) <> 'failure'
         and (s.run_id, s.step_id) not in (select * from unnest(spared));
+    -- Withdrawing a task has done this, unless its message was missing.
+    update runs set task_step_id = null, task_message_id = null
+    where run_id = any (run_ids) and task_message_id is not null and run_id not in (select run_id from unnest(spared));
     return array(select distinct run_id from unnest(spared));
 end
 $$;

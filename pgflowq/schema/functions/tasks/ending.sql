@@ -5,6 +5,19 @@ select run_id, step_id, task_index, status::text, input, output from run_tasks
 union all
 select run_id, step_id, task_index, 'completed', input, output from packed_items;
 
+-- The indexes of a step's tasks that have ended, or of those that have this status. Unlike a subquery, the result is
+-- searched as quickly whatever the planner takes its size to be.
+create function ended_indexes(step step_ref, wanted_status text default null)
+returns int4multirange
+language plpgsql stable as $$
+begin
+    return (
+        select coalesce(range_agg(int4range(task_index, task_index, '[]')), '{}') from ended_tasks
+        where run_id = step.run_id and step_id = step.step_id and status = coalesce(wanted_status, status)
+    );
+end
+$$;
+
 -- Stores tasks that have ended, whose messages or waits are gone, and returns the endings of the steps that this
 -- finishes. The caller holds the runs' locks.
 --

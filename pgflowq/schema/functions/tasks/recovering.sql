@@ -121,11 +121,14 @@ begin
     if run_ids = '{}' then
         return 0;
     end if;
+    perform ensure_queue(queue_name, 'flows') from (
+        select distinct d.queue_name from (select distinct version_id from runs where run_id = any (run_ids)) v,
+            lateral (select queue_name from steps where version_id = v.version_id and queue_name is not null offset 0) d
+        offset 0
+    ) used;
     -- A handler that was left running when its run stopped must not start again.
     perform advance_stopped_runs(array(select run_id from stopped_runs_with_tasks where run_id = any (run_ids)));
     missing := steps_without_messages(run_ids);
-    perform ensure_queue(queue_name, 'flows')
-    from (select distinct (select queue_name from steps where step_id = m.step_id) from unnest(missing) m offset 0) used;
 
     -- A task that was a whole run comes back as a step like any other.
     update runs set task_step_id = null, task_message_id = null
@@ -141,7 +144,8 @@ begin
 end
 $$;
 
--- The steps of these runs that have started, and have fewer messages than tasks to wait for.
+-- The steps of these runs that have started, and have fewer messages than tasks to wait for. Only a thousand
+-- messages of a map are counted, so a few missing items are noticed once it has no more than that left.
 create function steps_without_messages(run_ids uuid[])
 returns step_ref[]
 language plpgsql stable as $$
@@ -167,8 +171,8 @@ begin
             end
         )
         select (run_id, step_id)::step_ref from expected e
-        where e.tasks > 1 and e.tasks > coalesce((
-            select cardinality(message_ids) from messages_of(all_tasks_of(array[(e.run_id, e.step_id)::step_ref]))
+        where e.tasks > 1 and least(e.tasks, 1000) > coalesce((
+            select cardinality(message_ids) from messages_of(all_tasks_of(array[(e.run_id, e.step_id)::step_ref]), 1000)
         ), 0)
         union all (
             select (run_id, step_id)::step_ref from expected where tasks = 1

@@ -83,7 +83,11 @@ begin
         from unnest(steps) given
             join runs r on r.run_id = any (array[given.run_id])
             join steps d on d.step_id = any (array[given.step_id])
-            left join lateral (select total_tasks from run_steps where run_id = r.run_id and step_id = d.step_id offset 0) s on true,
+            cross join lateral (
+                select (select total_tasks from run_steps where run_id = r.run_id and step_id = d.step_id),
+                    ended_indexes(given) as ended
+                offset 0
+            ) s,
             lateral (
                 select 0, null where d.kind <> 'map'
                 union all
@@ -96,11 +100,7 @@ begin
                 where d.kind = 'map' and d.batch_size is not null
                 group by 1
             ) i (task_index, item)
-        where (r.run_id, d.step_id, i.task_index) not in (
-            select t.* from unnest(steps) given, lateral (
-                select run_id, step_id, task_index from ended_tasks where run_id = given.run_id and step_id = given.step_id offset 0
-            ) t
-        )
+        where not s.ended @> i.task_index
     );
 end
 $$;

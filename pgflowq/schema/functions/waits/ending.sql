@@ -52,6 +52,8 @@ begin
         perform wake_messages(queue, message_ids) from messages_of(woken);
     end if;
     if subflows is not null then
+        insert into failed_attempts (run_id, step_id, task_index, attempt, started_at, error, traceback)
+        select run_id, step_id, task_index, attempts, started_at, error, traceback from unnest(subflows) where status = 'failed';
         step_endings := step_endings || (end_tasks(subflows)).endings;
     end if;
     return step_endings;

@@ -17,11 +17,6 @@ declare
     for_signals waits[];
     ready step_ref[] := '{}';
 begin
-    -- Another report of the batch may have stopped a task's run.
-    tasks := array(
-        select t from unnest(tasks) t
-        where not exists (select from run_tasks where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index offset 0)
-    );
     perform cancel_waits(array(
         select w from unnest(tasks) t, jsonb_to_recordset(t.output) as called (name text, kind text), lateral (
             select w from waits w
@@ -30,6 +25,11 @@ begin
         ) dropped
         where called.kind = 'dropped'
     ));
+    -- That, or another report of the batch, may have stopped a task's run.
+    tasks := array(
+        select t from unnest(tasks) t
+        where not exists (select from run_tasks where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index offset 0)
+    );
 
     for call in
         select t.run_id, t.step_id, t.task_index, c.*
@@ -70,8 +70,8 @@ begin
         end if;
     end loop;
 
+    perform outdate_snapshots(array(select run_id from unnest(tasks)));
     if for_signals is not null then
-        perform outdate_snapshots(array(select run_id from unnest(for_signals)));
         perform deliver_signals(for_signals);
     end if;
     perform advance_runs(ready => ready);
