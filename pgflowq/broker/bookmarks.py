@@ -1,4 +1,4 @@
-"""Where a consumer's last claim left off in each queue. The schema's README explains bookmarks."""
+"""Where a consumer's last claim left off in each queue. The engine's bookmarks.sql explains it."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ class Connection(psycopg.Connection[TupleRow]):
     one prepare a statement.
 
     The engine names in notices the channels that a transaction should wake, and the connection
-    notifies them after the commit. See "Wake-ups" in schema/README.md.
+    notifies them after the commit. See queues/wake_ups.sql in the schema.
 
     Use `fetch` for a statement. psycopg's `execute` is for scripts and cursors. It prepares
     nothing, and behind a pooler it takes several round trips.

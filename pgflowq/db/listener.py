@@ -28,7 +28,7 @@ _PROBE_SECONDS = 5.0
 _FALLBACK_POLL_SECONDS = 0.25
 
 # When many queues are sent to at once, one notification stands for them all. It wakes idle queues
-# too, so it is acted on at most once in each interval. See "Wake-ups" in schema/README.md.
+# too, so it is acted on at most once in each interval. See queues/wake_ups.sql in the schema.
 _ALL_QUEUES = "pgflowq_all_queues"
 _ALL_QUEUES_INTERVAL_SECONDS = 0.05
 _QUEUE_PREFIXES = ("pgmq.", "pgflowq.transient.")

@@ -1,4 +1,4 @@
--- Labels and keys. README.md explains the mechanism, under "Keys and turns".
+-- Labels and keys. functions/queues/turns.sql explains the mechanism.
 
 -- Whoever changes a run takes `runs` first, so all of them wait here, holding nothing.
 lock table pgflowq.runs, pgflowq.steps, pgflowq.queues, pgflowq.limits, pgflowq.limit_permits

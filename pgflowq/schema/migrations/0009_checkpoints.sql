@@ -1,4 +1,4 @@
--- Checkpoints, child runs and streams. README.md explains them, under "Checkpoints".
+-- Checkpoints, child runs and streams. functions/checkpoints/passes.sql explains them.
 
 -- A child run has its parent's task in the other `parent_` columns, as a subflow has.
 alter table pgflowq.runs add column parent_checkpoint text;

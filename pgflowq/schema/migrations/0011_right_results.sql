@@ -18,8 +18,7 @@ drop function if exists pgflowq.begin_flows, pgflowq.can_serve_lane, pgflowq.cel
 drop function pgflowq.insert_into_step_states, pgflowq.insert_into_step_tasks cascade;
 
 
--- A replay in the order of endings, and items that name their checkpoint. README.md explains both, under
--- "Checkpoints".
+-- A replay in the order of endings, and items that name their checkpoint.
 
 -- There is a further `kind`, `timeout`: one of asyncio's own, which encloses some of the handler's calls.
 alter table pgflowq.checkpoints
@@ -205,7 +204,7 @@ begin
 end
 $$;
 
--- Limits follow the deployed code. README.md explains how, under "Limits and deploys".
+-- Limits follow the deployed code. functions/limits/deploys.sql explains how.
 
 -- The limits that the worker's code declares, as rows of `limits` by name.
 alter table pgflowq.workers add column declared_limits jsonb;

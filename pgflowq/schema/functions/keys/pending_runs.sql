@@ -1,4 +1,11 @@
 -- Ordered and debounced runs, which wait for their turn before they begin.
+--
+-- `keyed_runs` has a row for each unfinished run that is ordered, unique or debounced. An ordered or debounced run is inserted
+-- with no message, and its key gets a turn in the line `runs`, which belongs to no queue. Claims call begin_due_runs, which
+-- begins the first run of each key whose turn is due. A run that ends deletes its row, and adds a turn for the next.
+--
+-- A key is held past that end while a task of the run's family has yet to end: see release_keys. It is also held while a
+-- handler that was withdrawn as it ran is stopping: see await_handlers.
 
 -- Takes the turns that are due in the line `runs`, and begins the first run of each of their lanes, unless
 -- it has begun, is still being debounced, or a handler of an earlier run is still stopping. It never waits.

@@ -1,4 +1,4 @@
--- Storing the tasks that have ended. README.md says where, under "What has ended".
+-- Storing the tasks that have ended. README.md says where, under "Tables hold what has ended".
 
 create view ended_tasks as
 select run_id, step_id, task_index, status::text, input, output from run_tasks
