@@ -2,7 +2,8 @@
 -- Takes the step that has been queued for longest and makes its messages due now. They move to a
 -- lane that is pinned to the test as if to a commit, so that no worker claims them.
 with queued as (
-    select t.*, r.can_expire from pgflowq.runs r, lateral (select * from pgflowq.step_tasks where run_id = r.run_id offset 0) t
+    select t.*, r.can_expire
+    from pgflowq.runs r, lateral (select * from pgflowq.step_tasks where run_id = r.run_id offset 0) t
     where %(run)s in (r.run_id, r.root_run_id) and t.status = 'queued'
         -- A task whose handler waits is due when its sleep or timeout ends, or else in a century.
         -- At any other time it has been woken or is to be retried, whatever else it has begun.

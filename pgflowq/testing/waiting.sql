@@ -4,7 +4,8 @@ select w.run_id::text, w.step_id, case when not w.is_step then w.task_index end,
     d.flow_name, d.step_name, w.kind = 'signal', w.due_at is not null
 from pgflowq.runs r join pgflowq.waits w using (run_id) join pgflowq.steps d using (step_id)
 where %(run)s in (r.run_id, r.root_run_id) and w.kind <> 'runs' and (w.is_step or exists (
-    select from pgflowq.unfinished_tasks(w.run_id, w.step_id, int4multirange(int4range(w.task_index, w.task_index, '[]')))
+    select
+    from pgflowq.unfinished_tasks(w.run_id, w.step_id, int4multirange(int4range(w.task_index, w.task_index, '[]')))
     where status = 'queued'
 ))
 order by w.due_at nulls last, w.run_id, w.step_id, w.task_index, w.name;

@@ -9,7 +9,8 @@ union all
 select task_index, error, input, started_at, null, case
     when status <> 'queued' then status
     when queued_at > now() and exists (
-        select from pgflowq.waits where run_id = %(run_id)s and step_id = %(step_id)s and task_index = t.task_index offset 0
+        select from pgflowq.waits
+        where run_id = %(run_id)s and step_id = %(step_id)s and task_index = t.task_index offset 0
     ) then 'waiting'
     when attempts > 0 then 'retrying'
     else 'queued'

@@ -52,7 +52,8 @@ from run_steps s
     -- `offset 0` keeps this a lookup by key for each step, where a join could read a whole map.
     left join lateral (
         select * from pgflowq.step_tasks
-        where s.kind <> 'map' and s.status <> 'created' and run_id = %(run_id)s and step_id = s.step_id and task_index = 0
+        where s.kind <> 'map' and s.status <> 'created' and run_id = %(run_id)s and step_id = s.step_id
+            and task_index = 0
         offset 0
     ) t on true
     left join lateral (

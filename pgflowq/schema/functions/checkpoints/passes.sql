@@ -2,12 +2,13 @@
 --
 -- A checkpoint is one named call of one task, and outlasts a retry of its run. That starts a `cancelled` one again.
 --
--- Every pass is given the endings in one order. A value's place in it is its `event_id`. A wait's is its `ended_event`, which
--- the first pass to see it ended draws from the same sequence. So a later pass can only add to the end of the order. Items of
--- the stream draw from that sequence too, which tells a later pass which of them came after the last checkpoint.
+-- Every pass is given the endings in one order. A value's place in it is its `event_id`. A wait's is its `ended_event`,
+-- which the first pass to see it ended draws from the same sequence. So a later pass can only add to the end of the
+-- order. Items of the stream draw from that sequence too, which tells a later pass which of them came after the last
+-- checkpoint.
 --
--- Only the lease's holder writes. hold_leases keeps the lease from being taken over until the write commits, so a value needs
--- no lock on its run. An item does, since a run's items must commit in the order of their ids.
+-- Only the lease's holder writes. hold_leases keeps the lease from being taken over until the write commits, so a value
+-- needs no lock on its run. An item does, since a run's items must commit in the order of their ids.
 
 -- What earlier passes of one queue's tasks have stored, for their handlers to replay. `tasks` is a JSON
 -- array of pgflowq.handler_write. It never waits.
@@ -227,9 +228,11 @@ declare
     taken_back constant text[] := array(select json_array_elements_text(review.value -> 'taken_back'));
 begin
     delete from waits
-    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index and name = any (taken_back);
+    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
+        and name = any (taken_back);
     delete from ended_checkpoints
-    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index and name = any (taken_back);
+    where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
+        and name = any (taken_back);
     delete from unreached_checkpoints
     where run_id = review.run_id and step_id = review.step_id and task_index = review.task_index
         and name = any (taken_back || array(select json_array_elements_text(review.value -> 'reached')));

@@ -1,8 +1,8 @@
 -- Starts that another run may answer: idempotent, unique and debounced ones.
 --
--- A start copies the fields that its flow's keys name into `runs.key_fields`. `idempotency_keys` has the key of every start,
--- with the run that answered it, and a start takes that key before any other. The unique index on `keyed_runs.unique_key`
--- is what answers a unique or debounced start with an existing run.
+-- A start copies the fields that its flow's keys name into `runs.key_fields`. `idempotency_keys` has the key of every
+-- start, with the run that answered it, and a start takes that key before any other. The unique index on
+-- `keyed_runs.unique_key` is what answers a unique or debounced start with an existing run.
 
 -- Starts runs that have an idempotency key, or whose flow is ordered, unique or debounced. Returns the run that
 -- answers each start, in order, and the first steps of the new runs that begin at once.

@@ -1,11 +1,12 @@
 -- Ordered and debounced runs, which wait for their turn before they begin.
 --
--- `keyed_runs` has a row for each unfinished run that is ordered, unique or debounced. An ordered or debounced run is inserted
--- with no message, and its key gets a turn in the line `runs`, which belongs to no queue. Claims call begin_due_runs, which
--- begins the first run of each key whose turn is due. A run that ends deletes its row, and adds a turn for the next.
+-- `keyed_runs` has a row for each unfinished run that is ordered, unique or debounced. An ordered or debounced run is
+-- inserted with no message, and its key gets a turn in the line `runs`, which belongs to no queue. Claims call
+-- begin_due_runs, which begins the first run of each key whose turn is due. A run that ends deletes its row, and adds a
+-- turn for the next.
 --
--- A key is held past that end while a task of the run's family has yet to end: see release_keys. It is also held while a
--- handler that was withdrawn as it ran is stopping: see await_handlers.
+-- A key is held past that end while a task of the run's family has yet to end: see release_keys. It is also held while
+-- a handler that was withdrawn as it ran is stopping: see await_handlers.
 
 -- Takes the turns that are due in the line `runs`, and begins the first run of each of their lanes, unless
 -- it has begun, is still being debounced, or a handler of an earlier run is still stopping. It never waits.
@@ -217,7 +218,8 @@ begin
     execute format(
         $await$
         insert into stopping_handlers (token, run_id, lane, expires_at)
-        select t.token, k.run_id, k.lane, greatest((select vt from %s where msg_id = t.message_id), clock_timestamp()) + $2
+        select t.token, k.run_id, k.lane,
+            greatest((select vt from %s where msg_id = t.message_id), clock_timestamp()) + $2
         from unnest($1) t, lateral (
             select run_id, lane from keyed_runs
             where run_id = (select coalesce(root_run_id, run_id) from runs where run_id = t.run_id) and lane is not null
@@ -332,7 +334,8 @@ begin
         where k.run_id = any (array[e.run_id]) and not e.is_at_work
         returning k
     )
-    select array_agg(k) into changed from (select k from gone union all select k from kept where (k).place > 0) each_run;
+    select array_agg(k) into changed
+    from (select k from gone union all select k from kept where (k).place > 0) each_run;
     if changed is not null then
         perform add_run_turns(changed);
     end if;

@@ -92,7 +92,9 @@ begin
     updated as (
         update keyed_runs k
         set lane = regexp_replace(k.lane, old_scope, new_scope),
-            other_lanes = (select array_agg(regexp_replace(other, old_scope, new_scope)) from unnest(k.other_lanes) other),
+            other_lanes = (
+                select array_agg(regexp_replace(other, old_scope, new_scope)) from unnest(k.other_lanes) other
+            ),
             unique_key = case
                 when r.is_first and not exists (select from keyed_runs where unique_key = r.key collate "C")
                 then r.key

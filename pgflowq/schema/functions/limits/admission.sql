@@ -1,8 +1,9 @@
 -- Which tasks their limits let start.
 --
--- When a limit with `per` refuses a lane's first task, the lane's turn is put off until the rate has room, the pause ends or
--- a permit would lapse. Its `held_by` names the limit and the key. Whatever makes room sooner calls wake_held_lanes. Both
--- sides hold the lock on the limit's row, so a permit cannot be freed unnoticed between the refusal and the putting off.
+-- When a limit with `per` refuses a lane's first task, the lane's turn is put off until the rate has room, the pause
+-- ends or a permit would lapse. Its `held_by` names the limit and the key. Whatever makes room sooner calls
+-- wake_held_lanes. Both sides hold the lock on the limit's row, so a permit cannot be freed unnoticed between the
+-- refusal and the putting off.
 
 -- Locks all the limits of a step for a claim, without waiting. Returns in how many seconds to try again,
 -- or null if the claim can go on. Also returns the most tasks that the limits without `per` may let start.
@@ -89,7 +90,9 @@ declare
 begin
     if step.kind = 'map' then
         select array_agg(item #>> string_to_array(field, '.')) into costs
-        from jsonb_array_elements(case when step.batch_size is null then jsonb_build_array(task_item) else task_item end) item;
+        from jsonb_array_elements(
+            case when step.batch_size is null then jsonb_build_array(task_item) else task_item end
+        ) item;
     end if;
     if coalesce(num_nonnulls(variadic costs), 0) = 0 then
         costs := array[fields_under(limiting, run) ->> field];

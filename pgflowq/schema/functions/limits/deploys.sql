@@ -2,8 +2,9 @@
 --
 -- A step's limits are stored with its version, but those of the deployed code hold. So a worker's heartbeat lists, in
 -- `changed_limits`, the steps of other versions to which its code gives other limits. For such a step, a claim asks
--- limiting_step whose limits hold. If those have other keys, the tasks are in the wrong lanes, and the claim moves a batch
--- of them instead of taking any. A task is always sent to its own version's lane, so nothing else needs to know of this.
+-- limiting_step whose limits hold. If those have other keys, the tasks are in the wrong lanes, and the claim moves a
+-- batch of them instead of taking any. A task is always sent to its own version's lane, so nothing else needs to know
+-- of this.
 
 -- Sets each limit to what the newest deployed code that declares it says. After a deploy it also wakes
 -- the lanes that limits hold back, since other limits may hold for them. Workers call it when they start,

@@ -11,7 +11,9 @@ begin
     end if;
     -- Workers give back what they have prefetched from a paused queue, and look at a resumed one.
     perform notify_at_commit(channel)
-    from unnest(case when pause then array['pgflowq_pauses'] else array[queue_table(queue), turns_channel(queue)] end) channel;
+    from unnest(
+        case when pause then array['pgflowq_pauses'] else array[queue_table(queue), turns_channel(queue)] end
+    ) channel;
     return true;
 end
 $$;
@@ -48,7 +50,8 @@ begin
     end if;
     execute format(
         $next$
-        select array_agg(run_id) filter (where is_task), coalesce(array_agg(msg_id) filter (where not is_task), '{}'), max(msg_id)
+        select array_agg(run_id) filter (where is_task), coalesce(array_agg(msg_id) filter (where not is_task), '{}'),
+            max(msg_id)
         from (
             select msg_id, run_id, exists (select from runs where run_id = m.run_id offset 0) as is_task
             from %s m where msg_id > $1 and msg_id <= $2 and (claimed_at is null) is true

@@ -45,7 +45,9 @@ begin
             continue;
         end if;
 
-        select array_agg((t.lane, t.message_id, t.queued_at, run, t.item)::candidate) filter (where t.queued_at <= clock_timestamp()),
+        select array_agg(
+            (t.lane, t.message_id, t.queued_at, run, t.item)::candidate
+        ) filter (where t.queued_at <= clock_timestamp()),
             min(t.queued_at), bool_and(t.attempts > 0)
         into due, due_at, is_retry
         from find_tasks(all_tasks_of(array[(run, step.step_id)::step_ref]), 20, only_waiting => true) t;

@@ -233,7 +233,8 @@ begin
     return query
     select * from step_limits
     where step_id = (
-        select limiting_step(lane_named(task_lane(priority, step, null, pinned_commit, environment, null))) from runs where run_id = run
+        select limiting_step(lane_named(task_lane(priority, step, null, pinned_commit, environment, null))) from runs
+        where run_id = run
     );
 end
 $$;

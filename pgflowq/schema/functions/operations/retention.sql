@@ -1,8 +1,8 @@
 -- Deleting old runs.
 --
--- An id begins with its run's start time, so the runs past the database's retention are at the start of the primary key. A run
--- with a retention of its own is listed in `pending_deletions` by whatever completes it. If it fails instead, it waits until
--- both retentions have passed.
+-- An id begins with its run's start time, so the runs past the database's retention are at the start of the primary
+-- key. A run with a retention of its own is listed in `pending_deletions` by whatever completes it. If it fails
+-- instead, it waits until both retentions have passed.
 
 -- Deletes the next batch of what has been kept for long enough. Returns how many runs it deleted,
 -- and whether more batches follow. Its place is kept in `retention_pass`, so any worker can go on.

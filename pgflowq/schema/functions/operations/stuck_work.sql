@@ -22,7 +22,8 @@ begin
         existing := existing || queue;
         return query execute format(
             $leases$
-            select case when vt < $1 then 'expired' else 'slow' end, $3, count(*), min(run_id::text) filter (where vt >= $1)
+            select case when vt < $1 then 'expired' else 'slow' end, $3, count(*),
+                min(run_id::text) filter (where vt >= $1)
             from %s m
             where claimed_at is not null and (vt < $1 or claimed_at < $2 and exists (
                 select from steps where step_id = m.step_id and timeout is null offset 0
@@ -40,7 +41,8 @@ begin
     );
     return query
     select 'unsent', d.queue_name, count(*), min(s.run_id::text)
-    from unnest(steps_without_messages(run_ids)) s, lateral (select queue_name from steps where step_id = s.step_id offset 0) d
+    from unnest(steps_without_messages(run_ids)) s,
+        lateral (select queue_name from steps where step_id = s.step_id offset 0) d
     where d.queue_name = any (existing)
     group by d.queue_name;
 end
@@ -65,7 +67,8 @@ begin
         order by q.queue_name
     loop
         serving := array(
-            select w from workers w where queue = any (w.queues) and worker_id in (select worker_id from serving_workers)
+            select w from workers w
+            where queue = any (w.queues) and worker_id in (select worker_id from serving_workers)
         );
         has_worker := cardinality(serving) > 0;
         for stuck in

@@ -54,7 +54,8 @@ begin
             $running$
             select exists (
                 select from %s
-                where claimed_at is not null and $1 ? step_id::text and ((lane_named(lane)).environment <> $2) is not true
+                where claimed_at is not null and $1 ? step_id::text
+                    and ((lane_named(lane)).environment <> $2) is not true
             )
             $running$,
             queue_table(queue)
@@ -64,7 +65,8 @@ begin
                 select lane from waiting_lanes(queue) where due_at <= clock_timestamp()
                 union
                 select without_keys(lane) from turns
-                where held_by is not null and queue_name = queue and not (select paused from queues where queue_name = queue)
+                where held_by is not null and queue_name = queue
+                    and not (select paused from queues where queue_name = queue)
             ) due, lane_named(due.lane) l
             where due.lane = '' or serves_lane(claimant, l)
         ) then

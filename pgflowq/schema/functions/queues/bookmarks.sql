@@ -1,17 +1,17 @@
 -- Finding the first message of each lane, however many lanes and dead rows there are.
 --
--- A claim finds its work by reading the first waiting message of each lane. Two things make that expensive, and for both it
--- is given a bookmark, which its worker keeps in memory and passes to the next claim.
+-- A claim finds its work by reading the first waiting message of each lane. Two things make that expensive, and for
+-- both it is given a bookmark, which its worker keeps in memory and passes to the next claim.
 --
--- Dead rows. While a snapshot is held, each message that has passed stays in the index, ahead of the waiting ones. Once a
--- read steps over 2,000 of them, the bookmark holds:
+-- Dead rows. While a snapshot is held, each message that has passed stays in the index, ahead of the waiting ones. Once
+-- a read steps over 2,000 of them, the bookmark holds:
 --   heads       The first waiting message of each lane. A claim reads those lanes from there.
---   checkpoint  A message id below which no sender is still at work. A claim finds newer messages, and their lanes, by id.
+--   checkpoint  A message id below which no sender is still at work. A claim finds newer messages by their ids.
 --   sweep_at    When to read every lane from its start again. Only that is sure to find a message that was put back, or
 --               whose sender took more than five seconds to commit. The search for expired leases pauses for as long.
 --
--- Many lanes. A flow has a lane for each step that is ready. With more than 32 due, the bookmark holds `after_lane`, and a
--- claim reads only the next few. It reads them all if it can take from none of those.
+-- Many lanes. A flow has a lane for each step that is ready. With more than 32 due, the bookmark holds `after_lane`,
+-- and a claim reads only the next few. It reads them all if it can take from none of those.
 
 -- The first waiting message of each lane of a queue, for a caller that looks again and again.
 -- It keeps the `bookmark` and passes it back. That is null, unless reading every lane from its

@@ -19,7 +19,9 @@ language plpgsql set check_function_bodies = off as $$
 declare
     copy_of_each constant text := '\1' || queue_suffix(queue);
 begin
-    execute regexp_replace(replace(queue_templates(), 'this_queue', queue_table(queue)), '(pgflowq_queues\.\w+)', copy_of_each, 'g');
+    execute regexp_replace(
+        replace(queue_templates(), 'this_queue', queue_table(queue)), '(pgflowq_queues\.\w+)', copy_of_each, 'g'
+    );
 end
 $$;
 
@@ -42,9 +44,12 @@ begin
         ) p
         where t.pronamespace = 'pgflowq_queues'::regnamespace
     loop
-        execute format('alter function %s set search_path = pgflowq_engine, pgflowq, pg_temp', template.oid::regprocedure);
+        execute format(
+            'alter function %s set search_path = pgflowq_engine, pgflowq, pg_temp', template.oid::regprocedure
+        );
         script := script || format(
-            E'%s;\nrevoke all on function pgflowq_queues.%s from public;\n', pg_get_functiondef(template.oid), template.name
+            E'%s;\nrevoke all on function pgflowq_queues.%s from public;\n', pg_get_functiondef(template.oid),
+            template.name
         );
         execute format(
             $dispatcher$

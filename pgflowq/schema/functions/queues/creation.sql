@@ -40,7 +40,8 @@ begin
     execute format(
         $ddl$
         alter table %1$s
-            -- A lane holds what a consumer would otherwise filter or sort by, so that taking from it is one index range.
+            -- A lane holds what a consumer would otherwise filter or sort by, so that taking from it is one index
+            -- range.
             add lane text collate "C" not null default '',
             add lost_leases integer not null default 0,
             -- These are null or 0 unless the message is a flow's task. README.md explains them.

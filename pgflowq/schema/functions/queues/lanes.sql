@@ -105,7 +105,9 @@ create function task_lane(
 )
 returns text
 language sql immutable
-return lane_name((priority, step_id, length(map_width::text), false, pinned_commit, environment, null, can_expire, false));
+return lane_name(
+    (priority, step_id, length(map_width::text), false, pinned_commit, environment, null, can_expire, false)
+);
 
 -- Whether a worker that can run a lane's step takes from that lane.
 --

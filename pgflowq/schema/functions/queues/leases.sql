@@ -199,11 +199,13 @@ begin
         update %1$s m
         set vt = $2 + $3, read_ct = m.read_ct + 1, lost_leases = m.lost_leases + (m.run_id is null)::integer,
             headers = case when m.run_id is null then
-                jsonb_build_object('lane', m.lane) || case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
+                jsonb_build_object('lane', m.lane)
+                || case jsonb_typeof(m.headers) when 'object' then m.headers else '{}' end
             end
         from (
             select ctid from %1$s
-            where claimed_at is not null and vt <= $2 and ($4 is null or ((lane_named(lane)).environment <> $4) is not true)
+            where claimed_at is not null and vt <= $2
+                and ($4 is null or ((lane_named(lane)).environment <> $4) is not true)
             order by vt
             limit $1
             for update skip locked

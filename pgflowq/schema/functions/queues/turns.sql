@@ -1,12 +1,12 @@
 -- The order in which the lanes of keys are served.
 --
--- A task whose step has `fair_by`, or a limit with `per`, waits in a lane for its key. There may be too many of those to
--- read. So a row of `turns` says that a keyed lane may have work from `due_at` on, and the turns of the lanes that differ
--- only in their innermost keys form a line. A claim takes the first turns of a line, and gives each lane that still has
--- messages a new turn at the back. Its cost therefore does not depend on how many keys there are.
+-- A task whose step has `fair_by`, or a limit with `per`, waits in a lane for its key. There may be too many of those
+-- to read. So a row of `turns` says that a keyed lane may have work from `due_at` on, and the turns of the lanes that
+-- differ only in their innermost keys form a line. A claim takes the first turns of a line, and gives each lane that
+-- still has messages a new turn at the back. Its cost therefore does not depend on how many keys there are.
 --
--- If `fair_by` differs from the limits' `per`, there are two levels: the lane of the `fair_by` key is the line of the lanes
--- of the limits' keys. So a tenant with many hosts still gets one turn.
+-- If `fair_by` differs from the limits' `per`, there are two levels: the lane of the `fair_by` key is the line of the
+-- lanes of the limits' keys. So a tenant with many hosts still gets one turn.
 --
 -- Whoever sends or returns a message inserts a turn in the same transaction, without looking for an existing one. So a
 -- start waits for nobody, and next_lanes drops the duplicates later.

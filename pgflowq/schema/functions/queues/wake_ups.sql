@@ -1,17 +1,18 @@
 -- Notifications, sent so that they hold up no commit.
 --
--- A transaction that has called pg_notify takes one lock for the whole server as it commits, and holds it until the disk and
--- any synchronous standby have answered. Nor can such a transaction be prepared. So the engine calls notify_at_commit:
+-- A transaction that has called pg_notify takes one lock for the whole server as it commits, and holds it until the
+-- disk and any synchronous standby have answered. Nor can such a transaction be prepared. So the engine calls
+-- notify_at_commit:
 --
---   * One of our own connections is told the channel in a notice, and notifies from a transaction that writes nothing. The
---     ends of runs, steps and Celery's tasks are named only if some process listens for them.
---   * A caller's transaction notifies as it commits, through a deferred trigger on `pending_notifications`, unless it is being
---     prepared or another is already committing to the same queue.
+--   * One of our own connections is told the channel in a notice, and notifies from a transaction that writes nothing.
+--     The ends of runs, steps and Celery's tasks are named only if some process listens for them.
+--   * A caller's transaction notifies as it commits, through a deferred trigger on `pending_notifications`, unless it
+--     is being prepared or another is already committing to the same queue.
 --
--- Advisory locks tell them so, and nobody waits for any: see notify_unless_covered. A worker may be woken, find nothing and fall
--- asleep while a transaction that did not notify is still committing. So a claim first tests for such commits, and looks again
--- if there are any. Polling covers what is left: a prepared transaction, a notifier whose commit fails, and a process that dies
--- between its commit and its notification.
+-- Advisory locks tell them so, and nobody waits for any: see notify_unless_covered. A worker may be woken, find nothing
+-- and fall asleep while a transaction that did not notify is still committing. So a claim first tests for such commits,
+-- and looks again if there are any. Polling covers what is left: a prepared transaction, a notifier whose commit fails,
+-- and a process that dies between its commit and its notification.
 
 -- Wakes a channel's listeners once this transaction has committed. The engine always uses this in place
 -- of pg_notify.

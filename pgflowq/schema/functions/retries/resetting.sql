@@ -93,7 +93,9 @@ begin
     select array_agg(run_id) into at_work from gone;
     if at_work is not null then
         perform withdraw_tasks(
-            array(select (run_id, step_id)::step_ref from run_steps where run_id = any (at_work) and finished_at is null), 'skipped'
+            array(
+                select (run_id, step_id)::step_ref from run_steps where run_id = any (at_work) and finished_at is null
+            ), 'skipped'
         );
     end if;
 end
@@ -124,7 +126,9 @@ begin
         returning t.*
     ),
     inserted as (
-        insert into waits as w (run_id, step_id, task_index, name, kind, is_step, queued_at, remaining_runs, child_run_ids)
+        insert into waits as w (
+            run_id, step_id, task_index, name, kind, is_step, queued_at, remaining_runs, child_run_ids
+        )
         select run_id, step_id, task_index, (select step_name from steps where step_id = t.step_id), 'runs', true,
             queued_at, 1, array[child_run_id]
         from stopped t
@@ -148,7 +152,9 @@ begin
     -- A run that has stopped again by now has cancelled these waits.
     children := array(
         select r.child_run_ids[1] from unnest(resumed) r
-        where exists (select from waits where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index offset 0)
+        where exists (
+            select from waits where run_id = r.run_id and step_id = r.step_id and task_index = r.task_index offset 0
+        )
     );
     if cardinality(children) > 0 then
         perform reset_runs(children);
@@ -267,9 +273,10 @@ begin
             and not exists (select from stopped_runs_with_tasks where run_id = r.run_id offset 0)
         group by v.version_id, v.new_version_id
     loop
-        foreach step_table in array
-            '{run_steps, run_tasks, item_packs, failed_attempts, ended_checkpoints, unreached_checkpoints, stream_items}'::text[]
-        loop
+        foreach step_table in array array[
+            'run_steps', 'run_tasks', 'item_packs', 'failed_attempts', 'ended_checkpoints', 'unreached_checkpoints',
+            'stream_items'
+        ] loop
             execute format(
                 'update %I set step_id = ($2 -> step_id::text)::integer where run_id = any ($1)', step_table
             ) using batch.run_ids, batch.new_ids;

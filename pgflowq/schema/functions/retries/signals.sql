@@ -47,7 +47,8 @@ begin
         ) r,
         lateral (select name from signals where run_id = r.run_id offset 0) sent,
         lateral (
-            select * from steps where version_id = r.version_id and step_name = sent.name collate "default" and kind = 'wait' offset 0
+            select * from steps
+            where version_id = r.version_id and step_name = sent.name collate "default" and kind = 'wait' offset 0
         ) wait,
         lateral (
             select step, step_id, output from run_steps step

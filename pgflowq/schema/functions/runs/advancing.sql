@@ -93,7 +93,8 @@ begin
             join runs r on r.run_id = any (array[given.run_id])
             join steps d on d.step_id = any (array[given.step_id])
         where not exists (
-            select from run_steps where run_id = given.run_id and step_id = given.step_id and status <> 'created' offset 0
+            select from run_steps
+            where run_id = given.run_id and step_id = given.step_id and status <> 'created' offset 0
         )
     )
     select coalesce(array_agg(ending) filter (where not starts), '{}'),
@@ -111,7 +112,9 @@ begin
     insert into run_steps (run_id, step_id, status, remaining_deps, started_at, started_event)
     select run_id, step_id, 'started', 0, clock_timestamp(), nextval('event_ids') from unnest(with_rows)
     on conflict (run_id, step_id) do update
-    set (status, remaining_deps, started_at, started_event) = ('started', 0, excluded.started_at, excluded.started_event);
+    set (status, remaining_deps, started_at, started_event) = (
+        'started', 0, excluded.started_at, excluded.started_event
+    );
     if waits is not null then
         endings := endings || start_wait_steps(waits);
     end if;
@@ -144,13 +147,18 @@ begin
             started_at, started_event, message_id, worker_id, claimed_at, finished_at, ended_event
         )
         select e.run_id, e.step_id, case when is_no_array then 'failed' else e.status end,
-            case when is_no_array then format('a map needs an array from it, and it returned %s', jsonb_typeof(e.output))
+            case when is_no_array
+                then format('a map needs an array from it, and it returned %s', jsonb_typeof(e.output))
                 else e.error
             end,
             e.output, e.traceback, e.skip_reason, e.cascades, 0,
-            e.started_at, e.started_event, e.message_id, e.worker_id, e.claimed_at, clock_timestamp(), nextval('event_ids')
+            e.started_at, e.started_event, e.message_id, e.worker_id, e.claimed_at, clock_timestamp(),
+            nextval('event_ids')
         -- Two of a map's items may each have failed it.
-        from (select distinct on (run_id, step_id) * from unnest(endings) with ordinality order by run_id, step_id, ordinality) e,
+        from (
+            select distinct on (run_id, step_id) * from unnest(endings) with ordinality
+            order by run_id, step_id, ordinality
+        ) e,
             lateral (
                 select e.status = 'completed' and e.message_id is null and jsonb_typeof(e.output) <> 'array'
                     and (select feeds_map from steps where step_id = e.step_id) as is_no_array
@@ -166,7 +174,9 @@ begin
         where s.finished_at is null
         returning run_id, step_id, status, cascades, error, traceback, total_tasks is not null as is_map
     )
-    select coalesce(array_agg((run_id, step_id, status, cascades, sole_dependents, shared_dependents)::ended_step), '{}'),
+    select coalesce(
+        array_agg((run_id, step_id, status, cascades, sole_dependents, shared_dependents)::ended_step), '{}'
+    ),
         bool_or(sole_dependents = '{}'),
         array_agg((run_id, step_id)::step_ref) filter (where is_map and status = 'completed'),
         array_agg((run_id, step_id)::step_ref) filter (where is_map and status = 'skipped'),
@@ -174,7 +184,8 @@ begin
         array_agg((run_id, 'failed', step_name, error, traceback)::run_stop) filter (where status = 'failed'),
         array_agg(run_id) filter (where status = 'failed')
     into ended, has_branch_ends, joined, skipped, failed, stops, stopped_runs
-    from recorded s, lateral (select step_name, sole_dependents, shared_dependents from steps where step_id = s.step_id offset 0) d;
+    from recorded s,
+        lateral (select step_name, sole_dependents, shared_dependents from steps where step_id = s.step_id offset 0) d;
 
     if joined is not null then
         perform merge_packs(joined);

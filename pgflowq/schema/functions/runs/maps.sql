@@ -15,7 +15,8 @@ begin
         from unnest(maps) m,
             lateral (select source_step_id, batch_size, queue_name from steps where step_id = m.step_id offset 0) d,
             lateral (
-                select jsonb_typeof(items) as type, case jsonb_typeof(items) when 'array' then jsonb_array_length(items) end as width
+                select jsonb_typeof(items) as type,
+                    case jsonb_typeof(items) when 'array' then jsonb_array_length(items) end as width
                 from coalesce(step_source(m.run_id, d.source_step_id), '[]') items offset 0
             ) source,
             -- A retry leaves completed items in place.
@@ -82,7 +83,8 @@ begin
             ))
             else completed_step(m.run_id, m.step_id, joined_output(m))
         end
-        from unnest(maps) m, lateral (select * from run_steps where run_id = m.run_id and step_id = m.step_id offset 0) s
+        from unnest(maps) m,
+            lateral (select * from run_steps where run_id = m.run_id and step_id = m.step_id offset 0) s
         where s.status = 'started' and (s.remaining_tasks = 0 or s.output_bytes > largest)
     );
 end
@@ -142,8 +144,8 @@ begin
         delete from run_tasks t using unnest(maps) m
         where t.run_id = any (array[m.run_id]) and t.step_id = m.step_id and t.status = 'completed'
             and t.attempts = 1 and t.lost_leases = 0 and t.child_run_id is null and fits_in_pack(t.input, t.output)
-        returning t.run_id, t.step_id, t.task_index, t.message_id, t.worker_id, t.queued_at, t.started_at, t.finished_at,
-            t.input, t.output
+        returning t.run_id, t.step_id, t.task_index, t.message_id, t.worker_id, t.queued_at, t.started_at,
+            t.finished_at, t.input, t.output
     )
     insert into item_packs
     select run_id, step_id, min(task_index), array_agg(task_index), array_agg(message_id), array_agg(worker_id),
@@ -152,7 +154,10 @@ begin
         table plain_rows
         union all
         select p.run_id, p.step_id, item.* from small_packs p,
-            unnest(p.task_indexes, p.message_ids, p.worker_ids, p.queued_at, p.started_at, p.finished_at, p.inputs, p.outputs) item
+            unnest(
+                p.task_indexes, p.message_ids, p.worker_ids, p.queued_at, p.started_at, p.finished_at, p.inputs,
+                p.outputs
+            ) item
     ) items
     group by run_id, step_id, task_index / 1000;
 end
@@ -174,6 +179,8 @@ begin
     )
     select run_id, step_id, 'completed', 1, (select queue_name from steps where step_id = p.step_id), item.*
     from moved p,
-        unnest(p.task_indexes, p.message_ids, p.worker_ids, p.queued_at, p.started_at, p.finished_at, p.inputs, p.outputs) item;
+        unnest(
+            p.task_indexes, p.message_ids, p.worker_ids, p.queued_at, p.started_at, p.finished_at, p.inputs, p.outputs
+        ) item;
 end
 $$;

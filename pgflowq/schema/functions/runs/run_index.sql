@@ -1,6 +1,7 @@
 -- Finding and counting runs by status, label and time.
 --
---   run_index         The runs that were not completed when advance_run_index passed them. `incomplete_runs` adds the newer ones.
+--   run_index         The runs that were not completed when advance_run_index passed them. The view
+--                     `incomplete_runs` adds the newer ones.
 --   run_labels        Each label of each run, written by whatever inserts, debounces or deletes a run that has labels.
 --   run_counts        How many stored runs each flow started in each minute and half hour that the index has passed.
 --   stale_run_counts  The minutes to count again, because a run was deleted or was inserted with an old id.

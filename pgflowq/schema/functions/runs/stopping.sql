@@ -43,7 +43,8 @@ begin
     end if;
     perform store_steps(array(
         select (r.run_id, d.step_id)::step_ref
-        from runs r, lateral (select step_id from steps where version_id = r.version_id and kind <> 'failure' offset 0) d
+        from runs r,
+            lateral (select step_id from steps where version_id = r.version_id and kind <> 'failure' offset 0) d
         where r.run_id = any (run_ids)
     ));
     perform withdraw_tasks(

@@ -80,7 +80,8 @@ begin
             end if;
             has_leased := true;
 
-            if (visit.step).limit_name is null and not visit.has_changed_limits and (visit.head).message_id is not null then
+            if (visit.step).limit_name is null and not visit.has_changed_limits
+                and (visit.head).message_id is not null then
                 select * into leased, next_due_at
                 from lease_messages(queue, visit.head, budgets[budget], claimant.lease, claimant.worker_id);
                 wait := seconds_until(next_due_at);
@@ -119,7 +120,9 @@ begin
                 return query select * from claim_tasks(worker, array[queue], budgets, '{}', without_turns);
                 return;
             end if;
-            outlook.look_again_in := least(outlook.look_again_in, case budgets when budgets_before then 0.02 else 0 end);
+            outlook.look_again_in := least(
+                outlook.look_again_in, case budgets when budgets_before then 0.02 else 0 end
+            );
         elsif cardinality(lanes.heads) > 32 and lanes.bookmark is null and bookmarks is not null then
             select jsonb_build_object('after_lane', '') into lanes.bookmark
             from unnest(lanes.heads) h where h.due_at <= clock_timestamp() having count(*) > 32;
@@ -141,7 +144,8 @@ return case
 end;
 
 -- Gives a worker those of the tasks that follow its report for which it has room, and for which nothing of a higher
--- priority waits. They are never in a lane, so they cost no claim. Returns them, the others, and the budgets that are left.
+-- priority waits. They are never in a lane, so they cost no claim. Returns them, the others, and the budgets that are
+-- left.
 --
 -- If other tasks wait, here or in one of the `due_queues`, an eighth of each budget is kept for those.
 create function lease_at_once(
@@ -164,7 +168,8 @@ begin
     for batch in
         select b.*, l as l, d.step, d.is_plain and b.is_due and not l.can_expire and serves_lane(worker, l) as may_lease
         from (
-            select queue_name, lane, due_at is null as is_due, array_agg(t) as tasks from unnest(tasks) t group by 1, 2, 3
+            select queue_name, lane, due_at is null as is_due, array_agg(t) as tasks
+            from unnest(tasks) t group by 1, 2, 3
         ) b, lane_named(b.lane) l, lateral (
             select d as step, d.limit_name is null and d.lane_keys is null
                 and not exists (select from changed_limits where step_id = d.step_id) as is_plain
@@ -176,7 +181,8 @@ begin
             queue := batch.queue_name;
             lanes := read_lanes(queue, '', bookmarks -> queue, budgets);
             first_priority := null;
-            heads := lanes.heads || case when lanes.has_turns and queue = any (due_queues) then lines_of_queue(queue) end;
+            heads := lanes.heads
+                || case when lanes.has_turns and queue = any (due_queues) then lines_of_queue(queue) end;
             if heads <> '{}' then
                 select max(l.priority) into first_priority from unnest(heads) head, lane_named(head.lane) l
                 where head.due_at <= clock_timestamp() and serves_lane(worker, l);
@@ -187,7 +193,8 @@ begin
         if batch.may_lease and lanes.heads is not null and (first_priority > (batch.l).priority) is not true then
             budget := budget_for(worker, batch.l);
             room := least(cardinality(batch.tasks), budgets[budget] - case
-                when first_priority = (batch.l).priority or queue <> any (due_queues) then (budgets_before[budget] + 7) / 8
+                when first_priority = (batch.l).priority or queue <> any (due_queues)
+                    then (budgets_before[budget] + 7) / 8
                 else 0
             end);
         end if;

@@ -51,7 +51,9 @@ begin
             )::step_ending
             when status = 'completed' then completed_step(run_id, step_id, output)
             else ending_by_mode(run_id, step_id, when_exhausted, 'handler_failed', (t).error, (t).traceback)
-        end) filter (where status = 'completed' and kind <> 'map' or status = 'failed' and not skips_failed_items), '{}'),
+        end) filter (
+            where status = 'completed' and kind <> 'map' or status = 'failed' and not skips_failed_items
+        ), '{}'),
         array_agg(t) filter (where is_usual and kind = 'map'),
         array_agg(t) filter (where not is_usual),
         array_agg(run_id) filter (where kind = 'failure' or not interruptible),
@@ -75,7 +77,8 @@ begin
         endings := endings || count_items(counts);
     end if;
     if stopped_runs is not null then
-        select array_agg(run_id) into stopped_runs from runs where run_id = any (stopped_runs) and finished_at is not null;
+        select array_agg(run_id) into stopped_runs from runs
+        where run_id = any (stopped_runs) and finished_at is not null;
     end if;
 end
 $$;
@@ -98,7 +101,8 @@ begin
     with whole as (
         update runs r set task_step_id = null, task_message_id = null
         from unnest(tasks) t
-        where t.started_event is null and t.item is null and t.message_id is not null and r.run_id = any (array[t.run_id])
+        where t.started_event is null and t.item is null and t.message_id is not null
+            and r.run_id = any (array[t.run_id])
         returning t.run_id, t.step_id, r.started_at, r.started_event + 1
     )
     insert into run_steps as s (run_id, step_id, started_at, started_event, status, remaining_deps)
@@ -108,7 +112,7 @@ begin
         table whole
     ) started
     on conflict (run_id, step_id) do update
-    set (status, remaining_deps, started_at, started_event) = ('started', 0, excluded.started_at, excluded.started_event)
+    set status = 'started', remaining_deps = 0, started_at = excluded.started_at, started_event = excluded.started_event
     where s.status = 'created';
 end
 $$;
@@ -145,7 +149,8 @@ begin
             into tasks, message_ids, running, keyed_lanes
             from unnest(locked) t
             where t.run_id is not null and (
-                t.token is null or new_status <> 'cancelled' or (select interruptible from steps where step_id = t.step_id)
+                t.token is null or new_status <> 'cancelled'
+                    or (select interruptible from steps where step_id = t.step_id)
             );
             continue when tasks is null;
 

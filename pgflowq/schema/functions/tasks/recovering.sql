@@ -155,13 +155,17 @@ begin
             select r.run_id, d.step_id, coalesce(case when d.kind = 'map' then s.remaining_tasks end, 1) as tasks
             from runs r
                 cross join lateral (select * from steps where version_id = r.version_id offset 0) d
-                left join lateral (select * from run_steps where run_id = r.run_id and step_id = d.step_id offset 0) s on true
+                left join lateral (
+                    select * from run_steps where run_id = r.run_id and step_id = d.step_id offset 0
+                ) s on true
             where r.run_id = any (run_ids) and d.queue_name is not null and s.finished_at is null and case
                 when d.kind = 'failure' then s.run_id is not null
                 when r.finished_at is not null then false
                 when d.kind = 'map' then s.status = 'started'
                 when r.task_message_id is not null then true
-                else not exists (select from keyed_runs where run_id = r.run_id and place > 0 and lane is not null offset 0)
+                else not exists (
+                    select from keyed_runs where run_id = r.run_id and place > 0 and lane is not null offset 0
+                )
                     and not exists (
                         select from unnest(d.depends_on) dependency where not exists (
                             select from run_steps

@@ -79,7 +79,9 @@ begin
         batch := reports -> 'queues' -> place;
         tokens := batch ->> 'tokens';
         if tokens <> '{}' then
-            recorded := complete_tasks(batch ->> 'queue', (batch ->> 'message_ids')::bigint[], tokens, batch -> 'outputs');
+            recorded := complete_tasks(
+                batch ->> 'queue', (batch ->> 'message_ids')::bigint[], tokens, batch -> 'outputs'
+            );
             ended := ended || recorded.tasks;
             whole_runs := whole_runs || recorded.runs_to_follow_up;
             if recorded.completed < cardinality(tokens) then
@@ -133,7 +135,8 @@ declare
 begin
     with deleted as materialized (
         delete from this_queue m
-        using rows from (unnest(message_ids), unnest(tokens), jsonb_array_elements(outputs)) as given (message_id, token, output)
+        using rows from (unnest(message_ids), unnest(tokens), jsonb_array_elements(outputs))
+            as given (message_id, token, output)
         where m.msg_id = any (array[given.message_id]) and m.token = given.token
         returning m.run_id, m.step_id, m.task_index, m.attempts, m.lost_leases, m.msg_id, m.worker_id,
             m.enqueued_at, m.due_at, m.claimed_at, m.started_event, m.message, given.output

@@ -73,7 +73,8 @@ return (
     first_due_at(case when d.kind <> 'failure' then r.not_before end, d.start_delay)
 )::new_task;
 
--- All the tasks of steps that have started, less those that have ended. A map has one for each item, or for each batch of them.
+-- All the tasks of steps that have started, less those that have ended. A map has one for each item, or for each batch
+-- of them.
 create function tasks_of_steps(steps step_ref[])
 returns new_task[]
 language plpgsql as $$

@@ -18,12 +18,15 @@ begin
         where (t).token = (s).token
     ),
     remembered as (
-        insert into failed_attempts (run_id, step_id, task_index, attempt, worker_id, started_at, error, traceback, misfits)
+        insert into failed_attempts (
+            run_id, step_id, task_index, attempt, worker_id, started_at, error, traceback, misfits
+        )
         select (t).run_id, (t).step_id, (t).task_index, case when (s).outcome <> 'lost' then (t).attempts end,
             (t).worker_id, (t).started_at, (s).error, (s).traceback, (s).misfits
         from reported where (s).outcome in ('failed', 'fatal', 'lost')
     )
-    select array_agg(t), array_agg(t) filter (where (t).status <> 'queued'), array_agg(t) filter (where (t).status = 'queued'),
+    select array_agg(t), array_agg(t) filter (where (t).status <> 'queued'),
+        array_agg(t) filter (where (t).status = 'queued'),
         array_agg(t) filter (where (t).status = 'queued' and (s).outcome = 'waiting')
     into tasks, ended, requeued, waiting from reported;
 
@@ -56,7 +59,8 @@ begin
     t.attempts := t.attempts + (s.outcome in ('failed', 'fatal'))::integer;
     t.lost_leases := t.lost_leases + (s.outcome = 'lost')::integer;
     if s.error is not null then
-        t.error := s.error || case when t.lost_leases >= most_lost_leases then format(' (%s times)', t.lost_leases) else '' end;
+        t.error := s.error
+            || case when t.lost_leases >= most_lost_leases then format(' (%s times)', t.lost_leases) else '' end;
         t.traceback := s.traceback;
     end if;
 

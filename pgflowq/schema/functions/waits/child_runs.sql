@@ -110,7 +110,8 @@ begin
         t.output := child.output;
         t.traceback := child.traceback;
         t.error := case child.status
-            when 'failed' then format('subflow "%s" failed at "%s": %s', child.flow_name, child.failed_step, child.error)
+            when 'failed'
+                then format('subflow "%s" failed at "%s": %s', child.flow_name, child.failed_step, child.error)
             when 'cancelled' then format('subflow "%s" was cancelled', child.flow_name)
         end;
     end if;
@@ -142,7 +143,9 @@ begin
         )))]);
         return '{}';
     end if;
-    children := array(select child_of(parent, wait, new_run_id(), version, input, null) from jsonb_array_elements(inputs) input);
+    children := array(
+        select child_of(parent, wait, new_run_id(), version, input, null) from jsonb_array_elements(inputs) input
+    );
     update waits set remaining_runs = cardinality(children), child_run_ids = array(select run_id from unnest(children))
     where run_id = wait.run_id and step_id = wait.step_id and task_index = wait.task_index and name = wait.name;
     return insert_children(children);
@@ -186,7 +189,8 @@ begin
             coalesce(parent_checkpoint, (select step_name from steps where step_id = r.parent_step_id)) as name,
             array_agg(run_id) as ids, count(*) filter (where status = 'completed') as completed,
             (array_agg(json_build_object(
-                'run_id', run_id, 'status', status, 'flow', flow_name, 'step', failed_step, 'error', error, 'traceback', traceback
+                'run_id', run_id, 'status', status, 'flow', flow_name, 'step', failed_step, 'error', error, 'traceback',
+                traceback
             ) order by finished_at) filter (where status <> 'completed'))[1] as failure
         from runs r where run_id = any (run_ids) and parent_run_id is not null and finished_at is not null
         group by parent_run_id, parent_step_id, parent_task_index, parent_checkpoint
@@ -219,7 +223,8 @@ begin
 end
 $$;
 
--- How a handler's wait ends when all its runs have completed: with their outputs, or with a `refusal` if those are too large.
+-- How a handler's wait ends when all its runs have completed: with their outputs, or with a `refusal` if those are too
+-- large.
 create function join_child_runs(wait waits)
 returns wait_ending
 language plpgsql stable as $$

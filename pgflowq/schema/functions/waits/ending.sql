@@ -1,7 +1,7 @@
 -- The end of a wait, whatever it was for and whoever waited.
 --
--- A row of `waits` is open until its signal comes, its child runs end or its time is up. A handler's wait then becomes a
--- checkpoint, and its task is woken. A wait step, or a subflow's task, has no handler, and ends with its wait.
+-- A row of `waits` is open until its signal comes, its child runs end or its time is up. A handler's wait then becomes
+-- a checkpoint, and its task is woken. A wait step, or a subflow's task, has no handler, and ends with its wait.
 
 create function ending_of(w waits, status text, value json default null)
 returns wait_ending
@@ -34,7 +34,8 @@ begin
 end
 $$;
 
--- Ends waits and lets whoever waited go on. Returns the endings of the steps that follow. The caller holds the runs' locks.
+-- Ends waits and lets whoever waited go on. Returns the endings of the steps that follow. The caller holds the runs'
+-- locks.
 create function end_waits(endings wait_ending[])
 returns step_ending[]
 language plpgsql as $$
@@ -53,7 +54,8 @@ begin
     end if;
     if subflows is not null then
         insert into failed_attempts (run_id, step_id, task_index, attempt, started_at, error, traceback)
-        select run_id, step_id, task_index, attempts, started_at, error, traceback from unnest(subflows) where status = 'failed';
+        select run_id, step_id, task_index, attempts, started_at, error, traceback from unnest(subflows)
+        where status = 'failed';
         step_endings := step_endings || (end_tasks(subflows)).endings;
     end if;
     return step_endings;
@@ -98,10 +100,12 @@ begin
     with updated as (
         update this_queue m set vt = coalesce(given.due_at, now()), due_at = coalesce(given.due_at, now())
         from unnest(message_ids, due_times) as given (message_id, due_at)
-        where m.msg_id = any (array[given.message_id]) and (m.claimed_at is null and m.vt > coalesce(given.due_at, now())) is true
+        where m.msg_id = any (array[given.message_id])
+            and (m.claimed_at is null and m.vt > coalesce(given.due_at, now())) is true
         returning m.lane, m.vt
     )
-    select array_agg((lane, vt, null)::lane_head) filter (where is_keyed(lane)) into woken from updated having count(*) > 0;
+    select array_agg((lane, vt, null)::lane_head) filter (where is_keyed(lane)) into woken
+    from updated having count(*) > 0;
     if found then
         perform announce_messages(queue, 'this_queue', woken);
     end if;

@@ -20,7 +20,8 @@ begin
     perform cancel_waits(array(
         select w from unnest(tasks) t, jsonb_to_recordset(t.output) as called (name text, kind text), lateral (
             select w from waits w
-            where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index and name = called.name collate "C"
+            where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
+                and name = called.name collate "C"
             offset 0
         ) dropped
         where called.kind = 'dropped'
@@ -28,7 +29,9 @@ begin
     -- That, or another report of the batch, may have stopped a task's run.
     tasks := array(
         select t from unnest(tasks) t
-        where not exists (select from run_tasks where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index offset 0)
+        where not exists (
+            select from run_tasks where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index offset 0
+        )
     );
 
     for call in
@@ -46,14 +49,18 @@ begin
     loop
         -- After a retry, a sleep ends when it would have, a timeout is counted anew, and child runs go on.
         delete from ended_checkpoints
-        where run_id = call.run_id and step_id = call.step_id and task_index = call.task_index and name = call.name collate "C"
+        where run_id = call.run_id and step_id = call.step_id and task_index = call.task_index
+            and name = call.name collate "C"
         returning * into earlier;
-        insert into waits (run_id, step_id, task_index, name, kind, inside, is_many, event_id, started_at, due_at, child_run_ids)
+        insert into waits (
+            run_id, step_id, task_index, name, kind, inside, is_many, event_id, started_at, due_at, child_run_ids
+        )
         values (
             call.run_id, call.step_id, call.task_index, call.name, call.kind, call.inside, call.is_many,
             coalesce(earlier.event_id, nextval('event_ids')), coalesce(earlier.started_at, clock_timestamp()),
             coalesce(
-                case earlier.kind when 'sleep' then earlier.due_at end, call.until, clock_timestamp() + call.seconds * interval '1s'
+                case earlier.kind when 'sleep' then earlier.due_at end, call.until,
+                clock_timestamp() + call.seconds * interval '1s'
             ),
             earlier.child_run_ids
         )
@@ -81,7 +88,8 @@ begin
         select min(case when c.status <> 'started' or c.due_at < now() then now() else c.due_at end) as due_at
         from jsonb_to_recordset(t.output) as called (name text, kind text), lateral (
             select status, due_at from checkpoints
-            where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index and name = called.name collate "C"
+            where run_id = t.run_id and step_id = t.step_id and task_index = t.task_index
+                and name = called.name collate "C"
             offset 0
         ) c
         where called.kind <> 'dropped'
@@ -100,9 +108,13 @@ language plpgsql as $$
 begin
     -- The row's lock decides between a timeout and a signal, for this pass and every later one.
     perform close_waits(array(
-        select (run_id, step_id, task_index, name, case kind when 'sleep' then 'completed' else 'failed' end, null, due_at, null)::wait_ending
+        select (
+            run_id, step_id, task_index, name, case kind when 'sleep' then 'completed' else 'failed' end, null, due_at,
+            null
+        )::wait_ending
         from waits
-        where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index and due_at <= clock_timestamp()
+        where run_id = task.run_id and step_id = task.step_id and task_index = task.task_index
+            and due_at <= clock_timestamp()
         for update skip locked
     ));
 
@@ -134,12 +146,14 @@ declare
 begin
     perform close_waits(array(
         select ending_of(w, new_status, sent::json) from waits w
-        where run_id = wait.run_id and step_id = wait.step_id and task_index = wait.task_index and name = wait.name collate "C"
+        where run_id = wait.run_id and step_id = wait.step_id and task_index = wait.task_index
+            and name = wait.name collate "C"
         for update skip locked
     ));
     if exists (
         select from waits
-        where run_id = wait.run_id and step_id = wait.step_id and task_index = wait.task_index and name = wait.name collate "C"
+        where run_id = wait.run_id and step_id = wait.step_id and task_index = wait.task_index
+            and name = wait.name collate "C"
     ) then
         return null;
     end if;

@@ -35,13 +35,16 @@ declare
     calls record;
 begin
     if step.kind = 'wait' then
-        return not exists (select from run_steps where run_id = run.run_id and step_id = step.step_id and finished_at is not null);
+        return not exists (
+            select from run_steps where run_id = run.run_id and step_id = step.step_id and finished_at is not null
+        );
     elsif exists (select from waits where run_id = run.run_id and name = signal_name and kind = 'signal') then
         return true;
     end if;
 
     -- Other items of a map may yet come to wait.
-    select count(*), bool_or(status = 'failed' and (select kind from steps where step_id = c.step_id) <> 'map') as has_timed_out
+    select count(*),
+        bool_or(status = 'failed' and (select kind from steps where step_id = c.step_id) <> 'map') as has_timed_out
     into calls from ended_checkpoints c where run_id = run.run_id and name = signal_name and kind = 'signal';
     if calls.count = 0 and (
         length(signal_name) not between 1 and 200 or step.step_id is not null
@@ -53,7 +56,8 @@ begin
     ) then
         raise exception 'Flow "%" does not wait for "%".', run.flow_name, signal_name
             using errcode = 'PQ001', hint = format('It waits for: %s.', coalesce((
-                select string_agg(step_name, ', ' order by position) from steps where version_id = run.version_id and kind = 'wait'
+                select string_agg(step_name, ', ' order by position) from steps
+                where version_id = run.version_id and kind = 'wait'
             ), 'nothing'));
     end if;
     return calls.has_timed_out is not true and run.status = 'started';
@@ -67,7 +71,8 @@ language plpgsql as $$
 begin
     return end_waits(array(
         select ending_of(w, 'completed', case when not w.is_step then s.payload::json end)
-        from unnest(open_waits) w, lateral (select payload from signals where run_id = w.run_id and name = w.name offset 0) s
+        from unnest(open_waits) w,
+            lateral (select payload from signals where run_id = w.run_id and name = w.name offset 0) s
     ));
 end
 $$;
@@ -83,7 +88,8 @@ declare
 begin
     perform check_payload(payload, 'The signal');
     select * into wait from waits
-    where run_id = run and step_id = (select step_id from steps where version_id = locked.version_id and step_name = step)
+    where run_id = run
+        and step_id = (select step_id from steps where version_id = locked.version_id and step_name = step)
         and task_index = item and name = signal_name and kind = 'signal' and not is_step
     for update;
     if not found then
@@ -143,7 +149,9 @@ begin
         return completed_step(w.run_id, w.step_id, sent);
     end if;
     return (
-        select ending_by_mode(w.run_id, w.step_id, when_exhausted, 'handler_failed', format('no signal came within %s s', timeout))
+        select ending_by_mode(
+            w.run_id, w.step_id, when_exhausted, 'handler_failed', format('no signal came within %s s', timeout)
+        )
         from steps where step_id = w.step_id
     );
 end
@@ -161,7 +169,8 @@ declare
 begin
     loop
         run_ids := array(
-            select run_id from waits where is_step and due_at <= now() and run_id <> all (passed_over) order by due_at limit 500
+            select run_id from waits where is_step and due_at <= now() and run_id <> all (passed_over)
+            order by due_at limit 500
         );
         if run_ids = '{}' then
             return 0;
