@@ -12,7 +12,6 @@ from pydantic_core import from_json
 
 from pgflowq.client.read_model import found
 from pgflowq.db.database import Database, Rows
-from pgflowq.db.statements import statements
 from pgflowq.db.transaction import afetch_joined, fetch_joined
 from pgflowq.definitions.flow import FlowDefinition
 from pgflowq.definitions.signal_schemas import payload_codecs
@@ -22,7 +21,12 @@ from pgflowq.payloads.decoding import decode
 from pgflowq.payloads.portable_schemas import Schema, adapter_for
 from pgflowq.suggestions import choices, is_misspelling
 
-SQL = statements(__file__)
+_AWAITED = "select pgflowq.awaited_signals(%(run_id)s::uuid, %(name)s)"
+_SCHEMAS = "select pgflowq.signal_schemas(%(run_id)s::uuid, %(name)s, %(payload)s::jsonb)::text"
+_SEND = """
+    select pgflowq.signal(run_id, %(name)s, %(payload)s::jsonb)
+    from pgflowq.runs where run_id = %(run_id)s
+"""
 
 
 def send(
@@ -36,10 +40,10 @@ def send(
     """Send a signal, and return whether it changed anything."""
     # This goes first, so that a new process learns the payload limits on the caller's connection.
     wait = {"run_id": run_id, "name": name}
-    _refuse_typo(name, fetch_joined(database, connection, SQL["other_waits"], wait))
+    _refuse_typo(name, fetch_joined(database, connection, _AWAITED, wait))
     signal = _signal(database, run_id, name, payload, flow)
-    _check_payload(signal, fetch_joined(database, connection, SQL["schemas"], signal))
-    return bool(found(fetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])
+    _check_payload(signal, fetch_joined(database, connection, _SCHEMAS, signal))
+    return bool(found(fetch_joined(database, connection, _SEND, signal), run_id)[0][0])
 
 
 async def asend(
@@ -51,11 +55,11 @@ async def asend(
     flow: FlowDefinition | None,
 ) -> bool:
     wait = {"run_id": run_id, "name": name}
-    _refuse_typo(name, await afetch_joined(database, connection, SQL["other_waits"], wait))
+    _refuse_typo(name, await afetch_joined(database, connection, _AWAITED, wait))
     signal = await asyncio.to_thread(_signal, database, run_id, name, payload, flow)
-    versions = await afetch_joined(database, connection, SQL["schemas"], signal)
+    versions = await afetch_joined(database, connection, _SCHEMAS, signal)
     await asyncio.to_thread(_check_payload, signal, versions)
-    return bool(found(await afetch_joined(database, connection, SQL["send"], signal), run_id)[0][0])
+    return bool(found(await afetch_joined(database, connection, _SEND, signal), run_id)[0][0])
 
 
 def _signal(
@@ -67,9 +71,9 @@ def _signal(
     return {"run_id": run_id, "name": name, "payload": encoded}
 
 
-def _refuse_typo(name: str, other_waits: Rows) -> None:
+def _refuse_typo(name: str, awaited: Rows) -> None:
     """A handler may wait for any name, so the database would keep a misspelt signal for it."""
-    names = [each for (each,) in other_waits]
+    names = [each for (each,) in awaited]
     if name not in names and (close := [each for each in names if is_misspelling(name, each)]):
         raise DefinitionError(f'The run does not wait for "{name}". {choices(name, close)}')
 

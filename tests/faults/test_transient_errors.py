@@ -28,7 +28,7 @@ def refuse_writes(sql, table, error, times=3, write="insert", when="true"):
 @pytest.mark.slow
 def test_a_checkpoint_and_a_result_outlast_statement_timeouts(url, sql, start_worker):
     app.configure(database_url=url)
-    refuse_writes(sql, "pgflowq.checkpoints", "query_canceled")
+    refuse_writes(sql, "pgflowq.ended_checkpoints", "query_canceled")
     refuse_writes(sql, "pgflowq.runs", "query_canceled", 4, "update", "new.status = 'completed'")
     start_worker(f"{__name__}:app", "-c", 1)
     assert remember.delay().get(60) == 42

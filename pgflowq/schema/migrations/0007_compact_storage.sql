@@ -1,5 +1,5 @@
 -- A fact is stored once. A step has no row until it starts, and a task is embedded in the row of its
--- step, or of its run, for as long as nothing unusual happens to it. README.md explains the forms.
+-- step, or of its run, for as long as nothing unusual happens to it.
 -- What earlier versions stored is one of them, so no row is rewritten here.
 
 -- Whoever changes a run takes `runs` first, so all of them wait here, holding nothing.

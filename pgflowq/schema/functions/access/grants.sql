@@ -113,7 +113,7 @@ declare
         unreached_checkpoints, waits
     }';
     reading constant name[] := '{
-        register_listener, unfinished_tasks,
+        register_listener, unfinished_tasks, awaited_signals, signal_schemas,
         current_version, workflow_states, awaited_commit, release_of_run, why_waiting, open_waits
     }';
     monitoring constant name[] := '{

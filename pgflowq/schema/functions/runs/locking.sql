@@ -6,6 +6,8 @@ create function lock_runs(run_ids uuid[])
 returns void
 language plpgsql as $$
 begin
+    -- A migration locks this table before it replaces the engine, which must not happen in the middle of the change.
+    lock table settings in access share mode;
     perform lock_outermost_runs(outermost_runs(run_ids));
 end
 $$;

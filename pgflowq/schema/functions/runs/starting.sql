@@ -48,7 +48,7 @@ begin
     end if;
     perform check_payload(input, 'The input');
     return coalesce(
-        (start_runs_returning_ids(
+        (start_runs(
             jsonb_build_array(jsonb_build_object('run_id', run_id, 'input', input)),
             jsonb_build_object(
                 'version_id', current_version(flow_name),
@@ -77,6 +77,16 @@ create or replace function pgflowq.start_runs_returning_ids(
 )
 returns uuid[]
 language plpgsql security definer as $$
+begin
+    -- A migration locks this table before it replaces the engine. So a start waits here, before it uses any of that.
+    lock table settings in access share mode;
+    return start_runs(runs, shared, version, registered);
+end
+$$;
+
+create function start_runs(runs jsonb, shared jsonb, version integer default null, registered timestamptz default null)
+returns uuid[]
+language plpgsql as $$
 declare
     template new_run;
     starts new_run[];
