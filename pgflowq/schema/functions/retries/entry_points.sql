@@ -96,12 +96,16 @@ begin
         return;
     end if;
 
+    if exists (select from stopped_runs_with_tasks where run_id = any (run_ids)) then
+        perform withdraw_failure_handlers(run_ids);
+        -- If that has cancelled a child run, it has freed the keys of its parent, which still counts as ended.
+        keys := rejoin_keys(run_ids);
+    end if;
     perform forget_signals(run_ids, options @> '{"ask_again": true}');
     if to_redo <> '{}' then
         perform reopen_skipped_steps(run_ids, to_redo);
     end if;
     if options ? 'versions' then
-        perform withdraw_failure_handlers(run_ids);
         perform move_to_versions(run_ids, options -> 'versions');
     end if;
     delete from expiring_runs where run_id = any (run_ids);
