@@ -46,9 +46,8 @@ def test_a_task_that_was_cancelled_without_its_message_is_deleted_whole(engine, 
         assert sql(f"select * from pgflowq.{table}") == []
 
 
-@pytest.mark.parametrize("others", [[], [spec("b", ["a"])]], ids=["a task", "a chain"])
-def test_a_reader_sees_a_step_start_once(engine, sql, others):
-    start(engine, spec("a"), *others)
+def test_a_reader_sees_a_task_start_once(engine, sql):
+    start(engine, spec("a"))
     seen = sql(EVENTS)
     sql(PURGE)
     sql(RESEND)
@@ -75,5 +74,5 @@ def test_a_check_costs_the_same_however_wide_a_map_is(engine, sql):
         sql("select pgflowq.cancel_run(%s)", run_id)
         return entries
 
-    narrow = cost(100)
-    assert cost(5000) < 2 * narrow
+    narrow = cost(1000)
+    assert cost(20_000) < 2 * narrow

@@ -273,6 +273,7 @@ begin
     delete from idempotency_keys where run_id = any (ended);
     delete from ended_checkpoints where run_id = any (ended);
     delete from unreached_checkpoints where run_id = any (ended);
+    delete from failed_attempts where run_id = any (ended);
     delete from signals where run_id = any (ended);
     delete from stream_items where run_id = any (ended);
     if with_steps is null then
@@ -282,7 +283,6 @@ begin
     delete from run_steps where run_id = any (with_steps);
     delete from run_tasks where run_id = any (with_steps);
     delete from item_packs where run_id = any (with_steps);
-    delete from failed_attempts where run_id = any (with_steps);
     delete from past_events where run_id = any (with_steps);
 end
 $$;

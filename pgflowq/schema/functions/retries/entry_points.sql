@@ -144,13 +144,15 @@ begin
         end);
     end if;
 
-    select s.run_id, d.step_name, d.kind into obstacle
-    from run_steps s,
-        lateral (select kind, step_name, interruptible from steps where step_id = s.step_id offset 0) d
-    where s.run_id = any (with_descendants(array[run.run_id]))
-        and case d.kind when 'failure' then not force else
-            not d.interruptible and steps_with_messages(array[(s.run_id, s.step_id)::step_ref]) <> '{}'
-        end
+    select r.run_id, d.step_name, d.kind into obstacle
+    from runs r, lateral (select * from steps where version_id = r.version_id offset 0) d
+    where r.run_id = any (with_descendants(array[run.run_id])) and case d.kind
+        when 'failure' then
+            not force and exists (select from run_steps where run_id = r.run_id and step_id = d.step_id offset 0)
+        else not d.interruptible and exists (
+            select from find_tasks(all_tasks_of(array[(r.run_id, d.step_id)::step_ref])) where token is not null
+        )
+    end
     order by d.kind = 'failure'
     limit 1;
     if obstacle.kind = 'failure' then

@@ -184,7 +184,7 @@ declare
     );
     subflows uuid[];
 begin
-    perform keep_events(array(select distinct run_id from unnest(own)), own || dependents);
+    perform keep_events(array(select distinct run_id from unnest(own)), own || dependents, only_endings => true);
     perform forget_checkpoints(array(
         select (t.run_id, t.step_id, t.task_index)::task_ref from unnest(dependents) s, lateral (
             select run_id, step_id, task_index from checkpoints
@@ -213,10 +213,10 @@ begin
     )
     select array_agg(child_run_id) into subflows from reopened;
     update run_steps t
-    set status = 'cancelled', skip_reason = null, message_id = null, worker_id = null, claimed_at = null
+    set status = 'cancelled', ended_event = null, skip_reason = null, message_id = null, worker_id = null, claimed_at = null
     from (select distinct * from unnest(own || dependents)) s
     where t.run_id = any (array[s.run_id]) and t.step_id = s.step_id;
-    update runs set status = 'cancelled', output = null
+    update runs set status = 'cancelled', ended_event = null, output = null
     where run_id = any (array(select run_id from unnest(own))) and status = 'completed';
 
     if subflows is not null then
@@ -235,15 +235,15 @@ end
 $$;
 
 -- Copies the events of these runs themselves, and of these steps, before a retry rewrites the rows that give them.
-create function keep_events(run_ids uuid[], steps step_ref[])
+create function keep_events(run_ids uuid[], steps step_ref[], only_endings boolean default false)
 returns void
 language plpgsql as $$
 begin
     insert into past_events
     select e.* from unnest(run_ids) run, lateral (select * from events where run_id = run offset 0) e
-    where e.step_name is null or (e.run_id, e.step_name) in (
+    where not (only_endings and e.status = 'started') and (e.step_name is null or (e.run_id, e.step_name) in (
         select s.run_id, (select step_name from steps where step_id = s.step_id) from unnest(steps) s
-    )
+    ))
     on conflict do nothing;
 end
 $$;

@@ -48,7 +48,7 @@ begin
         end if;
 
         for visit in
-            select head, l as lane, d.step, d.has_changed_limits
+            select head, l as lane, d.step, d.has_changed_limits, bool_or(l.can_expire) over () as may_have_expired
             from unnest(heads) head cross join lane_named(head.lane) l left join lateral (
                 select d as step, exists (select from changed_limits where step_id = d.step_id) as has_changed_limits
                 from steps d where d.step_id = l.step_id offset 0
@@ -75,7 +75,7 @@ begin
                 continue;
             end if;
             -- Cancelling waits for messages, so it must not follow a lease.
-            if (visit.lane).can_expire and not has_leased then
+            if visit.may_have_expired and not has_leased then
                 perform expire_runs();
             end if;
             has_leased := true;
@@ -144,13 +144,13 @@ return case
 end;
 
 -- Gives a worker those of the tasks that follow its report for which it has room, and for which nothing of a higher
--- priority waits. They are never in a lane, so they cost no claim. Returns them, the others, and the budgets that are
--- left.
+-- priority waits. They are never in a lane, so they cost no claim. Returns them, the others, the budgets that are
+-- left, and the queues whose bookmarks a claim should renew.
 --
 -- If other tasks wait, here or in one of the `due_queues`, an eighth of each budget is kept for those.
 create function lease_at_once(
     worker claimant, inout tasks new_task[], inout budgets integer[], due_queues text[], bookmarks jsonb,
-    out claimed claim_row[]
+    out claimed claim_row[], out with_old_bookmarks text[]
 )
 language plpgsql as $$
 declare
@@ -180,6 +180,9 @@ begin
         if batch.queue_name is distinct from queue then
             queue := batch.queue_name;
             lanes := read_lanes(queue, '', bookmarks -> queue, budgets);
+            if lanes.bookmark - 'heads' is distinct from (bookmarks -> queue) - 'heads' and bookmarks is not null then
+                with_old_bookmarks := with_old_bookmarks || queue;
+            end if;
             first_priority := null;
             heads := lanes.heads
                 || case when lanes.has_turns and queue = any (due_queues) then lines_of_queue(queue) end;

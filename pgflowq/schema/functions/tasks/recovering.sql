@@ -88,6 +88,7 @@ declare
     steps_seen integer;
     missing step_ref[];
     tasks new_task[];
+    whole_runs uuid[];
 begin
     select run_id into place from message_audit for update skip locked;
     if not found then
@@ -130,16 +131,24 @@ begin
     perform advance_stopped_runs(array(select run_id from stopped_runs_with_tasks where run_id = any (run_ids)));
     missing := steps_without_messages(run_ids);
 
-    -- A task that was a whole run comes back as a step like any other.
-    update runs set task_step_id = null, task_message_id = null
-    where run_id = any (array(select run_id from unnest(missing))) and task_message_id is not null;
+    -- A task that has a `due_at` does not pass for one to which nothing has happened. It may have waits.
     tasks := array(
-        select t from unnest(tasks_of_steps(missing)) t
-        where (t.run_id, t.step_id, t.task_index) not in (
+        select (run_id, step_id, task_index, item, queue_name, lane, coalesce(due_at, now()))::new_task
+        from unnest(tasks_of_steps(missing))
+        where (run_id, step_id, task_index) not in (
             select run_id, step_id, task_index from find_tasks(all_tasks_of(missing))
         )
     );
-    perform send_tasks(tasks);
+    with whole as (
+        update runs r
+        set task_message_id = (send_to_queue(
+            t.queue_name, array[(t.run_id, t.step_id, null, null, t.queue_name, t.lane, t.due_at)::new_task]
+        ))[1]
+        from unnest(tasks) t where r.run_id = any (array[t.run_id]) and r.task_message_id is not null
+        returning r.run_id
+    )
+    select array_agg(run_id) into whole_runs from whole;
+    perform send_tasks(array(select t from unnest(tasks) t where t.run_id not in (select unnest(whole_runs))));
     return cardinality(tasks);
 end
 $$;

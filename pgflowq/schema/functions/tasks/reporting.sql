@@ -38,19 +38,22 @@ language plpgsql security definer set lock_timeout = '100ms' as $$
 declare
     unsent new_task[] := (record_reports(reports)).unsent;
     claimed claim_row[];
+    also_due text[];
 begin
     if unsent is not null then
-        select * into unsent, budgets, claimed
+        select * into unsent, budgets, claimed, also_due
         from lease_at_once(jsonb_populate_record(null::claimant, worker), unsent, budgets, queues, bookmarks);
         return query select * from unnest(claimed);
     end if;
     if unsent is not null then
         perform send_tasks(unsent);
         -- A task that must pass a limit, or take its turn, may still be claimed at once.
-        queues := queues || array(
-            select distinct queue_name from unnest(unsent)
-            where queue_name <> all (queues) and worker -> 'budget_of_step' ? step_id::text
+        also_due := also_due || array(
+            select distinct queue_name from unnest(unsent) where worker -> 'budget_of_step' ? step_id::text
         );
+    end if;
+    if also_due <> '{}' then
+        queues := queues || array(select unnest(also_due) except select unnest(queues));
     end if;
     if queues <> '{}' then
         return query select * from claim_tasks(worker, queues, budgets, bookmarks, without_turns);
