@@ -95,6 +95,12 @@ def migrate(connection: Connection) -> list[str]:
                 f'The schema needs migrating, which the role "{connection.info.user}" may not do '
                 f"({error.diag.message_primary}). Run `pgflowq migrate` as the database's owner."
             ) from None
+        except psycopg.errors.DependentObjectsStillExist as error:
+            dependents = "; ".join((error.diag.message_detail or "").splitlines())
+            raise SchemaError(
+                "The migration changed nothing, since it drops what your objects use: "
+                f"{dependents}. Drop them and run `pgflowq migrate`."
+            ) from error
         except (psycopg.ProgrammingError, psycopg.DataError, psycopg.IntegrityError) as error:
             if error.sqlstate in ERRORS_BY_SQLSTATE:
                 raise
@@ -126,15 +132,13 @@ def _changes(after: int) -> str:
         parts = [install, SQL["check_pgmq_grants"], SQL["check_pgmq_version"]]
     else:
         parts = [SQL["check_pgmq_version"], SQL["check_not_subscribed"]]
-        # A migration may update or delete rows of a table that is published.
-        parts.append(SQL["give_replica_identities"])
-        # Its functions would keep a migration from changing the columns that they name.
-        parts.append("drop schema if exists pgflowq_engine cascade;")
     pending = {version: path for version, path in _migrations().items() if version > after}
     befores = [path.with_suffix(".before.sql") for path in pending.values()]
     for version, path in pending.items():
         if version == max(after + 1, _FIRST_UPGRADE):
             parts += [_read(before) for before in befores if before.exists()]
+            # These take locks. The first is for migrations that change a published table's rows.
+            parts += [SQL["give_replica_identities"], SQL["drop_engine"]]
         parts += [_read(path), SQL["record"].format(version=version, name=path.stem)]
     parts += [SQL["give_replica_identities"], SQL["empty_private_schemas"]]
     parts += map(_read, function_files())

@@ -7,6 +7,8 @@ select exists (
 select max(version), max(oldest_client) from pgflowq.migrations;
 
 -- name: lock_and_configure
+-- A migration must see what was committed while it waited for its locks, whatever the database's default.
+set transaction isolation level read committed;
 -- One process migrates at a time, and the others wait here for as long as it takes.
 set local lock_timeout = 0;
 select pg_advisory_xact_lock(hashtextextended('pgflowq.migrate', 0));
@@ -140,6 +142,19 @@ begin
     end loop;
 end
 $give_replica_identities$;
+
+-- name: drop_engine
+-- Its functions would keep a migration from changing the columns that they name. A call that has begun
+-- to use its types would fail when they are gone. So starts, signals, cancels and retries are made to
+-- wait at the table that they read first, and then go on with the new types.
+do $drop_engine$
+begin
+    if to_regnamespace('pgflowq_engine') is not null then
+        lock table pgflowq.settings, pgflowq.flow_versions, pgflowq.runs in access exclusive mode;
+        drop schema pgflowq_engine cascade;
+    end if;
+end
+$drop_engine$;
 
 -- name: empty_private_schemas
 -- From here on, the functions' files need not name a schema.

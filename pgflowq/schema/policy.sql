@@ -2,15 +2,15 @@
 
 select create_dispatchers();
 
--- An entry point that the files no longer have is the only function that this transaction has not written.
+-- Replacing a function clears its settings. So one that still has the search path from below is an entry point that
+-- the files no longer have.
 do $$
 declare
     routine regprocedure;
 begin
     for routine in
         select oid from pg_proc
-        where pronamespace = 'pgflowq'::regnamespace
-            and xmin <> (select xmin from pg_proc where oid = 'create_dispatchers'::regproc)
+        where pronamespace = 'pgflowq'::regnamespace and 'search_path=pgflowq_engine, pgflowq, pg_temp' = any (proconfig)
     loop
         execute format('drop function %s', routine);
     end loop;
@@ -33,6 +33,8 @@ begin
         -- A body that is written as `return ...` has had its names resolved, and is inlined in its
         -- callers as long as it has no setting.
         where pronamespace::regnamespace::text in ('pgflowq', 'pgflowq_engine', 'pgflowq_queues') and prosqlbody is null
+            -- A function that this transaction has not written is the user's own.
+            and age(xmin) <= 0
     loop
         execute format('alter function %s set search_path = pgflowq_engine, pgflowq, pg_temp', routine.signature);
         if routine.is_entry_point then

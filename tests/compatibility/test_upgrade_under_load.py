@@ -13,6 +13,7 @@ import psycopg
 import pytest
 
 from pgflowq.db import migrator
+from pgflowq.db.database import Database
 from tests.schema.upgrades import history
 from tests.support.waiting import eventually, wait_until_blocked
 from tests.support.workers import ROOT
@@ -90,3 +91,19 @@ def test_a_killed_migration_is_run_again_and_nothing_is_lost(url, sql, released,
     assert sql("select count(*) from pgflowq.runs") == [(len(run_ids) + FINISHED_RUNS + 1,)]
     longest_wait = max(report["longest_wait"] for report in reports)
     print(f"The slowest of {len(run_ids):,} starts took {longest_wait:.2f} s.")
+
+
+@pytest.mark.slow
+def test_a_released_worker_stops_and_its_running_task_is_not_lost(url, sql, released, start_worker):
+    options = "-c", 1, "--lease", 3, "--grace", 1
+    old_worker = start_worker(f"{APP}:app", *options, cwd=released).ready()
+    sql("select pg_advisory_lock(2)")
+    ((run_id,),) = sql("select pgflowq.start_flow('held_up')")
+    wait_until_blocked(sql)
+    Database(url).migrate()
+    sql("select pg_advisory_unlock(2)")
+    old_worker.wait()
+
+    start_worker(f"{APP}:app", "-c", 1)
+    task = "select status::text, attempts from pgflowq.step_tasks where run_id = %s"
+    eventually(lambda: sql(task, run_id) == [("completed", 1)])

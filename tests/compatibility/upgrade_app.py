@@ -1,6 +1,7 @@
 """The app of the upgrade trial. As a program, it starts runs until its standard input is closed."""
 
 import json
+import os
 import select
 import sys
 import time
@@ -16,6 +17,13 @@ app = App()
 @app.task
 def double(number: int):
     return 2 * number
+
+
+@app.task
+def held_up():
+    """Runs for as long as the test holds advisory lock 2."""
+    with psycopg.connect(os.environ["PGFLOWQ_DATABASE_URL"]) as connection:
+        connection.execute("select pg_advisory_xact_lock(2)")
 
 
 pair = app.flow("pair")

@@ -1,17 +1,31 @@
 -- What 0012 needs to read of the history. It is read here, before any lock that others would wait for is taken.
 
+-- This waits for the transactions that are starting runs, and the error gives the lock up again. So a run that is not
+-- seen below is started later, and has a recent id or else an entry in `run_index`.
+do $$
+begin
+    lock table pgflowq.runs in share mode;
+    raise sqlstate 'PQ000';
+exception when sqlstate 'PQ000' then
+    null;
+end
+$$;
+
 create unlogged table pgflowq.runs_to_convert (run_id uuid not null);
 set local enable_seqscan = off;
 do $$
 begin
-    if to_regclass('pgflowq.incomplete_runs') is null then
-        insert into pgflowq.runs_to_convert select run_id from pgflowq.runs where status <> 'completed';
-    else
-        insert into pgflowq.runs_to_convert select run_id from pgflowq.incomplete_runs;
+    if to_regclass('pgflowq.incomplete_runs') is not null then
+        insert into pgflowq.runs_to_convert select run_id from pgflowq.incomplete_runs where status = 'started';
+        return;
     end if;
+    insert into pgflowq.runs_to_convert select run_id from pgflowq.runs where status = 'started';
+    -- Only this index can show 0012 the runs that are retried from now on. So 0007 is given another to drop.
+    alter index pgflowq.runs_by_status rename to former_runs_by_status;
+    create index runs_by_status on pgflowq.runs_to_convert (run_id);
 end
 $$;
-reset enable_seqscan;
+set local enable_seqscan to default;
 
 create table pgflowq.signals_by_name (
     run_id uuid not null,

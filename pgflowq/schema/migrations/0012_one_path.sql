@@ -3,10 +3,9 @@
 
 set local search_path = pgflowq, pg_temp;
 
--- A start reads one of the first two before anything else, and whoever changes a run takes `runs` first.
--- So all of them wait here, holding nothing.
-lock table flow_versions, settings, runs, run_steps, run_tasks, checkpoints, signals, checkpoint_signals
-    in access exclusive mode;
+-- A start reads `flow_versions` before any other of these, and whoever changes a run takes `runs` first.
+-- So all of them wait here, holding nothing that this needs.
+lock table flow_versions, runs, run_steps, run_tasks, checkpoints, signals, checkpoint_signals in access exclusive mode;
 
 alter table migrations alter oldest_client set default 12;
 update workers set drain_requested = true where expires_at > now();
@@ -26,12 +25,28 @@ alter table runs add column can_expire boolean;
 update runs set can_expire = true
 where run_id = any (array(select run_id from expiring_runs)) or root_run_id = any (array(select run_id from expiring_runs));
 
--- Any run that has changed since 0012_one_path.before.sql read them was incomplete then, is now, or is new.
+-- Schema 10 left a run in this list when it was retried. The engine would now take it for one that has stopped.
+delete from stopped_runs_with_tasks s
+where ((select status from runs where run_id = s.run_id) in ('failed', 'cancelled')) is not true;
+
+-- 0012_one_path.before.sql has listed the runs that were going. Others have been started or retried since.
 insert into runs_to_convert
-select run_id from run_index where status = 'started'
-union
 select run_id from runs
-where run_id >= rpad(lpad(to_hex((extract(epoch from now() - interval '1 minute') * 1000)::bigint), 12, '0'), 32, '0')::uuid;
+where run_id >= rpad(lpad(to_hex((extract(epoch from now() - interval '10s') * 1000)::bigint), 12, '0'), 32, '0')::uuid
+union all
+select run_id from run_index where status = 'started'
+union all
+select run_id from run_index where status = 'failed' and finished_at >= now()
+union all
+select run_id from stopped_runs_with_tasks;
+do $$
+begin
+    if to_regclass('former_runs_by_status') is not null then
+        insert into runs_to_convert select run_id from runs where status = 'started';
+        drop index former_runs_by_status;
+    end if;
+end
+$$;
 
 
 -- One table of signals.
@@ -47,10 +62,15 @@ drop table signals, checkpoint_signals;
 alter table signals_by_name rename to signals;
 alter index signals_by_name_pkey rename to signals_pkey;
 
--- Only runs with unfinished work are left to convert.
+-- Only runs with unfinished work are left to convert. 0006 has missed any that stopped while it waited for its lock.
+insert into stopped_runs_with_tasks
+select run_id, root_run_id from runs r
+where run_id = any (array(table runs_to_convert)) and finished_at is not null
+    and exists (select from run_tasks where run_id = r.run_id and finished_at is null offset 0)
+on conflict do nothing;
 delete from runs_to_convert c
-where (select finished_at from runs where run_id = c.run_id) is not null;
-insert into runs_to_convert select run_id from stopped_runs_with_tasks;
+where (select finished_at from runs where run_id = c.run_id) is not null
+    and not exists (select from stopped_runs_with_tasks where run_id = c.run_id offset 0);
 
 
 -- One table of waits.
@@ -89,11 +109,11 @@ from open;
 
 insert into waits (run_id, step_id, task_index, name, kind, is_step, started_at, queued_at, due_at, remaining_runs, child_run_ids)
 select run_id, step_id, 0, step_name, 'signal', true, started_at, null, expires_at, null, null
-from run_steps join steps using (step_id)
+from run_steps s, lateral (select step_name, kind from steps where step_id = s.step_id offset 0) d
 where run_id = any (array(table runs_to_convert)) and status = 'started' and kind = 'wait'
 union all
 select run_id, step_id, task_index, step_name, 'runs', true, started_at, queued_at, null, 1, array[child_run_id]
-from run_tasks join steps using (step_id)
+from run_tasks t, lateral (select step_name from steps where step_id = t.step_id offset 0) d
 where run_id = any (array(table runs_to_convert)) and finished_at is null and child_run_id is not null;
 
 
@@ -146,18 +166,21 @@ begin
                     update %1$s m
                     set run_id = t.run_id, step_id = t.step_id, message = own.input, headers = null,
                         task_index = case when r.task_message_id is null then t.task_index end,
-                        lane = coalesce(t.lane, old.headers ->> 'lane') || case
+                        -- A deploy may have moved the message to another lane than its task's row names.
+                        lane = coalesce(old.headers ->> 'lane', t.lane) || case
                             when r.can_expire and coalesce(t.lane, '') not like '%%:solo' then ':expires' else ''
                         end,
                         attempts = coalesce(own.attempts, 0), forgiven_attempts = coalesce(own.forgiven_attempts, 0),
                         lost_leases = coalesce(own.lost_leases, 0),
                         started_event = case when own.input is null then s.started_event end,
-                        enqueued_at = case when own.input is null then coalesce(s.started_at, m.enqueued_at) else m.enqueued_at end,
+                        -- This is now when the task's step started, unless that is a map.
+                        enqueued_at = case when own.input is null then coalesce(s.started_at, r.started_at) else m.enqueued_at end,
                         -- A wait without an end used to be due in a century.
                         vt = case when m.vt > now() + interval '99 years' and w.run_id is not null then 'infinity' else m.vt end,
                         due_at = case
                             when m.vt > now() + interval '99 years' and w.run_id is not null then 'infinity'
-                            else coalesce(own.queued_at, case when r.task_message_id is not null then r.not_before end)
+                            when r.task_message_id is not null and r.not_before > r.started_at then r.not_before
+                            else own.queued_at
                         end,
                         token = claim.token,
                         worker_id = coalesce(own.worker_id, (old.headers #>> '{leased,1}')::uuid),
@@ -218,9 +241,9 @@ update run_steps s set status = 'created', started_at = null, started_event = nu
 where run_id = any (array(table runs_to_convert)) and status = 'started'
     and (select kind <> 'map' and queue_name is not null from steps where step_id = s.step_id);
 drop table runs_to_convert;
-reset enable_seqscan;
-reset enable_hashjoin;
-reset enable_mergejoin;
+set local enable_seqscan to default;
+set local enable_hashjoin to default;
+set local enable_mergejoin to default;
 
 
 -- The public views, which show what has ended and what has not alike.
@@ -300,20 +323,35 @@ from runs r join steps d using (version_id) cross join lateral (
 ) t
 where r.finished_at is null or r.status <> 'completed' and exists (select from stopped_runs_with_tasks where run_id = r.run_id);
 
--- The user's own views would follow the table to its new name and miss the waits, so they are made again.
+-- The user's own objects would follow the table to its new name and miss the waits. So views are made again, and
+-- anything else is refused.
 do $$
 declare
-    definitions constant text[] := array(
-        select distinct format(
+    others constant text := (
+        select string_agg(distinct pg_describe_object(d.classid, d.objid, 0), ', ') from pg_depend d
+        where d.refclassid = 'pg_class'::regclass and d.refobjid = 'checkpoints'::regclass and case d.classid
+            when 'pg_rewrite'::regclass then (
+                select v.relkind <> 'v' from pg_rewrite w join pg_class v on v.oid = w.ev_class where w.oid = d.objid
+            )
+            when 'pg_constraint'::regclass then (select contype = 'f' from pg_constraint where oid = d.objid)
+            else d.classid = any ('{pg_trigger, pg_proc, pg_policy, pg_publication_rel}'::regclass[])
+        end
+    );
+    definitions constant jsonb := (
+        select jsonb_object_agg(v.oid::regclass, format(
             'create or replace view %s %s as %s',
             v.oid::regclass, 'with (' || array_to_string(v.reloptions, ', ') || ')', pg_get_viewdef(v.oid)
-        )
+        ))
         from pg_depend d join pg_rewrite w on w.oid = d.objid join pg_class v on v.oid = w.ev_class
-        where d.classid = 'pg_rewrite'::regclass and d.refobjid = 'checkpoints'::regclass and v.relkind = 'v'
+        where d.classid = 'pg_rewrite'::regclass and d.refobjid = 'checkpoints'::regclass
     );
-    definition text;
-    reader record;
+    dependent record;
 begin
+    if others is not null then
+        raise exception 'pgflowq.checkpoints becomes a view, and these of your objects need it to be a table: %.', others
+            using errcode = 'PQ006', hint = 'Drop them, migrate, and create them again on the view or on pgflowq.runs.';
+    end if;
+
     alter table checkpoints rename to ended_checkpoints;
     alter index checkpoints_pkey rename to ended_checkpoints_pkey;
     alter index checkpoints_that_wait rename to ended_waits_by_name;
@@ -323,20 +361,48 @@ begin
     select run_id, step_id, task_index, name, kind, 'started', event_id, started_at, null, due_at,
         remaining_runs, child_run_ids, null, null, inside, is_many
     from waits where not is_step;
-    foreach definition in array definitions loop
-        execute definition;
-    end loop;
 
-    -- Whoever could read these still can.
-    for reader in
-        select c.relname, case a.grantee when 0 then 'public' else a.grantee::regrole::text end as role_name
-        from pg_class c, aclexplode(c.relacl) a
-        where c.oid = any ('{ended_checkpoints, step_states, step_tasks, events}'::regclass[]) and a.privilege_type = 'SELECT'
+    for dependent in select * from jsonb_each_text(definitions) loop
+        begin
+            execute dependent.value;
+        exception when syntax_error_or_access_rule_violation or feature_not_supported then
+            raise exception 'Your view % could not be moved to the view that replaces pgflowq.checkpoints: %.',
+                dependent.key, sqlerrm
+                using errcode = 'PQ006', hint = 'Drop it, migrate, and create it again.';
+        end;
+    end loop;
+end
+$$;
+
+-- Whoever could read these still can. A view calls a function as the role that reads it, and not as its owner. So
+-- the readers of the user's own views need unfinished_tasks too.
+do $$
+declare
+    statement text;
+begin
+    for statement in
+        with recursive caller (oid) as (
+            select unnest('{step_states, step_tasks}'::regclass[])::oid
+            union
+            select w.ev_class from caller c, pg_depend d, pg_rewrite w
+            where d.refobjid = c.oid and d.classid = 'pg_rewrite'::regclass and w.oid = d.objid
+        )
+        select distinct case c.oid
+            when 'ended_checkpoints'::regclass then
+                format('grant select %s on checkpoints to %s', '(' || quote_ident(acl.attname) || ')', role_name)
+            else format('grant execute on function unfinished_tasks to %s', role_name)
+        end
+        from pg_class c,
+            lateral (
+                select null::name, coalesce(c.relacl, acldefault('r', c.relowner))
+                union all
+                select attname, attacl from pg_attribute where attrelid = c.oid and not attisdropped
+            ) acl (attname, items),
+            aclexplode(acl.items) a,
+            lateral (select case a.grantee when 0 then 'public' else a.grantee::regrole::text end) r (role_name)
+        where c.oid in (table caller union all select 'ended_checkpoints'::regclass::oid) and a.privilege_type = 'SELECT'
     loop
-        execute format(case reader.relname
-            when 'ended_checkpoints' then 'grant select on checkpoints to %s'
-            else 'grant execute on function unfinished_tasks to %s'
-        end, reader.role_name);
+        execute statement;
     end loop;
 end
 $$;
@@ -346,22 +412,82 @@ $$;
 
 insert into private_schemas values ('pgflowq_engine');
 drop view unfinished_tasks, embedded_tasks;
+drop schema pgflowq_queues cascade;
+
+-- They are named, since the user may have functions here too. The public ones stay, and so do current_version and
+-- start_runs_returning_ids, with which a start_flow that waits for this migration goes on.
 do $$
 begin
     execute 'drop function ' || (
         select string_agg(oid::regprocedure::text, ', ') from pg_proc
-        where pronamespace = 'pgflowq'::regnamespace and proname <> all ('{
-            start_flow, signal, cancel_run, retry_run, retry_and_ask_again, pause_limit, resume_limit, limit_key,
-            grant_access, revoke_access, drop_queue, apply_access, send_pending_notification,
-            unfinished_tasks
+        where pronamespace = 'pgflowq'::regnamespace and proname = any ('{
+            abandon_waits, add_key_prefix, add_run_turns, add_turns, admit_tasks, advance_chain, advance_checkpoint,
+            advance_run_counts, advance_run_index, advance_runs, apply_grant, apply_reports, apply_retention,
+            attribute_of_lane, await_handlers, awaited_commit, begin_due_runs, begin_flows, begin_in_time, begin_runs,
+            begin_telemetry_report, bucket_size, busy_runs, can_fire, can_serve_lane, cancel_batch, cancel_checkpoints,
+            cancel_idle_steps, celery_bind, celery_channel, celery_clear_lanes, celery_declare_exchange,
+            celery_declare_queue, celery_delete_begun, celery_delete_exchange, celery_etas, celery_exchange_kind,
+            celery_finish_chord_part, celery_fire_chord, celery_forget_result, celery_has_durable_exchange,
+            celery_heartbeat, celery_hold_queue, celery_is_bound, celery_is_new_send, celery_is_revoked,
+            celery_is_superseded, celery_lanes, celery_mark_begun, celery_orphan_lanes, celery_place,
+            celery_purge_queue, celery_queue_length, celery_read_results, celery_record, celery_recover,
+            celery_restore_tables, celery_revoke, celery_routes, celery_send, celery_settle, celery_size_chord,
+            celery_store_result, celery_sweep, celery_take_from, celery_task_queues, celery_undo_failures, charges_of,
+            check_keys, check_leaf_sizes, check_payload, check_tick, checked_labels, child_of, claim_in, claim_in_turn,
+            claim_messages, claim_tasks, compile_queue, complete_embedded_tasks, complete_runs, condition_holds,
+            cost_in_field, count_items, count_minute, create_child_runs, create_pgmq_queue, create_subflows,
+            create_tasks, create_version, create_workflow, current_claim, cut_release, daily_use, debounce_runs,
+            declare_workflows, delete_messages, delete_runs, delete_workflow, deliver_signal, deployed_version,
+            describe_celery_message, drain_workers, emit_items, emitted_items, end_child_runs, end_dashboard_session,
+            end_steps, end_telemetry_report, end_turns, end_wait, ending_by_mode, ensure_queue, enter_runs, entry_for,
+            expire_runs, expire_waits, field_text, fields_under, find_celery_message, find_due_workflows,
+            find_lost_tasks, fire_workflow, fire_workflows, first_run_id_at, forget_checkpoints,
+            forget_idle_stopped_runs, forget_limit_keys, forget_signals, forget_stopped_handlers, free_permits,
+            has_skipped_work, has_work, heartbeat, held_up_keys, hold_leases, index_labels, index_runs, insert_children,
+            insert_keyed_runs, insert_runs, is_held, is_resumed_by_retry, is_run_of_tick, join_child_runs, join_maps,
+            keep_events, key_holders, key_of, key_scope_of, keyed_lane, keys_of_lane, lane_key, lane_of_embedded_task,
+            lane_under, lane_with_keys, last_waits, lease_by_id, lease_expired, lease_messages, limit_figures,
+            limit_state, limiting_step, limits_in_force, line_of, lines_of_queue, list_celery_messages, listeners_lock,
+            lock_claims, lock_for_bulk_action, lock_limit_by_name, lock_limits, lock_runs, lock_workflows, locked_run,
+            look_again_for_commits, mark_counts_stale, match_grants_to_roles, minute_of_run, misfits_of_step,
+            move_pending_runs, move_to_dead_letters, move_to_key_scope, move_to_lanes, move_to_versions, new_claim,
+            new_run_id, newest_served_version, next_due_in_lane, next_lanes, next_lease_expiry, notify_after_commit,
+            notify_at_commit, notify_unless_covered, obstacle_to_retry, offer_turns, open_waits, ordered_lane,
+            outdate_snapshots, outermost_runs, pack_items, pause_queue, pause_workflow, paused_limits, paused_queues,
+            peek_messages, pending_run_counts, pgmq_name, place_ended_waits, priority_of_lane, projected_size,
+            protect_subscribers, prune_due_runs, prune_leftovers, prune_runs, purge_flow_queue, purge_pending_runs,
+            queue_counts, queue_table, read_checkpoints, read_due_workflows, read_lanes, read_task_messages,
+            reconsider_limit, record_changed_limits, record_in_task_rows, record_incomplete_attempts,
+            record_release_workers, recover_lost_tasks, register_flows, register_listener, rejoin_keys,
+            release_dependents, release_keys, release_messages, release_of_run, renew_leases, reopen_checkpoints,
+            reopen_skipped_steps, report_to_checkpoints, report_to_parents, resend_missing_messages, reset_runs,
+            resume_child_runs, resume_runs, resume_workflow, retire_workflows, retry_batch, retry_or_raise, retry_runs,
+            return_messages, review_pass, revoke_celery_task, room_in, run_details, runs_ahead, sample_lanes,
+            schedule_deletions, send_messages, sent_signals, separate_tasks, servable_lanes, serving_among,
+            settle_and_claim, settle_promptly, settle_tasks, share_key_scope, signal_handlers, signal_item,
+            signals_of_failed_steps, small_text, small_text_of_outputs, split_maps, stalled_tasks, start_by_name,
+            start_checkpoints, start_failure_steps, start_keyed_runs, start_slots, start_steps, start_unless_answered,
+            start_waits, step_of_lane, step_source, steps_skipped_for_failing, steps_to_ask_again, stop_runs,
+            store_steps, store_workflow, subscribed_publications, sweep_interval, take_idempotency_keys, take_permits,
+            take_set_aside, task_body, task_lane, task_payload, tasks_without_messages, telemetry_is_due, time_in_words,
+            try_lock_runs, try_to_enter_runs, try_to_retry, unindex_labels, unpack_items, unschedule_workflow,
+            unserved_tasks, update_limits, wait_for_standby, waiting_lanes, waits_until, wake_held_lanes,
+            wake_limited_queues, wake_tasks, why_handler_waits, why_limited, why_pending, why_waiting,
+            with_checked_keys, with_descendants, with_key_details, with_key_fields, with_retry_details, withdraw_tasks,
+            workflow_json, workflow_states, write_for_handlers
         }')
     );
+
+    -- The start_flow of the schemas before 8 goes on with this. The next migration drops it.
+    if (select array_agg(applied_at = now() order by version) from migrations where version in (1, 8)) = '{f, t}' then
+        create function start_runs(runs jsonb, shared jsonb) returns uuid
+        language plpgsql as 'begin return (pgflowq.start_runs_returning_ids(runs, shared))[1]; end';
+    end if;
 end
 $$;
 drop type leased_message, new_run, run_stop, step_ref, step_ending, ended_step, task_ref, new_task, task_message,
     claim_row, report, settled_task, claim, ended_claim, lane_head, candidate, charge, limit_state, held_lane,
-    handler_write, refusal, key_scope
-    cascade;
+    handler_write, refusal, key_scope;
 
 -- The rows of these two are written once, except for those of steps that count their items or their dependencies.
 alter table run_tasks

@@ -39,3 +39,28 @@ select sum(seq_tup_read + idx_tup_fetch + n_tup_ins + n_tup_upd + n_tup_del)
 from pg_stat_xact_user_tables
 where schemaname = 'pgflowq'
     and relname in ('runs', 'step_states', 'step_tasks', 'run_steps', 'run_tasks');
+
+-- name: copy_rows
+-- Copies a run's rows of one table, for runs that started long ago.
+insert into pgflowq.{table}
+select copy.* from pgflowq.{table} t, generate_series(1, %(count)s) number,
+    jsonb_populate_record(t, jsonb_build_object(
+        'run_id', lpad(to_hex(number), 12, '0') || right(replace(t.run_id::text, '-', ''), 20),
+        'idempotency_key', null
+    )) copy
+where t.run_id = %(run_id)s;
+
+-- name: tables_of_runs
+select relname from pg_class c join pg_attribute on attrelid = c.oid
+where relnamespace = 'pgflowq'::regnamespace and relkind = 'r' and attname = 'run_id'
+    and relname not in ('firings', 'message_audit');
+
+-- name: all_rows_touched
+select sum(
+    pg_stat_get_xact_tuples_returned(oid) + pg_stat_get_xact_tuples_inserted(oid)
+        + pg_stat_get_xact_tuples_updated(oid) + pg_stat_get_xact_tuples_deleted(oid)
+)
+from unnest(%s::oid[]) oid;
+
+-- name: tables_and_indexes
+select array_agg(oid) from pg_class where relnamespace = 'pgflowq'::regnamespace and relkind in ('r', 'i');

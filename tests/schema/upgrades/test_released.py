@@ -59,6 +59,9 @@ class TestARestoredDump:
         return url, work
 
     def test_it_migrates_to_the_schema_of_a_new_database(self, restored, url):
+        with psycopg.connect(restored[0]) as connection:
+            # It is only for the calls of start_flow that were waiting for the migration.
+            connection.execute("drop function if exists pgflowq.start_runs")
         assert dumped_schema(restored[0]) == dumped_schema(url)
 
     def test_its_runs_finish(self, restored):
