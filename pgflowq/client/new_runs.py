@@ -18,11 +18,9 @@ from pgflowq.db.statements import Prepared
 from pgflowq.db.transaction import CallerTransaction
 from pgflowq.errors import DefinitionError
 
-_START = Prepared("""
-    select array_to_string(
-        pgflowq.start_runs_returning_ids(%s::jsonb, %s::jsonb, %s::integer, %s::timestamptz), ' '
-    )
-""")
+_START = Prepared(
+    "select array_to_string(pgflowq.start_runs_returning_ids(%s::jsonb, %s::jsonb), ' ')"
+)
 # A statement's arrays stay within the server's default work_mem.
 _RUNS_PER_STATEMENT = 2000
 _BYTES_PER_STATEMENT = 4_000_000
@@ -53,7 +51,7 @@ class NewRuns:
         self.inputs = inputs
         self._keys = keys
         self._name = name
-        self._fields = to_json(fields).decode()
+        self._fields = fields
         self._ids: list[str] = []
         self._batches: list[tuple[str, int]] = []
 
@@ -92,7 +90,8 @@ class NewRuns:
         if not self._ids:
             self._ids = _new_run_ids(len(self.inputs), database.clock.time_ns())
             self._batches = list(_batches(self._ids, self.inputs, self._keys))
-        return [[runs, self._fields, *version] for runs, _ in self._batches]
+        shared = to_json({**self._fields, **version._asdict()}).decode()
+        return [[runs, shared] for runs, _ in self._batches]
 
     def _send_all(
         self, database: Database, calls: list[list[Any]], on_progress: Callable[[int], object]

@@ -35,6 +35,16 @@ def test_a_checkpoint_and_a_result_outlast_statement_timeouts(url, sql, start_wo
     app.close()
 
 
+def test_a_checkpoint_and_a_result_outlast_an_engine_that_is_replaced(url, sql, start_worker):
+    app.configure(database_url=url)
+    error = "internal_error using message = 'cache lookup failed for type 1'"
+    refuse_writes(sql, "pgflowq.ended_checkpoints", error, 1)
+    refuse_writes(sql, "pgflowq.runs", error, 1, "update", "new.status = 'completed'")
+    start_worker(f"{__name__}:app", "-c", 1)
+    assert remember.delay().get(60) == 42
+    app.close()
+
+
 @pytest.mark.parametrize("pool", [OURS, pytest.param("prefork", marks=pytest.mark.slow)])
 def test_a_celery_chain_outlasts_a_lock_timeout(url, sql, tmp_path, pool):
     with CelerySite(url, tmp_path) as site:

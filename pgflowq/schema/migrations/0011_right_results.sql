@@ -1,3 +1,15 @@
+-- What operators look for among Celery's tasks. These read the history, so they come before any lock that starts wait for.
+
+-- The results of the tasks that have ended, in the order of their ends.
+create index celery_results_by_end on pgflowq.celery_results (stored_at)
+where stored_at is not null and (succeeded or details ->> 'state' in ('FAILURE', 'REVOKED'));
+
+-- A dead letter by its task's id, or by the start of that. Anyone can write to a queue, so the id is cut short.
+create index dead_letters_by_task_id on pgflowq.set_aside (
+    (left(coalesce(body #>> '{headers,id}', body #>> '{properties,correlation_id}'), 200) collate "C")
+);
+
+
 -- Processes of earlier releases cannot use this schema. Each is refused when it starts, and the
 -- workers that are still running are asked to stop.
 alter table pgflowq.migrations alter oldest_client set default 11;
@@ -252,18 +264,6 @@ select p.run_id, p.step_id, i.*, p.pack_number
 from pgflowq.item_packs p, unnest(
     p.task_indexes, p.message_ids, p.worker_ids, p.queued_at, p.started_at, p.finished_at, p.inputs, p.outputs
 ) as i (task_index, message_id, worker_id, queued_at, started_at, finished_at, input, output);
-
-
--- What operators look for among Celery's tasks.
-
--- The results of the tasks that have ended, in the order of their ends.
-create index celery_results_by_end on pgflowq.celery_results (stored_at)
-where stored_at is not null and (succeeded or details ->> 'state' in ('FAILURE', 'REVOKED'));
-
--- A dead letter by its task's id, or by the start of that. Anyone can write to a queue, so the id is cut short.
-create index dead_letters_by_task_id on pgflowq.set_aside (
-    (left(coalesce(body #>> '{headers,id}', body #>> '{properties,correlation_id}'), 200) collate "C")
-);
 
 
 -- A dump has a regrole as a name, and the whole restore would fail on a server without that role.

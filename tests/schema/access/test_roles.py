@@ -304,7 +304,7 @@ def test_access_outlasts_an_upgrade_by_an_administrator(cluster, next_release):
     assert approval.signal("approved", 1) and approval.get(timeout=0) == {"approved": 1}
     app.close()
     assert run(site.reader, "select count(*) from pgflowq.added") == [(0,)]
-    owners = "select proowner::regrole::text from pg_proc where proname ^@ 'start_runs_'"
+    owners = "select proowner::regrole::text from pg_proc where proname ^@ 'start_runs'"
     assert run(site.admin, owners) == [(site.roles["owner"],)]
 
 

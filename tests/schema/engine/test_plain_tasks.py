@@ -29,7 +29,8 @@ def app(url):
 
 def claim(connection, without_turns):
     rows = connection.execute(
-        f"select {CLAIM_COLUMNS} from pgflowq.claim_tasks({EVERY_STEP}, '{{q}}', '{{9}}', null, %s)",
+        f"select {CLAIM_COLUMNS} "
+        f"from pgflowq.claim_tasks({EVERY_STEP}, '{{q}}', '{{9}}', null, %s)",
         [WORKER_ID, "1h", without_turns],
     )
     return [task for task in map(ClaimedTask._make, rows) if task.token]

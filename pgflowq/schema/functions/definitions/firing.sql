@@ -197,7 +197,7 @@ begin
     if cardinality(slots) = 0 then
         return '{}';
     end if;
-    select start_runs(jsonb_agg(jsonb_build_object(
+    select start_batch(jsonb_agg(jsonb_build_object(
         'run_id', new_run_id(), 'scheduled_for', tick,
         'idempotency_key', concat_ws(
             ':', 'workflow', run ->> 'workflow_name',

@@ -48,7 +48,7 @@ begin
     end if;
     perform check_payload(input, 'The input');
     return coalesce(
-        (start_runs(
+        (start_batch(
             jsonb_build_array(jsonb_build_object('run_id', run_id, 'input', input)),
             jsonb_build_object(
                 'version_id', current_version(flow_name),
@@ -70,24 +70,23 @@ $$;
 -- If a key may have answered a start with an earlier run, it returns the run for each, in order.
 -- Otherwise it returns null.
 --
--- The `version` may be given apart, with the time at which it was registered. If the database does not have that one,
+-- `shared` may say when the version was `registered_at`, or have null there. If the database does not have that version,
 -- as after a restore, it starts nothing and returns an empty array. That leaves a caller's transaction usable.
-create or replace function pgflowq.start_runs_returning_ids(
-    runs jsonb, shared jsonb, version integer default null, registered timestamptz default null
-)
+create or replace function pgflowq.start_runs_returning_ids(runs jsonb, shared jsonb)
 returns uuid[]
 language plpgsql security definer as $$
 begin
     -- A migration locks this table before it replaces the engine. So a start waits here, before it uses any of that.
     lock table settings in access share mode;
-    return start_runs(runs, shared, version, registered);
+    return start_batch(runs, shared);
 end
 $$;
 
-create function start_runs(runs jsonb, shared jsonb, version integer default null, registered timestamptz default null)
+create function start_batch(runs jsonb, shared jsonb)
 returns uuid[]
 language plpgsql as $$
 declare
+    registered constant timestamptz := shared ->> 'registered_at';
     template new_run;
     starts new_run[];
     step steps;
@@ -96,7 +95,6 @@ declare
     may_be_answered boolean;
 begin
     template := jsonb_populate_record(null::new_run, shared);
-    template.version_id := coalesce(version, template.version_id);
     if shared ? 'start_delay' then
         template.not_before := clock_timestamp() + (shared -> 'start_delay')::float8 * interval '1s';
     end if;
@@ -113,7 +111,7 @@ begin
         select registered_at from flow_versions where version_id = template.version_id
     ))
     limit 1;
-    if not found and version is not null then
+    if not found and shared ? 'registered_at' then
         return '{}';
     elsif not found then
         raise exception 'Flow version % is not visible to this transaction.', template.version_id
