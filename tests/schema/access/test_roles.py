@@ -242,6 +242,7 @@ def test_each_role_calls_only_its_own_functions(site):
         *("release_of_run", "register_listener", "subscribed_publications"),
         *("why_waiting", "open_waits", "queue_counts", "limit_figures", "held_up_keys"),
         *("stalled_tasks", "unserved_tasks", "limits_in_force"),
+        *("awaited_signals", "signal_schemas"),
         *("celery_etas", "list_celery_messages"),
         *("find_celery_message", "describe_celery_message"),
         *("signals_of_failed_steps", "is_resumed_by_retry", "projected_size", "has_skipped_work"),
