@@ -70,6 +70,8 @@ class Connection(psycopg.Connection[TupleRow]):
     nothing, and behind a pooler it takes several round trips.
     """
 
+    has_notified = False
+    """Whether the latest `fetch` had a channel to notify."""
     _url: DatabaseUrl
     _name: str
     _settings: dict[str, str]
@@ -118,7 +120,7 @@ class Connection(psycopg.Connection[TupleRow]):
 
     def fetching(self, statement: str, params: Params = None) -> PQGen[Rows]:
         """What `fetch` does, for a caller that waits on the socket itself. See `watched`."""
-        commits = self._is_idle()
+        commits, self.has_notified = self._is_idle(), False
         answer = yield from self._exchange(statement, params, commits)
         error = answer.error
         # Only an outsider, such as a migration, locks out of order. If the statement was its own
@@ -188,6 +190,7 @@ class Connection(psycopg.Connection[TupleRow]):
     def _take_channels(self) -> str:
         channels = array_literal(self._channels_to_notify)
         self._channels_to_notify.clear()
+        self.has_notified = True
         return channels
 
     def _is_idle(self) -> bool:

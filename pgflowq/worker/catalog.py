@@ -48,12 +48,15 @@ class ServedStep:
         new_names: Mapping[str, str],
         own_limits: OwnLimits | None,
         overall: Stopwatch,
+        is_plain_task: bool,
     ) -> None:
         self.flow_name = flow_name
         self.spec = spec
         self.label = full_step_name(flow_name, spec["name"])
         self.next_queues = next_queues
         """The queues of those of its dependents that are one call of a handler."""
+        self.is_plain_task = is_plain_task
+        """Whether it is a whole run, with no keys, so that no other work waits for its result."""
         self.may_decline = own.binding.may_decline(spec)
         """Whether this version of a task allows calls that the worker's function cannot take."""
         self.has_end_hook = own.end_hook is not None
@@ -226,5 +229,6 @@ class Catalog:
                         new_names,
                         own_limits,
                         self.stopwatch,
+                        len(specs) == 1 and spec["kind"] == "single" and not graph.get("keys"),
                     )
                     yield step_ids[name], served

@@ -1,4 +1,7 @@
-"""Records results: at once when idle, and in a batch whatever gathers during a write."""
+"""Records results: at once when idle, and in a batch whatever gathers during a write.
+
+Results for which nobody waits are written at most every 25 ms, so that they share commits.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,7 @@ _WORTHWHILE_BATCH = 100
 _BATCH_FOR_SPARE = 250
 _SPARE_KEPT_SECONDS = 5.0
 _GATHER_SECONDS = 0.01
+_UNAWAITED_SECONDS = 0.025
 _SLOW_WRITE_SECONDS = 0.75
 _POLL_SECONDS = 0.2
 _TRIES_BEFORE_FAILING = 3
@@ -47,6 +51,8 @@ class Completer:
         self._is_busy = False
         self._writing_since: float | None = None
         self._needs_spare = asyncio.Event()
+        self._is_urgent = asyncio.Event()
+        self._gathers_until = 0.0
         self._claimer = claimer
         self._notices = worker.notices
         self._on_recorded = on_recorded
@@ -55,24 +61,32 @@ class Completer:
         """Queue results. `still_held` is how many more tasks the worker is running."""
         self.backlog.add(finished)
         self._is_busy = still_held > _WORTHWHILE_BATCH
+        if self._is_busy or _should_not_wait(finished):
+            self._is_urgent.set()
         if self._is_behind():
             self._needs_spare.set()
 
     async def record(self) -> None:
         """Wait for results, and record one batch of them."""
         await self.backlog.wait_for_batch()
+        if (seconds := self._gathers_until - time.monotonic()) > 0:
+            await wait_for(self._is_urgent, seconds)
         if self._is_busy and len(self.backlog) < _WORTHWHILE_BATCH:
             # More results are close behind, and back-to-back small writes would take a whole core.
             await asyncio.sleep(_GATHER_SECONDS)
+        self._is_urgent.clear()
         if not (batch := self.backlog.take()):
             return
-        self._writing_since = time.monotonic()
+        self._writing_since = began_at = time.monotonic()
         timer = asyncio.get_running_loop().call_later(_SLOW_WRITE_SECONDS, self._needs_spare.set)
         try:
             await self._record(self.connection, batch)
         finally:
             timer.cancel()
             self._writing_since = None
+        # The engine names a channel only if a process listens, as one in `run.get()` does.
+        is_urgent = self.connection.has_notified or _should_not_wait(batch)
+        self._gathers_until = 0.0 if is_urgent else began_at + _UNAWAITED_SECONDS
 
     async def record_meanwhile(self) -> None:
         """Record on a spare connection while results pile up behind a write, or that is slow."""
@@ -196,6 +210,10 @@ class Completer:
         if self._notices:
             self._notices.on_recorded(batch)
         self._on_recorded(batch)
+
+
+def _should_not_wait(batch: Batch) -> bool:
+    return len(batch) >= _WORTHWHILE_BATCH or any(task.holds_up_work for task in batch)
 
 
 async def _locked_runs(connection: DedicatedConnection, run_ids: list[str]) -> set[str]:

@@ -102,6 +102,16 @@ class InFlightTask(PoolTask):
         """What its result counts for in the backlog."""
 
     @property
+    def holds_up_work(self) -> bool:
+        """Whether anything else may start once its result is recorded."""
+        return bool(
+            not self.step.is_plain_task
+            or self.result.outcome != "completed"
+            or self.limits
+            or self.claimed.root_run_id
+        )
+
+    @property
     def has_given_up(self) -> bool:
         """Whether its attempt was the last. Without the engine's answer, this is an estimate."""
         if self.new_status:

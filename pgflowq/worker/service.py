@@ -76,6 +76,10 @@ class DedicatedConnection:
         self._timer: asyncio.TimerHandle | None = None
         self._is_reading = self._is_writing = False
 
+    @property
+    def has_notified(self) -> bool:
+        return self._connection is not None and self._connection.has_notified
+
     async def fetch(self, statement: str, params: Params = None) -> Rows:
         """Run a statement. If the caller is cancelled it goes on, and the next one waits for it."""
         await self._in_use.acquire()
