@@ -34,13 +34,6 @@ STATUS_STYLES = {
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
 _NEVER_WRAPS = 100_000
-_FORMER_KEYS = {
-    "kind": "face",
-    "dead_letters": "set_aside",
-    "dead_letter_id": "set_aside_id",
-    "created_at": "set_aside_at",
-    "permits": "limit_slots",
-}
 
 
 def inert(words: str, *, multiline: bool = False) -> str:
@@ -123,11 +116,6 @@ def print_fields(fields: Mapping[str, object]) -> None:
 def print_json(value: object, *, one_line: bool = False) -> None:
     """Print one document in ASCII. Times are ISO 8601, and durations are seconds."""
     click.echo(_as_json(value, "" if one_line else "\n"))
-
-
-def with_former_keys(record: Mapping[str, object]) -> dict[str, object]:
-    """Repeat the values of renamed JSON keys under their former names, which scripts may read."""
-    return {**record} | {old: record[new] for new, old in _FORMER_KEYS.items() if new in record}
 
 
 def _as_json(value: object, newline: str) -> str:

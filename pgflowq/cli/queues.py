@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from copy import copy
 from datetime import timedelta
 
 import click
 
 from pgflowq.cli.groups import ListingGroup
 from pgflowq.cli.options import confirm, json_option, limit_option, with_database, yes_option
-from pgflowq.cli.output import console, print_json, print_table, say, text, with_former_keys
+from pgflowq.cli.output import console, print_json, print_table, say, text
 from pgflowq.db.database import Database
 from pgflowq.operations import dead_letters
 from pgflowq.operations.queues import (
@@ -50,7 +49,7 @@ def list_(database: Database, as_json: bool) -> None:
     """
     found = list_queues(database)
     if as_json:
-        print_json([with_former_keys(queue._asdict()) for queue in found])
+        print_json([queue._asdict() for queue in found])
         return
     rows = [
         (
@@ -129,17 +128,10 @@ def list_dead_letters(
     length = _WHOLE_BODY if as_json else 100
     found = dead_letters.list_dead_letters(database, queue, before, limit, length)
     if as_json:
-        bodies = (m._asdict() | {"body": m.body and JsonText(m.body)} for m in found)
-        print_json(list(map(with_former_keys, bodies)))
+        print_json([m._asdict() | {"body": m.body and JsonText(m.body)} for m in found])
         return
     rows = [(m.dead_letter_id, m.queue_name, m.created_at, m.reason, _summary(m)) for m in found]
     print_table(["Id", "Queue", "When", "Reason", "Message"], rows, "There are no dead letters.")
-
-
-# The command's former name keeps working.
-_former_command = copy(list_dead_letters)
-_former_command.hidden = True
-queues.add_command(_former_command, "set-aside")
 
 
 @queues.command()

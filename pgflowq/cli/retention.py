@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from pgflowq.cli.options import json_option, with_database
-from pgflowq.cli.output import console, print_json, say, with_former_keys
+from pgflowq.cli.output import console, print_json, say
 from pgflowq.db.database import Database
 from pgflowq.operations import retention
 from pgflowq.operations.settings import parse_age
@@ -51,6 +51,6 @@ def prune(
                 f"and {counted(pruned.workers, 'ended worker')}."
             )
     if as_json:
-        print_json(with_former_keys(counts))
+        print_json(counts)
     else:
         say(summary)

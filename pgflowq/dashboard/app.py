@@ -56,7 +56,6 @@ _PAGES: dict[str, Page] = {
     "/celery/task": celery_tasks.show_one,
     "/queues": queues.show,
     "/queues/dead-letters": queues.show_dead_letters,
-    "/queues/set-aside": queues.show_dead_letters,  # Its former address.
     "/limits": limits.show,
     "/workers": workers.show,
     "/workflows": workflows.show,

@@ -91,7 +91,7 @@ def _remove(
             "so nothing was changed. `pgflowq queues dead-letters` lists them."
         )
     newest = newest if up_to is None else up_to
-    statement = "select pgflowq.take_set_aside(%s, %s::bigint[], %s::bigint, %s, %s::integer)"
+    statement = "select pgflowq.take_dead_letters(%s, %s::bigint[], %s::bigint, %s, %s::integer)"
     total = 0
     while removed := database.fetch(statement, [queue, wanted, newest, replay, _BATCH])[0][0]:
         total += removed

@@ -29,8 +29,7 @@ _COUNT_RUNS = """
     select 'started', count(*) from pgflowq.incomplete_runs where status = 'started'
     union all select 'failed', count(*) from pgflowq.incomplete_runs where status = 'failed'"""
 
-# For each field of QueueStats, its gauge's name and help. Users' alerts depend on the names, so
-# dead letters are still "set_aside" here, and the label for a queue's kind is still "face".
+# For each field of QueueStats, its gauge's name and help.
 _QUEUE_GAUGES = {
     "depth": ("depth", "Messages that are due and wait for a worker."),
     "delayed": ("delayed", "Messages that are not due yet."),
@@ -38,7 +37,7 @@ _QUEUE_GAUGES = {
     "running": ("running", "Messages that a worker holds."),
     "oldest_age": ("oldest_age_seconds", "Time since the oldest waiting message fell due."),
     "paused": ("paused", "1 if the queue is paused."),
-    "dead_letters": ("set_aside", "Dead letters."),
+    "dead_letters": ("dead_letters", "Dead letters."),
 }
 _WORKER_GAUGES = {
     "flows": ("pgflowq_workers", "Flow workers."),
@@ -75,7 +74,7 @@ class DatabaseGauges(Collector):
 
         queues = list_queues(self._database)
         for field, (name, meaning) in _QUEUE_GAUGES.items():
-            gauge = GaugeMetricFamily(f"pgflowq_queue_{name}", meaning, labels=["queue", "face"])
+            gauge = GaugeMetricFamily(f"pgflowq_queue_{name}", meaning, labels=["queue", "kind"])
             for queue in queues:
                 gauge.add_metric([queue.name, queue.kind], getattr(queue, field) or 0)
             yield gauge

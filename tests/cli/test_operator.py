@@ -59,22 +59,19 @@ def test_dead_letters_are_shown_inert_and_replayed(cli, app, sql):
     assert "Discarded 2 messages." in cli("queues", "discard", "mail", input="y\n").stdout
 
 
-def test_former_spellings_keep_working_and_stay_out_of_the_help(cli, app, sql):
+def test_dead_letters_have_one_name_in_json_and_in_the_metrics(cli, app, sql):
     def printed(*command):
         return json.loads(cli(*command, "--json").stdout)
 
     sql("select pgflowq.ensure_queue('mail', 'celery')")
     sql("insert into pgflowq.set_aside (queue_name, message_id, reason) values ('mail', 7, 'bad')")
-    (letter,) = printed("queues", "set-aside", "mail", "-n", 1)
-    assert [letter] == printed("queues", "dead-letters")
-    assert (letter["set_aside_id"], letter["set_aside_at"]) == (1, letter["created_at"])
+    (letter,) = printed("queues", "dead-letters", "mail", "-n", 1)
+    assert (letter["dead_letter_id"], letter["reason"]) == (1, "bad")
     (queue,) = printed("queues")
-    assert (queue["face"], queue["set_aside"]) == (queue["kind"], queue["dead_letters"])
-    assert 'pgflowq_queue_set_aside{face="celery",queue="mail"} 1.0' in cli("metrics").stdout
+    assert (queue["kind"], queue["dead_letters"]) == ("celery", 1)
+    assert 'pgflowq_queue_dead_letters{kind="celery",queue="mail"} 1.0' in cli("metrics").stdout
     pruned = printed("prune", "--older-than", 0)
-    assert (pruned["set_aside"], pruned["dead_letters"], pruned["limit_slots"]) == (1, 1, 0)
-    assert "set-aside" not in cli("queues", "--help").stdout
-    assert "dead-letters" in cli("queues", "--help").stdout
+    assert (pruned["dead_letters"], pruned["permits"]) == (1, 0)
 
 
 def test_workers_are_listed_and_drained(cli, app, sql):
@@ -176,7 +173,7 @@ def test_telemetry_is_off_until_enabled(cli, app):
 
 def test_metrics_are_printed_or_their_extra_is_named(cli, ping, monkeypatch):
     ping.delay()
-    assert 'pgflowq_queue_depth{face="flows",queue="default"} 1.0' in cli("metrics").stdout
+    assert 'pgflowq_queue_depth{kind="flows",queue="default"} 1.0' in cli("metrics").stdout
     monkeypatch.delitem(sys.modules, "pgflowq.operations.metrics")
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     assert '"metrics" extra' in cli("metrics", exits=2).stderr

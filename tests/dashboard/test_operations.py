@@ -59,8 +59,7 @@ def test_a_celery_queue_is_paused_resumed_and_replayed(client, database, sql):
     paused = client.post("/queues/pause", data={"queue": ODD_QUEUE})
     assert f"{ODD_QUEUE} Celery paused 0 0 0 0 3 Resume" in words(paused)
     assert "3 dead letters" in words(client.get("/"))
-    for path in ("/queues/dead-letters", "/queues/set-aside"):  # The second is its former address.
-        assert "Message 3" in words(client.get(path, params={"queue": ODD_QUEUE}))
+    assert "Message 3" in words(client.get("/queues/dead-letters", params={"queue": ODD_QUEUE}))
     client.post("/queues/resume", data={"queue": ODD_QUEUE})
     assert not stats().paused
 

@@ -226,7 +226,7 @@ def test_a_pasted_id_leads_to_its_run(client):
         ("/runs?since=0001-01-01&until=9999-12-31&flow=none", 200, "No run matches"),
         ("/runs?flow=%00", 400, "NUL"),
         ("/?span=1y", 400, "'24h'"),
-        ("/queues/set-aside?queue=defualt", 400, 'Did you mean "default"?'),
+        ("/queues/dead-letters?queue=defualt", 400, 'Did you mean "default"?'),
         ("/workflows/firings?workflow=new", 400, "new_year"),
     ],
 )

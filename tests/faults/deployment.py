@@ -14,7 +14,7 @@ APP = "tests.faults.flows_app:app"
 
 
 class Gate:
-    """Holds the tasks of `wait_for_gate`, of either face, until it is opened."""
+    """Holds the tasks of `wait_for_gate`, a flow's or Celery's, until it is opened."""
 
     def __init__(self, directory, label):
         self.label = label

@@ -156,7 +156,7 @@ def test_a_key_that_is_held_back_does_not_put_its_queue_behind(
     assert list_queues(database)[0].oldest_age < 3600
     assert complaints(database) == []
     metrics = as_text(database_registry(database))
-    assert 'pgflowq_queue_held{face="flows",queue="default"} 3.0' in metrics
+    assert 'pgflowq_queue_held{kind="flows",queue="default"} 3.0' in metrics
 
 
 def test_a_long_pause_is_reported_as_a_pause(app, database, sql, age_messages):

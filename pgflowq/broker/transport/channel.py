@@ -84,9 +84,7 @@ class Message(base.Message):
 
     def dead_letter(self, reason: str) -> None:
         """Keep the message out of its queue until it is replayed. A later ack does nothing."""
-        self.channel.settle([self.delivery_tag], "set_aside", reason)
-
-    set_aside = dead_letter  # Its earlier name.
+        self.channel.settle([self.delivery_tag], "dead_letter", reason)
 
 
 class Channel(base.StdChannel):

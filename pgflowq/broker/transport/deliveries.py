@@ -26,10 +26,10 @@ from pgflowq.errors import DatabaseUnavailable, PayloadError, PgflowqError
 
 logger = logging.getLogger("pgflowq.broker")
 
-Outcome = Literal["done", "released", "abandoned", "set_aside", "lost"]
+Outcome = Literal["done", "released", "abandoned", "dead_letter", "lost"]
 """How a delivery ends, as celery_settle spells it.
 
-"set_aside" makes it a dead letter. "abandoned" releases it, unless its task is marked as begun.
+"abandoned" releases it, unless its task is marked as begun.
 """
 
 _TAKE = Prepared("""
@@ -189,7 +189,7 @@ class DeliveryTracker:
         try:
             return unpack(stored)
         except PayloadError as error:
-            self.settle(lease, "set_aside", str(error))
+            self.settle(lease, "dead_letter", str(error))
             return None
 
     def _send(self, statement: str, *params: object) -> Rows:

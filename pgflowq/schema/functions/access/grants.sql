@@ -136,7 +136,7 @@ declare
         deployed_version
     }';
     operating constant name[] := '{
-        drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_set_aside, prune_runs,
+        drain_workers, pause_queue, purge_flow_queue, purge_pending_runs, take_dead_letters, prune_runs,
         prune_leftovers, cut_release, delete_workflow, pause_workflow, resume_workflow,
         end_dashboard_session, add_key_prefix, revoke_celery_task
     }';

@@ -139,7 +139,7 @@ end
 $$;
 
 -- Ends leases, given as an array of [store, message id, lease token, outcome, reason]. One that
--- is no longer the caller's is skipped, so this is safe to repeat. The outcome 'set_aside' makes a
+-- is no longer the caller's is skipped, so this is safe to repeat. The outcome 'dead_letter' makes a
 -- message a dead letter. 'abandoned' releases it, unless its task is marked as begun.
 create or replace function pgflowq.celery_settle(settlements jsonb)
 returns void
@@ -161,7 +161,7 @@ begin
             when 'abandoned' then
                 perform celery_delete_begun(batch.store, batch.ids, batch.tokens);
                 perform release_messages(batch.store, batch.ids, batch.tokens);
-            when 'set_aside' then
+            when 'dead_letter' then
                 perform move_to_dead_letters(
                     batch.store, batch.ids, batch.tokens, batch.reasons
                 );

@@ -151,7 +151,7 @@ $$;
 -- Removes a batch of a queue's dead letters with ids of at most `up_to`, and returns their number.
 -- With `replay` they are sent to the back of the queue and their failures are taken back. Without it
 -- they are discarded. `ids` selects among them, and null selects all.
-create or replace function pgflowq.take_set_aside(
+create or replace function pgflowq.take_dead_letters(
     queue text, ids bigint[], up_to bigint, replay boolean, batch_size integer
 )
 returns integer

@@ -57,7 +57,7 @@ begin
         pass.rested_since := '-infinity';
         if pass.reached is null then
             batch := prune_leftovers(cutoff);
-            if batch.set_aside + batch.workers + batch.limit_slots = 0 then
+            if batch.dead_letters + batch.workers + batch.permits = 0 then
                 pass.rested_since := now();
             end if;
         end if;
@@ -373,7 +373,7 @@ $$;
 -- are skipped, so pruning never waits.
 create or replace function pgflowq.prune_leftovers(
     cutoff timestamptz, batch_size integer default 1000,
-    out set_aside integer, out workers integer, out limit_slots integer
+    out dead_letters integer, out workers integer, out permits integer
 )
 language plpgsql security definer as $$
 begin
@@ -385,7 +385,7 @@ begin
         ))
         for update skip locked
     ));
-    get diagnostics set_aside = row_count;
+    get diagnostics dead_letters = row_count;
 
     delete from workers where worker_id = any (array(
         select worker_id from workers
@@ -398,7 +398,7 @@ begin
         select ctid from limit_permits where expires_at < now()
         limit batch_size for update skip locked
     ));
-    get diagnostics limit_slots = row_count;
+    get diagnostics permits = row_count;
 
     -- A run may be deleted before a start that it has answered commits. That start's key is ignored until here.
     delete from idempotency_keys where ctid = any (array(
