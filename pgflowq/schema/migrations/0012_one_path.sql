@@ -137,9 +137,9 @@ begin
                 add attempts integer not null default 0, add forgiven_attempts integer not null default 0,
                 add started_event bigint, add due_at timestamptz, add worker_id uuid,
                 add claimed_at timestamptz, add token bigint, add has_begun boolean,
-                set (fillfactor = 45)
+                set (fillfactor = %3$s)
             $columns$,
-            queue.table_name, queue.pgmq_name
+            queue.table_name, queue.pgmq_name, case queue.face when 'flows' then 45 else 100 end
         );
 
         if queue.face = 'celery' then

@@ -51,8 +51,7 @@ begin
             -- These are null unless it is leased. See celery_mark_begun on the last.
             add claimed_at timestamptz, add token bigint, add has_begun boolean,
             set (
-                -- A leased message then fits on the page where it has waited, which saves a tenth of the WAL.
-                fillfactor = 45,
+                fillfactor = %3$s,
                 autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000,
                 autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on, vacuum_truncate = off
             );
@@ -60,7 +59,10 @@ begin
         create index leased_%2$s on %1$s (vt) where claimed_at is not null;
         create index tasks_%2$s on %1$s (run_id, step_id, task_index) where task_index is not null;
         $ddl$,
-        queue_table, short_name
+        queue_table, short_name,
+        -- A leased task then fits on the page where it has waited, which saves a tenth of the WAL. Celery's messages
+        -- are too large for that to be worth the space.
+        case wanted_kind when 'flows' then 45 else 100 end
     );
     perform compile_queue(queue);
     return queue_table;
