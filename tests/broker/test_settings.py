@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import threading
 from pathlib import Path
 
 import celery
@@ -83,7 +84,9 @@ def test_every_option_of_the_installed_kombu_is_classified():
 
 
 def warned_of(caplog):
-    return [re.search(r"(\S+) has no effect", record.message)[1] for record in caplog.records]
+    # The threads of earlier tests' apps may still be logging.
+    own = [record for record in caplog.records if record.thread == threading.get_ident()]
+    return [re.search(r"(\S+) has no effect", record.message)[1] for record in own]
 
 
 def test_what_has_no_effect_is_warned_of_once_and_without_its_value(new_site, caplog):

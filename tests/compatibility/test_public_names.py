@@ -18,6 +18,8 @@ SAMPLES = {
     "routes": ["POST /runs/{}/cancel"],
     "sql": ["function start_flow returns uuid", "column runs.run_id uuid"],
 }
+# Each has its upgrade step in the changelog.
+REMOVED = ("pgflowq queues set-aside", "GET /queues/set-aside", "HEAD /queues/set-aside")
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,7 @@ def broken_calls(released, current):
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_released_names_still_work(names, kind):
     released, current = names["released"][kind], names["current"][kind]
+    released = {name: each for name, each in released.items() if not name.startswith(REMOVED)}
     assert released.keys() >= set(SAMPLES[kind])
     assert sorted(released.keys() - current.keys()) == []
     assert [

@@ -13,7 +13,8 @@ RETRIED = FAILED.replace("failed", "retried")
 STEP = {"flow": "f", "step": "s"}
 QUEUE = {"queue": "q"}
 AGE, PAUSED, DEAD = (
-    f'pgflowq_queue_{name}{{queue="q"}}' for name in ("oldest_age_seconds", "paused", "dead_letters")
+    f'pgflowq_queue_{name}{{queue="q"}}'
+    for name in ("oldest_age_seconds", "paused", "dead_letters")
 )
 
 # Each series has a sample a minute, where "0x20" is 21 zeros and "_" is none. Then come the
