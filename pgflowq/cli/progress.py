@@ -124,8 +124,15 @@ class Counter:
     def advance(self, count: int) -> None:
         self._bars.advance(self._task, count)
 
-    def each(self, items: Iterable[T]) -> Iterable[T]:
-        return self._bars.track(items, task_id=self._task)
+    def each(self, items: Iterable[T]) -> Iterator[T]:
+        """Count items as they are used.
+
+        Rich's `track` starts a thread. If the caller raises, only the garbage collector ends and
+        joins it, at a moment when that may deadlock.
+        """
+        for item in items:
+            yield item
+            self.advance(1)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The commands that start and steer runs, against one real worker."""
 
 import json
+import threading
 import uuid
 from decimal import Decimal
 
@@ -107,6 +108,14 @@ def test_a_bad_line_is_named_and_nothing_starts(start, count_runs, line, cause):
     assert "Line 3: " in result.stderr
     assert cause in result.stderr
     assert (result.stdout, count_runs()) == ("", before)
+
+
+def test_a_bad_line_leaves_no_thread_of_the_progress_bar(start):
+    result = start("approval", "--lines", "-", input="{}\n{\n{}\n", exits=2)
+    assert [
+        each for each in threading.enumerate() if type(each).__module__.startswith("rich")
+    ] == []
+    assert "Line 2: " in result.stderr
 
 
 @pytest.mark.parametrize("indent", [None, 2])
