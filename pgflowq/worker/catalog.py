@@ -92,6 +92,11 @@ class ServedStep:
         return self.stopwatch.depth(self.recent_keys.deepest if self.recent_keys else math.inf)
 
 
+def declining_step_ids(steps: Mapping[int, ServedStep]) -> list[int]:
+    """Those of the steps whose calls this worker may decline."""
+    return [step_id for step_id, step in steps.items() if step.may_decline]
+
+
 def _limits_allow_prefetch(spec: StepSpec, limits: Limits) -> bool:
     """Whether a task may wait for a child after its claim has charged it to its limits.
 

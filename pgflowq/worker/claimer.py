@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from pgflowq.broker.bookmarks import Bookmarks
 from pgflowq.db.statements import Prepared, array_literal
-from pgflowq.worker.catalog import ServedStep
+from pgflowq.worker.catalog import ServedStep, declining_step_ids
 from pgflowq.worker.execution.records import CLAIM_COLUMNS, ClaimedTask
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.prefetch import ALONE, DEPTHS, OVERLAPPING, UNTRIED
@@ -256,7 +256,7 @@ class Claimer:
             "worker_id": self._worker.id,
             "lease": f"{settings.lease:f} s",
             "budget_of_step": {id: DEPTHS.index(depth) + 1 for id, depth in self._depths.items()},
-            "declining_step_ids": [id for id, step in self._steps.items() if step.may_decline],
+            "declining_step_ids": declining_step_ids(self._steps),
             "git_commit": settings.git_commit,
             "pinned_only": settings.pinned_only,
             "environment": settings.environment,

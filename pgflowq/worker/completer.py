@@ -69,12 +69,7 @@ class Completer:
     async def record(self) -> None:
         """Wait for results, and record one batch of them."""
         await self.backlog.wait_for_batch()
-        if (seconds := self._gathers_until - time.monotonic()) > 0:
-            await wait_for(self._is_urgent, seconds)
-        if self._is_busy and len(self.backlog) < _WORTHWHILE_BATCH:
-            # More results are close behind, and back-to-back small writes would take a whole core.
-            await asyncio.sleep(_GATHER_SECONDS)
-        self._is_urgent.clear()
+        await self._gather()
         if not (batch := self.backlog.take()):
             return
         self._writing_since = began_at = time.monotonic()
@@ -107,6 +102,15 @@ class Completer:
         if run_ids := self.backlog.locked_runs:
             for run_id in run_ids - await _locked_runs(self.connection, list(run_ids)):
                 self.backlog.unlock(run_id)
+
+    async def _gather(self) -> None:
+        """Let more results join the batch, if that is worth the wait."""
+        if (seconds := self._gathers_until - time.monotonic()) > 0:
+            await wait_for(self._is_urgent, seconds)
+        if self._is_busy and len(self.backlog) < _WORTHWHILE_BATCH:
+            # More results are close behind, and back-to-back small writes would take a whole core.
+            await asyncio.sleep(_GATHER_SECONDS)
+        self._is_urgent.clear()
 
     def _is_behind(self) -> bool:
         if self._writing_since is None or not self.backlog.has_batch:

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from importlib.metadata import version
 
 from pgflowq.db.statements import Prepared, array_literal
+from pgflowq.worker.catalog import declining_step_ids
 from pgflowq.worker.in_flight import InFlightTask
 from pgflowq.worker.service import Stuck, WorkerState
 
@@ -43,7 +44,7 @@ class Heartbeat:
             "status": status,
             "queues": list(catalog.channels),
             "step_ids": list(steps),
-            "declining_step_ids": [id for id, step in steps.items() if step.may_decline],
+            "declining_step_ids": declining_step_ids(steps),
             "changed_limits": {
                 step_id: step.own_step_ids for step_id, step in steps.items() if step.own_step_ids
             },
